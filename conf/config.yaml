@@ -1,0 +1,52 @@
+# Every run starts from here. `--cfg job` shows the result of a command's overrides.
+defaults:
+  - _self_
+  - task: classification
+  - model: transformer
+  - hooks: []
+  - scheduler: cosine
+  - optimizer: adamw
+  - data: digits
+  - experiment: null
+
+seed: 0
+init_from: null  # a run folder, checkpoint or state dict to take weights from
+
+trainer:
+  duration: 600  # 500 (updates), 2ep, 1e5samples or 1e6tokens
+  stop_at: null  # pause here; `resume` goes on to the end
+  monitor: null  # such as val_loss:min; null is the task's choice
+  eval_every: 1ep
+  checkpoint_every: null
+  checkpoint_minutes: 2
+  keep_checkpoints: 2  # the newest; the best stays too
+  micro_batch_size: null
+  grad_clip: null
+  log_grad_norm: false
+  device: auto  # CUDA, else MPS, else the CPU
+  precision: fp32  # or bf16, fp16
+  compile: false
+  threads: null
+
+hooks:
+  progress:
+    _target_: harness.hooks.Progress
+    seconds: 10  # between lines, when the output is not a terminal
+  tensorboard:
+    _target_: harness.hooks.TensorBoard
+    every: 1
+
+sweep:
+  share_prefixes: true
+  rank_by: last  # or best
+  tune: null  # a swept key: rank everything else at its own best value of it
+
+hydra:
+  run:
+    dir: outputs/${run_name:}
+  sweep:
+    dir: multirun/${run_name:}
+  job_logging:
+    handlers:
+      file:
+        delay: true

@@ -1,0 +1,11 @@
+# Your .npz file with x_train, y_train, x_test and y_test. Images are uint8 NHWC.
+_target_: harness.data.Arrays
+path: null
+batch_size: 64
+limit: null  # at most this many examples of each split
+val_fraction: 0.0  # at 0 the test set validates
+crop_pad: 0
+flip: false
+mean: null  # null measures it on the training set
+std: null
+channels_last: true

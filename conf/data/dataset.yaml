@@ -1,0 +1,12 @@
+# Your own torch datasets, each given as {_target_: module.Class, ...}.
+_target_: harness.data.Datasets
+train: null  # map-style, or a stream with no length
+val: null
+test: null
+collate: null  # {_target_: module.function, _partial_: true}
+batch_size: 64
+workers: 0
+limit: null
+val_fraction: 0.0
+num_classes: null  # passed to a model that takes it
+tokens_per_example: null  # for durations in tokens

@@ -1,0 +1,10 @@
+# 1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak, CC BY 4.0), shipped in the package.
+_target_: harness.data.Digits
+batch_size: 64
+limit: null  # at most this many examples of each split
+val_fraction: 0.0  # at 0 the test set validates
+crop_pad: 0
+flip: false
+mean: null  # null measures it on the training set
+std: null
+channels_last: true

@@ -1,0 +1,12 @@
+# Fashion-MNIST, downloaded on first use.
+_target_: harness.data.Download
+name: FashionMNIST
+path: null  # null is a per-user cache
+batch_size: 64
+limit: null  # at most this many examples of each split
+val_fraction: 0.0  # at 0 the test set validates
+crop_pad: 0
+flip: false
+mean: null  # null measures it on the training set
+std: null
+channels_last: true

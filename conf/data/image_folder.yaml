@@ -1,0 +1,14 @@
+# Your images: train/ and val/ or test/, with a folder for each class.
+_target_: harness.data.ImageFolder
+path: null
+image_size: null  # resize and centre-crop to a square; required if sizes differ
+memory_gb: 4  # decoded images past this are streamed
+workers: 2  # for streaming
+batch_size: 64
+limit: null  # at most this many examples of each split
+val_fraction: 0.0  # at 0 the test set validates
+crop_pad: 0
+flip: false
+mean: null  # null measures it on the training set
+std: null
+channels_last: true

@@ -1,0 +1,17 @@
+# @package _global_
+# Your text file, as byte tokens. It brings the task, the model and the lengths that suit it.
+defaults:
+  - override /task: next_token
+  - override /model: gpt
+
+data:
+  _target_: harness.data.Text
+  path: null
+  context: 64  # bytes in an example
+  batch_size: 32
+  limit: null
+  val_fraction: 0.1  # the end of the file
+
+trainer:
+  duration: 3000
+  eval_every: 250

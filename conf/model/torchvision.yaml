@@ -1,0 +1,3 @@
+# Any torchvision classifier, untrained. Add its builder's arguments with +model.NAME=...
+_target_: harness.models.from_torchvision
+name: resnet18

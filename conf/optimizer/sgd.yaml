@@ -1,0 +1,7 @@
+# Stochastic gradient descent with momentum.
+_target_: torch.optim.SGD
+lr: 0.05
+momentum: 0.9
+nesterov: false
+weight_decay: 0.0
+groups: {}  # such as {head: {match: head.*, lr_scale: 10, weight_decay: 0}}

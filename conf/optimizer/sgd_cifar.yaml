@@ -1,0 +1,7 @@
+# SGD as in the CIFAR recipe.
+_target_: torch.optim.SGD
+lr: 0.1
+momentum: 0.9
+nesterov: false
+weight_decay: 1.0e-4
+groups: {}  # such as {head: {match: head.*, lr_scale: 10, weight_decay: 0}}

@@ -1,0 +1,7 @@
+# Fall in a straight line from optimizer.lr.
+_target_: harness.schedules.Linear
+warmup_steps: 0
+interval: step
+offset: 0
+decay_steps: null  # after warmup; null is the rest of the run
+final_ratio: 0.0

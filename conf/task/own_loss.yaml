@@ -1,0 +1,2 @@
+# For a model that returns its own loss, as Hugging Face's do.
+_target_: harness.tasks.OwnLoss

@@ -1,0 +1,4 @@
+# Predict numbers.
+_target_: harness.tasks.Regression
+criterion: mse  # or l1, huber
+target_key: labels  # for dict batches

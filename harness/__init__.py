@@ -1,0 +1,44 @@
+"""A PyTorch training harness built around the learning-rate schedule.
+
+Importing it is quick: torch is loaded only by the names that need it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from harness.engine.hook import Hook
+from harness.engine.protocols import Task
+from harness.engine.trainer import Trainer
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.api import fit, load_model
+    from harness.engine.loop import Engine
+    from harness.runs.folder import Result
+    from harness.scheduled_lr import ScheduledLR
+
+__all__ = [
+    "Engine",
+    "Hook",
+    "InputError",
+    "Result",
+    "ScheduledLR",
+    "Task",
+    "Trainer",
+    "fit",
+    "load_model",
+]
+
+_LAZY = {
+    "Engine": "harness.engine.loop",
+    "Result": "harness.runs.folder",
+    "ScheduledLR": "harness.scheduled_lr",
+    "fit": "harness.api",
+    "load_model": "harness.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,54 @@
+"""What the commands' arguments have in common."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from harness.config.app import App
+from harness.config.overrides import normalized, parse
+from harness.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            f"python -m harness {command}".strip(), description=description, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError("", f"{message}. See {self.prog} --help")
+
+    def with_overrides(self, arguments: list[str]) -> argparse.Namespace:
+        """Parse, taking key=value overrides anywhere among the flags."""
+        self.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        self.add_argument("--config-dir", "-cd", help="a folder with options of your own")
+        self.add_argument("--config-path", "-cp", help=argparse.SUPPRESS)
+        self.add_argument("--config-name", "-cn", help=argparse.SUPPRESS)
+        args = self.parse_intermixed_args(arguments)
+        args.overrides = normalized(args.overrides, getattr(args, "multirun", False))
+        return args
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def app_for(args: argparse.Namespace, launch: Mapping[str, Any] | None = None) -> App:
+    """With the config folders given now, or else those of a stored `launch` that still exist."""
+    flags = dict((launch or {}).get("flags", {}))
+    for name in ("config_dir", "config_path"):
+        if flags.get(name) and not Path(flags[name]).is_dir():
+            flags[name] = None
+    given = {name: getattr(args, name) for name in ("config_dir", "config_path", "config_name")}
+    return App(**{name: value or flags.get(name) for name, value in given.items()})
+
+
+def refuse_sweeps(overrides: list[str], advice: str = "this command takes one value") -> None:
+    for override in parse(overrides):
+        if override.is_sweep_override():
+            raise InputError(
+                override.input_line, f"lists several values: {advice}. A list is written [a,b]"
+            )

@@ -1,0 +1,37 @@
+"""--help"""
+
+from __future__ import annotations
+
+import textwrap
+
+from harness.config import CONF
+
+_TEXT = """\
+Train with learning-rate schedules.      python -m harness [COMMAND] [key=value ...]
+
+  scheduler=noam optimizer=adamw           train (on the shipped digits, unless data= is set)
+  -m scheduler.warmup_steps=0,10,5%        sweep, then report. All cores: hydra/launcher=joblib
+  preview scheduler=wsd [--csv F|--plot F] draw a schedule without training
+  resume DIR                               continue a run or a sweep
+  branch DIR scheduler=wsd ...             a new run from a saved state, with another schedule
+  evaluate DIR | report DIR...             score saved weights | compare runs
+  find-lr | refine DIR --out F             suggest a peak rate | derive a schedule from a run
+
+Lengths are 500 (updates), 2ep or 5%. Common keys:
+  trainer.duration  trainer.stop_at  optimizer.lr  scheduler.warmup_steps  data.batch_size
+  data.path  seed  hydra.run.dir
+
+{options}
+
+--cfg job lists every key, --config-dir DIR adds your own options, COMMAND --help says more."""
+
+
+def run(arguments: list[str]) -> int:
+    lines = []
+    for group in ("scheduler", "optimizer", "model", "data", "task", "hooks", "experiment"):
+        names = " ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml")))
+        lines += textwrap.wrap(
+            names, 96, initial_indent=f"{group + '=':12}", subsequent_indent=" " * 12
+        )
+    print(_TEXT.format(options="\n".join(lines)))
+    return 0

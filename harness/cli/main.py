@@ -1,0 +1,50 @@
+"""Choose the command, and turn what it raises into a message and an exit status."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from harness.errors import InputError, RunError, describe, suggest
+from harness.process import show_messages
+
+COMMANDS = ("preview", "resume", "branch", "evaluate", "report", "find-lr", "refine")
+
+
+def main(arguments: Sequence[str]) -> int:
+    """0: done or paused. 2: refused input. 128+n: signal n, state saved. 1: any other failure."""
+    show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    name, rest = "train", list(arguments)
+    try:
+        if rest and rest[0] in (*COMMANDS, "train"):
+            name = rest.pop(0)
+        elif rest and rest[0][:1].isalpha() and "=" not in rest[0]:
+            raise InputError(
+                rest[0], f"is neither a command nor key=value. {suggest(rest[0], COMMANDS)}"
+            )
+        if name == "train" and {"-h", "--help"} & set(rest):
+            name = "help"
+        status: int = import_module(f"harness.cli.{name.replace('-', '_')}").run(rest)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            traceback.print_exc()
+        print(f"error: {describe(error)}", file=sys.stderr)
+        if not isinstance(error, InputError | RunError | OSError):
+            print("Set HYDRA_FULL_ERROR=1 for the traceback.", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return status
+
+
+def console() -> None:
+    if (
+        str(Path.cwd()) not in sys.path
+    ):  # as under `python -m`, so that `_target_` finds local modules
+        sys.path.insert(0, str(Path.cwd()))
+    sys.exit(main(sys.argv[1:]))

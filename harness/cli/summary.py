@@ -1,0 +1,56 @@
+"""What a run says when it ends."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from harness.runs.folder import Result
+from harness.shell import command, short
+
+log = logging.getLogger(__name__)
+
+
+def metrics_line(metrics: Mapping[str, float | None]) -> str:
+    return "  ".join(
+        f"{name} {'nan' if v is None else format(v, '.4f')}" for name, v in metrics.items()
+    )
+
+
+def close(result: Result, folder: Path, again: Sequence[str] = (), *, already: bool = False) -> int:
+    """Print the summary, and return the exit status. `again` are overrides that a resume needs."""
+    where, reached = short(folder), f"step {result.step:,} of {result.total_steps:,}"
+    if result.status == "diverged":
+        headline = (
+            f"diverged: {result.error}. Try a lower rate, a longer warmup or trainer.grad_clip"
+        )
+    elif result.status == "stopped":
+        why = f"stopped by {signal.Signals(result.signal).name}" if result.signal else "paused"
+        headline = f"{why} at {reached}, and saved"
+    elif result.step < result.total_steps:
+        headline = f"finished early at {reached}, in {result.elapsed:.1f} s"
+    else:
+        headline = f"finished {result.step:,} updates in {result.elapsed:.1f} s"
+    rows = {"last": metrics_line(result.metrics), "test": metrics_line(result.test or {})}
+    if best := result.best:
+        caveat = " (selected on the test set)" if result.validated_on == "test" else ""
+        rows["best"] = f"{best['metric']} {best['value']:.4f} at step {best['step']:,}{caveat}"
+    if result.skipped_steps:
+        rows["skipped"] = f"{result.skipped_steps:,} updates, for fp16 overflow"
+    rows["folder"] = f"{where}  (curves.png, steps.csv, evals.csv, checkpoints/)"
+    if (folder / "tensorboard").is_dir():
+        rows["curves"] = f"tensorboard --logdir {shlex.quote(where)}"
+    if result.status == "stopped":
+        rows["resume"] = command("resume", where, *again)
+    elif result.status == "finished":
+        rows["model"] = f"harness.load_model({where!r})"
+    log.info("%s", f"nothing to do: this run already {headline}" if already else headline)
+    for label, text in rows.items():
+        if text:
+            log.info("  %-7s %s", label, text)
+    if result.status == "stopped" and result.signal:
+        return 128 + result.signal
+    return 1 if result.status == "diverged" else 0

@@ -1,0 +1,203 @@
+"""The Hydra application.
+
+`@hydra.main` gives no chance to look at a config before its folder is made, or at a grid before its
+jobs start, so this drives the object behind it. That is why Hydra is held below 1.4.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from harness.config import CONF
+from harness.config.files import YamlFolder
+from harness.config.overrides import key_of, parse
+from harness.config.resolve import editable, resolved
+from harness.errors import InputError
+from harness.runs.folder import Config
+from harness.runs.settings import flatten
+from harness.spellings import unknown_key, unknown_option
+
+MAX_JOBS = 10_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """One composed run."""
+
+    config: Config
+    overrides: list[str]
+    chosen: frozenset[str]
+    """The optimizer keys that the user set, on the command line or in an experiment."""
+
+
+class App:
+    def __init__(
+        self,
+        config_dir: str | None = None,
+        config_path: str | None = None,
+        config_name: str | None = None,
+    ) -> None:
+        self.flags = {
+            "config_dir": config_dir,
+            "config_path": config_path,
+            "config_name": config_name,
+        }
+        self.name = config_name or "config"
+        version.setbase("1.3")
+        SourcesRegistry.instance().register(YamlFolder)
+        search = create_config_search_path(f"yaml://{CONF}")
+        for flag in ("config_dir", "config_path"):
+            if (given := self.flags[flag]) is None:
+                continue
+            folder = Path(given).expanduser().absolute()
+            if not folder.is_dir():
+                raise InputError(f"--{flag.replace('_', '-')}", f"{folder} is not a folder")
+            self.flags[flag] = str(folder)
+            # As in Hydra: --config-path comes before the shipped options, and --config-dir after.
+            anchor = SearchPathQuery(provider="schema" if flag == "config_dir" else "main")
+            search.prepend("command-line", f"yaml://{folder}", anchor)
+        name = _run_name()
+        OmegaConf.register_new_resolver("run_name", lambda: name, replace=True)
+        GlobalHydra.instance().clear()
+        self.hydra = Hydra.create_main_hydra2("harness", search)
+        self.loader = cast(ConfigLoaderImpl, self.hydra.config_loader)
+
+    def launch_record(
+        self, overrides: Sequence[str], command: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """What a run's launch.json holds."""
+        flags = [
+            f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items() if value
+        ]
+        own = [override for override in overrides if not key_of(override).startswith("hydra")]
+        return {
+            "cwd": str(Path.cwd()),
+            "flags": self.flags,
+            "overrides": own,
+            "command": [*(command or own), *flags],
+        }
+
+    def compose(self, overrides: Sequence[str]) -> DictConfig:
+        """With its `hydra` node. Overrides that sweep are left unapplied."""
+        with self._explained(overrides):
+            return self.loader.load_configuration(
+                self.name, list(overrides), RunMode.MULTIRUN, validate_sweep_overrides=False
+            )
+
+    def context(self, composed: DictConfig) -> HydraContext:
+        return HydraContext(self.loader, Callbacks(composed))
+
+    def job(self, composed: DictConfig) -> Job:
+        HydraConfig.instance().set_config(composed)
+        overrides, config = list(composed.hydra.overrides.task), resolved(composed)
+        chosen = {key_of(override) for override in overrides}
+        option = self.loader.repository.load_config(
+            f"optimizer/{composed.hydra.runtime.choices.get('optimizer')}"
+        )
+        if option and isinstance(config.get("optimizer"), dict):
+            shipped = cast(Config, OmegaConf.to_container(option.config))
+            chosen |= {
+                f"optimizer.{k}" for k, v in config["optimizer"].items() if shipped.get(k, v) != v
+            }
+        return Job(config, overrides, frozenset(chosen))
+
+    def grid(self, composed: DictConfig) -> list[list[str]]:
+        """The overrides of each job of a sweep."""
+        params = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
+        with self._explained([]):
+            parsed = OverridesParser.create(self.loader).parse_overrides(
+                [*params, *composed.hydra.overrides.task]
+            )
+            count = 1
+            for override in parsed:
+                if override.is_discrete_sweep():
+                    count *= sum(
+                        1 for _ in zip(override.sweep_iterator(), range(MAX_JOBS + 1), strict=False)
+                    )
+            if count > MAX_JOBS:
+                raise InputError("-m", f"the grid is past the limit of {MAX_JOBS:,} jobs")
+            return BasicSweeper.split_arguments(parsed, None)[0]
+
+    def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
+        """A stored config with overrides applied. Choosing an option replaces that part of it."""
+        swaps = [o for o in overrides if self._is_group(o)]
+        node = editable(stored)
+        if swaps:
+            fresh = self.job(self.compose(swaps)).config
+            with open_dict(node):
+                for swap in swaps:
+                    group, _, package = key_of(swap).partition("@")
+                    if group not in fresh:
+                        raise InputError(
+                            group, "can't be applied to a stored run: override its keys"
+                        )
+                    value = OmegaConf.select(editable(fresh), package or group)
+                    OmegaConf.update(
+                        node, package or group, value, merge=group == "hooks", force_add=True
+                    )
+        with self._explained(overrides, node):
+            ConfigLoaderImpl._apply_overrides_to_config(
+                parse(o for o in overrides if o not in swaps), node
+            )
+        return resolved(node, known=stored)
+
+    def _is_group(self, override: str) -> bool:
+        return self.loader.repository.group_exists(key_of(override).partition("@")[0])
+
+    @contextmanager
+    def _explained(
+        self, overrides: Sequence[str], node: DictConfig | None = None
+    ) -> Iterator[None]:
+        """Reword Hydra's refusals, with the nearest valid name."""
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            if not group:
+                raise InputError(name, "no such config file") from error
+            raise unknown_option(group, name, self.loader.get_group_options(group)) from error
+        except HydraException as error:
+            if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
+                if node is None:
+                    node = self.compose([o for o in overrides if self._is_group(o)])
+                keys = [k for k, _ in flatten(OmegaConf.to_container(node))]
+                own = [k for k in keys if k.startswith("hydra") == unknown[1].startswith("hydra")]
+                refusal = unknown_key(unknown[1], own)
+                if "Did you mean" not in refusal.cause:
+                    refusal.cause += f" To add it, write +{unknown[1]}=..."
+                raise refusal from error
+            cause = str(error.__cause__ or "").partition("\n")[0]
+            raise InputError("", f"{' '.join(str(error).split())} {cause}".strip()) from error
+
+
+def _run_name() -> str:
+    """Unique to a run, yet the same on all its ranks and after torchrun restarts them."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        launch = ascii([os.environ["TORCHELASTIC_RUN_ID"], sys.argv[1:]])
+        return f"torchrun/{hashlib.sha256(launch.encode()).hexdigest()[:10]}"
+    return f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(3)}"

@@ -1,0 +1,81 @@
+"""Read batches from map-style datasets, with random transforms that repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.data.feeds import Rows
+from harness.data.source import checksum
+from harness.engine.randomness import reseed
+
+_PROBES = 16
+
+
+@dataclass(frozen=True)
+class Examples:
+    parts: Mapping[str, tuple[Any, Rows]]
+    collate: Callable[[list[Any]], Any]
+    seed: int
+
+    def __call__(self, split: str, epoch: int, rows: Rows) -> Any:
+        return self.collate([self.one(split, epoch, row) for row in rows.tolist()])
+
+    def one(self, split: str, epoch: int, row: int) -> Any:
+        """Seeded by example, so neither the worker count nor a resume changes its transform."""
+        dataset, indices = self.parts[split]
+        reseed(self.seed, split, epoch, row)
+        return dataset[int(indices[row])]
+
+
+def describe_examples(examples: Examples) -> tuple[str, tuple[int, ...] | None]:
+    """A fingerprint from the sizes and a few examples of each split, and one input's shape."""
+    seen, shape = [], None
+    for split, (_, indices) in examples.parts.items():
+        seen.append(np.array([len(indices)]))
+        for row in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int)).tolist():
+            example = examples.one(split, 0, row)
+            seen += list(_arrays(example))
+            if shape is None and isinstance(example, tuple | list) and hasattr(example[0], "shape"):
+                shape = tuple(example[0].shape)
+    return checksum(*seen), shape
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _arrays(item)
+    elif isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+        return
+    elif isinstance(value, Tensor | np.ndarray | np.number | int | float):
+        # bfloat16 keeps three digits: a transform may round the rest differently on another machine.
+        yield (
+            torch.as_tensor(value if isinstance(value, Tensor) else np.array(value, float))
+            .detach()
+            .cpu()
+            .bfloat16()
+            .float()
+            .numpy()
+        )
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """A tensor, or any nesting of lists, tuples and dicts of them, on the device."""
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(moved(item, device) for item in batch)
+    return batch

@@ -1,0 +1,205 @@
+"""Image files, in a folder for each class."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.data.images import Images, statistics_rows
+from harness.data.source import existing
+from harness.engine.protocols import Feed
+from harness.errors import InputError, number, whole
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+    from harness.data.feeds import Rows
+
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+)
+_BESIDE_IMAGES = (".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini")
+_PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFolder(Images):
+    """`train/` and `val/` or `test/`. Images are read as RGB, and streamed if past `memory_gb`."""
+
+    path: str | Path | None = None
+    image_size: int | None = None
+    memory_gb: float = 4
+    workers: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("memory_gb", self.memory_gb)
+        object.__setattr__(self, "workers", whole("workers", self.workers, 0, 1024))
+        if self.image_size is not None:
+            object.__setattr__(self, "image_size", whole("image_size", self.image_size, 1, 16384))
+
+    def stored_size(self) -> int:
+        return len(self._listing[1]["train"])
+
+    def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
+        import numpy as np
+
+        from harness.data.decoded import once
+        from harness.data.feeds import WorkerFeed, on_device
+
+        classes, listed = self._listing
+        splits = self.split({part: len(files) for part, files in listed.items()})
+        chosen = {s: [listed[part][i] for i in rows] for s, (part, rows) in splits.parts.items()}
+        files = {split: [file for file, _ in pairs] for split, pairs in chosen.items()}
+        labels = {split: np.array([label for _, label in pairs]) for split, pairs in chosen.items()}
+        decoder = _Decoder(files, self.image_size, _open(files["train"][0], self.image_size).shape)
+        info = {"num_classes": len(classes), "classes": classes}
+
+        if sum(splits.sizes.values()) * np.prod(decoder.shape) <= self.memory_gb * 2**30:
+            stamps = [Path(file).stat().st_mtime_ns for own in files.values() for file in own]
+            images = once(_decode_all, scratch, decoder, stamps)
+            return self.in_memory(
+                splits, {s: (images[s], labels[s]) for s in files}, seed, device, **info
+            )
+
+        # Too much to read through for a checksum: names and sizes stand in for the content.
+        seen = [
+            (Path(f).name, Path(f).stat().st_size, y) for own in chosen.values() for f, y in own
+        ]
+        sample = statistics_rows((len(files["train"]), *decoder.shape))
+        measured = self.mean is None or self.std is None
+        augment, described = self.prepare(
+            decoder.decode("train", sample if measured else sample[:1]),
+            splits,
+            seed,
+            device,
+            fingerprint=hashlib.sha256(ascii(seen).encode()).hexdigest()[:16],
+            **info,
+        )
+
+        def finish(split: str, epoch: int, rows: Rows, batch: torch.Tensor) -> Any:
+            batch = batch.to(device, non_blocking=device.type == "cuda")
+            return augment(split, epoch, rows, batch), on_device(labels[split][rows], device)
+
+        return WorkerFeed(
+            info=described,
+            sizes=splits.sizes,
+            batch_size=self.batch_size,
+            seed=seed,
+            read=decoder,
+            finish=finish,
+            workers=self.workers,
+            pin_memory=device.type == "cuda",
+        )
+
+    @cached_property
+    def _listing(self) -> tuple[tuple[str, ...], dict[str, list[tuple[str, int]]]]:
+        """The classes, and each part's (file, label) pairs."""
+        root = existing(self.path, "a folder with train/ and val/ or test/ in it")
+        parts: dict[str, Path] = {}
+        for folder in _visible(root) if root.is_dir() else ():
+            part = _PARTS.get(folder.name.lower())
+            if part and parts.setdefault(part, Path(folder)) != Path(folder):
+                raise InputError("path", f"{parts[part]} and {folder.path} are both the {part} set")
+        if "train" not in parts:
+            raise InputError("path", f"{root} has no train/ folder, with a folder a class in it")
+        found = {part: _by_class(folder) for part, folder in parts.items()}
+        labels = {name: label for label, name in enumerate(found["train"])}
+        for part, by_class in found.items():
+            for name in by_class:
+                if not found["train"].get(name):
+                    raise InputError(
+                        "path", f"{parts[part] / name}: the class has no training images"
+                    )
+        return tuple(labels), {
+            part: [(file, labels[name]) for name, files in by_class.items() for file in files]
+            for part, by_class in found.items()
+        }
+
+
+def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _by_class(part: Path) -> dict[str, list[str]]:
+    entries = _visible(part)
+    for entry in entries:
+        if entry.is_file() and entry.name.lower().endswith(_SUFFIXES):
+            raise InputError("path", f"{entry.path} has no class: put it in a folder named for one")
+    return {entry.name: list(_images(entry.path)) for entry in entries if entry.is_dir()}
+
+
+def _images(folder: str) -> Iterator[str]:
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _images(entry.path)
+        elif not entry.name.lower().endswith(_BESIDE_IMAGES):
+            yield entry.path  # whatever it is, it is either decoded or refused by name
+
+
+def _open(file: str, size: int | None) -> NDArray[Any]:
+    import numpy as np
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(file) as image:
+            if image.mode.startswith(("I", "F")):
+                raise ValueError("it has more than 8 bits a channel")
+            ImageOps.exif_transpose(image, in_place=True)
+            # A palette with transparency has to go through RGBA.
+            rgb = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+            return np.asarray(rgb if size is None else ImageOps.fit(rgb, (size, size)))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError("path", f"{file} can't be read as an image: {error}") from error
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    files: dict[str, list[str]]
+    size: int | None
+    shape: tuple[int, ...]
+
+    def __call__(self, split: str, epoch: int, rows: Rows) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(self.decode(split, rows))
+
+    def decode(self, split: str, rows: Sequence[int] | Rows) -> NDArray[Any]:
+        import numpy as np
+
+        images = np.empty((len(rows), *self.shape), np.uint8)
+        for i, row in enumerate(rows):
+            file = self.files[split][row]
+            image = _open(file, self.size)
+            if image.shape != self.shape:
+                raise InputError(
+                    "image_size",
+                    f"set it, since sizes differ: {file} is {image.shape[1]}x{image.shape[0]}, "
+                    f"and {self.files['train'][0]} is {self.shape[1]}x{self.shape[0]}",
+                )
+            images[i] = image
+        return images
+
+
+def _decode_all(decoder: _Decoder, stamps: list[int]) -> dict[str, NDArray[Any]]:
+    """`stamps` only tells cached copies apart."""
+    return {split: decoder.decode(split, range(len(own))) for split, own in decoder.files.items()}

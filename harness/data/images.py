@@ -1,0 +1,134 @@
+"""The keys of every image option, and the tuned path for images that fit in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from harness.data.source import Source, Splits, checksum
+from harness.engine.protocols import DataInfo, Feed
+from harness.errors import InputError, flag, items, number, whole
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+    from harness.data.augment import Augment
+    from harness.data.feeds import Rows
+
+    Labelled = tuple[NDArray[Any], NDArray[Any]]
+
+_STATISTICS_VALUES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images(Source):
+    """`mean` and `std` are on a scale of 0 to 1; null measures them on the training set."""
+
+    crop_pad: int = 0
+    flip: bool = False
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    channels_last: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "crop_pad", whole("crop_pad", self.crop_pad, 0, 1024))
+        flag("flip", self.flip)
+        flag("channels_last", self.channels_last)
+        for value in _listed("mean", self.mean):
+            number("mean", value, 0, 1)
+        for value in _listed("std", self.std):
+            number("std", value, 1e-6, 1)
+
+    def in_memory(
+        self,
+        splits: Splits,
+        chosen: Mapping[str, Labelled],
+        seed: int,
+        device: torch.device,
+        **info: Any,
+    ) -> Feed:
+        """A feed from each split's inputs and targets. Inputs that are uint8 are NHWC images."""
+        from harness.data.feeds import MemoryFeed, on_device
+
+        tensors = {s: (on_device(x, device), on_device(y, device)) for s, (x, y) in chosen.items()}
+        inputs = chosen["train"][0]
+        info["fingerprint"] = checksum(*(array for pair in chosen.values() for array in pair))
+        augment, described = None, DataInfo(input_shape=inputs.shape[1:], **splits.info, **info)
+        if inputs.dtype == "uint8":
+            sample = inputs[statistics_rows(inputs.shape)]
+            augment, described = self.prepare(sample, splits, seed, device, **info)
+
+        def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+            index = on_device(rows, device)
+            x, y = (tensor.index_select(0, index) for tensor in tensors[split])
+            return augment(split, epoch, rows, x) if augment else x, y
+
+        return MemoryFeed(
+            info=described, sizes=splits.sizes, batch_size=self.batch_size, seed=seed, fetch=fetch
+        )
+
+    def choose(self, stored: Mapping[str, Labelled]) -> tuple[Splits, dict[str, Labelled]]:
+        splits = self.split({part: len(x) for part, (x, _) in stored.items()})
+        chosen = {}
+        for split, (part, rows) in splits.parts.items():
+            x, y = stored[part]
+            chosen[split] = (x, y) if len(rows) == len(x) else (x[rows], y[rows])
+        return splits, chosen
+
+    def prepare(
+        self, sample: NDArray[Any], splits: Splits, seed: int, device: torch.device, **info: Any
+    ) -> tuple[Augment, DataInfo]:
+        """The augmentation for images like `sample`, and the description of its output."""
+        import numpy as np
+
+        from harness.data.augment import Augment
+
+        _, height, width, channels = sample.shape
+        mean, std = _listed("mean", self.mean), _listed("std", self.std)
+        if not (mean and std):
+            counts = np.stack(
+                [np.bincount(sample[..., c].ravel(), minlength=256) for c in range(channels)]
+            )
+            shares, levels = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
+            centre = (shares * levels).sum(1)
+            spread = np.sqrt((shares * (levels - centre[:, None]) ** 2).sum(1))
+            mean = mean or centre.round(4).tolist()
+            std = std or [value or 1.0 for value in spread.round(4).tolist()]
+        if channels == 1:  # a colour recipe on grey images: they are repeated in each channel
+            channels = max(len(mean), len(std))
+        for key, values in (("mean", mean), ("std", std)):
+            if len(values) not in (1, channels):
+                raise InputError(key, f"has {len(values)} values for images of {channels} channels")
+        mean, std = (tuple(map(float, v)) * (channels // len(v)) for v in (mean, std))
+        augment = Augment(
+            crop_pad=self.crop_pad,
+            flip=self.flip,
+            mean=mean,
+            std=std,
+            channels_last=self.channels_last,
+            seed=seed,
+            examples=splits.sizes["train"],
+            device=device,
+        )
+        return augment, DataInfo(
+            input_shape=(channels, height, width),
+            channels_last=self.channels_last,
+            mean=mean,
+            std=std,
+            **{"targets": "classes", **splits.info, **info},
+        )
+
+
+def statistics_rows(shape: Sequence[int]) -> list[int]:
+    """The evenly spaced images, of a training set of this shape, that mean and std are taken on."""
+    return list(range(0, shape[0], math.ceil(math.prod(shape) / _STATISTICS_VALUES)))
+
+
+def _listed(key: str, value: float | Sequence[float] | None) -> Sequence[float]:
+    if value is None:
+        return ()
+    return items(key, value) if isinstance(value, list | tuple) else (value,)  # type: ignore[return-value]

@@ -1,0 +1,130 @@
+"""What every kind of data has: a batch size, and splits."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.clock import Clock, nearest_step
+from harness.errors import InputError, number, whole
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import NDArray
+
+    from harness.engine.protocols import Feed
+
+
+@dataclass(frozen=True)
+class Splits:
+    """For `train`, `val` and maybe `test`: the stored part each draws on, and which rows."""
+
+    parts: dict[str, tuple[str, NDArray[Any]]]
+
+    @property
+    def info(self) -> dict[str, Any]:
+        on_test = self.parts["val"][0] == "test"
+        return {"validated_on": "test" if on_test else "val", "has_test": "test" in self.parts}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {split: len(rows) for split, (_, rows) in self.parts.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    batch_size: int = 64
+    limit: int | None = None
+    val_fraction: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
+        if self.limit is not None:
+            object.__setattr__(self, "limit", whole("limit", self.limit))
+        if self.val_fraction != 0:
+            number("val_fraction", self.val_fraction, 0, 1, strict=True)
+
+    @abstractmethod
+    def stored_size(self) -> int | None:
+        """The training examples there are before any is held out; None for a stream."""
+
+    @abstractmethod
+    def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
+        """`scratch` is a folder in which the jobs of a sweep may share decoded data."""
+
+    def example_tokens(self) -> int | None:
+        return None
+
+    def train_size(self) -> int | None:
+        stored = self.stored_size()
+        return None if stored is None else min(stored - self.held_out(stored), self.limit or stored)
+
+    def units(self) -> Clock:
+        """What a clock needs to count epochs, samples and tokens of this data."""
+        size = self.train_size()
+        if size == 0:
+            raise InputError("", "has no training examples")
+        return Clock(
+            steps_per_epoch=None if size is None else math.ceil(Fraction(size, self.batch_size)),
+            batch_size=self.batch_size,
+            examples=size,
+            tokens_per_example=self.example_tokens(),
+        )
+
+    def split(self, stored: Mapping[str, int]) -> Splits:
+        """Apply `val_fraction` and `limit` to stored parts of the given sizes.
+
+        The choice is random, since files are often sorted by class, and the same for every seed,
+        so that seeds are compared on the same examples.
+        """
+        import numpy as np
+
+        for part, size in stored.items():
+            if not size:
+                raise InputError("", f"the {part} set is empty")
+        order = {part: np.random.RandomState(0).permutation(n) for part, n in stored.items()}
+        parts = {"train": ("train", order["train"])} if "train" in stored else {}
+        others = [(part, order[part]) for part in ("val", "test") if part in stored]
+        if self.val_fraction:
+            if len(others) == 2:
+                raise InputError("val_fraction", "the data has a validation and a test set already")
+            held = self.held_out(stored["train"])
+            parts["train"] = ("train", order["train"][held:])
+            others.insert(0, ("train", order["train"][:held]))
+        if not others:
+            raise InputError("val_fraction", "there is nothing to validate on: set it, say to 0.1")
+        parts |= dict(zip(("val", "test"), others, strict=False))
+        return Splits({s: (part, np.sort(rows[: self.limit])) for s, (part, rows) in parts.items()})
+
+    def held_out(self, size: int) -> int:
+        held = nearest_step(size * Fraction(str(self.val_fraction)))
+        if self.val_fraction and not 0 < held < size:
+            raise InputError("val_fraction", f"holds out {held} of {size} examples")
+        return held
+
+
+def existing(path: str | Path | None, what: str) -> Path:
+    if path is None:
+        raise InputError("path", f"is required: {what}")
+    found = Path(str(path)).expanduser()
+    if not found.exists():
+        raise InputError("path", f"{found} does not exist. It should be {what}")
+    return found
+
+
+def checksum(*arrays: NDArray[Any]) -> str:
+    """Enough to notice changed data, at the speed of reading it."""
+    import numpy as np
+
+    value = 0
+    for array in arrays:
+        value = zlib.crc32(
+            np.ascontiguousarray(array).data, zlib.crc32(repr(array.shape).encode(), value)
+        )
+    return f"{value:08x}"

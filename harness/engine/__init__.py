@@ -1,0 +1,1 @@
+"""The loop and its parts. `hook`, `trainer` and `protocols` import without torch."""

@@ -1,0 +1,112 @@
+"""Checkpoint files: written atomically, verified when read, pruned only after a save."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.errors import InputError
+from harness.files import replacing
+
+FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class DamagedCheckpoint(InputError):
+    """The file's bytes are not the ones that were written."""
+
+
+def write(path: Path, state: Mapping[str, Any], check: bool = False) -> None:
+    """`check` also makes sure that the state holds nothing that `read` would refuse."""
+    with replacing(path, "w+b") as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own
+                raise error.__context__ from None
+            raise
+        if check:
+            file.seek(0)
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+                raise InputError(
+                    "state_dict",
+                    f"a hook, stream or optimizer saves {', '.join(sorted(unsafe))}, which could not "
+                    "be loaded again. Save only tensors, numbers, strings, lists and dicts",
+                )
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        # torch.load doesn't verify the archive's checksums, and reads an entry that is flagged
+        # as a folder as uninitialised memory.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
+                raise ValueError("a checksum does not match")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(path, str(error.strerror)) from error
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            path, "holds code or objects, and only plain weights are loaded"
+        ) from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise DamagedCheckpoint(path, f"is damaged or not a checkpoint ({error})") from error
+    if not isinstance(state, dict):
+        raise InputError(path, "is not a checkpoint")
+    if isinstance(state.get("format"), int) and state["format"] > FORMAT:
+        raise InputError(
+            path, f"has format {state['format']}, and this version reads up to {FORMAT}. Upgrade"
+        )
+    return state
+
+
+class Checkpoints:
+    """A run's `checkpoints/` folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._checked = False
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.pt"
+
+    def steps(self) -> list[int]:
+        names = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write(self.path(state["step"]), state, check=not self._checked)
+        self._checked = True
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best:
+                self.path(step).unlink()
+
+    def newest(self) -> dict[str, Any] | None:
+        """The newest whole checkpoint, or None if there is none at all."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return read(self.path(step))
+            except DamagedCheckpoint as error:
+                log.warning("%s. Passing over it", error)
+        if steps:
+            raise InputError(self.folder, "every checkpoint is damaged. Remove them to start over")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename what `newest` passed over, so that it isn't counted among the ones to keep."""
+        for later in self.steps():
+            if later > step:
+                self.path(later).replace(self.path(later).with_suffix(".damaged"))

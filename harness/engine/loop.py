@@ -1,0 +1,251 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.engine.evaluate import all_finite, score
+from harness.engine.hook import Hook
+from harness.engine.protocols import Feed, Share, Task, Update
+from harness.engine.randomness import reseed
+from harness.engine.trainer import Monitor, Timetable, Trainer
+from harness.engine.update import Updater
+from harness.engine.world import World
+from harness.errors import RunError
+from harness.signals import StopRequest
+
+_LOG_SECONDS = 0.25
+
+
+class Diverged(RunError):
+    """The loss or the weights stopped being finite."""
+
+
+@dataclass
+class Progress:
+    """What evaluations have found so far."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    stopped_early: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class Engine:
+    """Runs updates and tells hooks about them. `step`, the updates completed, is the only clock."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    task: Task
+    feed: Feed
+    hooks: Mapping[str, Hook]
+    trainer: Trainer
+    timetable: Timetable
+    seed: int
+    world: World
+    folder: Path
+    save: Callable[[], None]
+    stop: StopRequest
+
+    def __post_init__(self) -> None:
+        self.clock = self.timetable.clock
+        self.monitor = Monitor.parse("trainer.monitor", self.trainer.monitor or self.task.monitor)
+        self.share = Share(self.world.rank, self.world.size, self.trainer.micro_batch_size)
+        self.updater = Updater(self.model, self.optimizer, self.task, self.trainer, self.world)
+        self.step, self.progress = 0, Progress()
+        self.record: dict[str, Any] = {}
+        self.signal = 0
+        """The signal that every rank has agreed to stop for."""
+        self.elapsed, self.computed_steps = 0.0, 0
+        self._position: Callable[[], Any] | None = None
+        self._pending: list[dict[str, Any]] = []
+        self._evaluated: tuple[int, nn.Module] | None = None
+        self._active = [h for h in self.hooks.values() if h.every_rank or not self.world.rank]
+
+    def fit(self, until: int) -> None:
+        """Train until that many updates are complete, a hook ends the run or a signal arrives."""
+        epoch = self.clock.steps_per_epoch
+        with self._fitting() as updates:
+            while self.step < until and not (self.progress.stopped_early or self.signal):
+                pieces, self._position = next(updates)
+                reseed(self.seed, self.step, self.world.rank, device=self.world.device)
+                self.record = {"step": self.step, "epoch": self.clock.epoch(self.step)}
+                if _due(self.step, epoch):
+                    self._emit("on_epoch_start")
+                self._emit("on_step_start")
+                self.updater(pieces, self.record)
+                self._count_update()
+                self._emit("on_step_end")
+                if _due(self.step, epoch):
+                    self._emit("on_epoch_end")
+                overdue = self._keep_time()
+                improved = False
+                if self.finished or _due(self.step, self.timetable.eval_every):
+                    improved = self._evaluate()
+                pausing = self.signal or self.step == self.timetable.stop_at
+                scheduled = overdue or _due(self.step, self.timetable.checkpoint_every)
+                if self.finished or pausing or improved or scheduled:
+                    self._save()
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.clock.total or self.progress.stopped_early
+
+    def stop_early(self) -> None:
+        """End the run after this update, as finished. Every rank must call it alike."""
+        self.progress.stopped_early = True
+
+    def score(self, split: str) -> dict[str, float]:
+        model = self.evaluated_model()
+        reseed(self.seed, split, device=self.world.device)
+        return score(model, self.task, self.feed, split, self.trainer, self.world)
+
+    def evaluated_model(self) -> nn.Module:
+        """The model that metrics describe: the trained one, unless a hook swaps in another."""
+        if self._evaluated is None or self._evaluated[0] != self.step:
+            model = self.model
+            for hook in self._active:
+                model = hook.model_to_evaluate(self, model)
+            self._evaluated = (self.step, model)
+        return self._evaluated[1]
+
+    def state_dict(self) -> dict[str, Any]:
+        evaluated = self.evaluated_model()
+        return {
+            "step": self.step,
+            "lr": self.record.get("lr"),
+            "model": self.model.state_dict(),
+            "evaluated_model": None if evaluated is self.model else evaluated.state_dict(),
+            **self.updater.state_dict(),
+            "hooks": {
+                name: state for name, hook in self.hooks.items() if (state := hook.state_dict())
+            },
+            "rng": {"seed": self.seed},  # with `step`, this is all of it: see randomness.py
+            "data_position": self._position() if self._position else None,
+            "progress": asdict(self.progress),
+            "cost": {"elapsed": self.elapsed, "computed_steps": self.computed_steps},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.updater.load_state_dict(state)
+        for name, hook in self.hooks.items():
+            if name in state["hooks"]:
+                hook.load_state_dict(state["hooks"][name])
+        position = state["data_position"]
+        self.step, self._position = state["step"], lambda: position
+        self.progress, self.record = Progress(**state["progress"]), {"lr": state["lr"]}
+        self._evaluated = None
+        self.elapsed, self.computed_steps = (
+            state["cost"]["elapsed"],
+            state["cost"]["computed_steps"],
+        )
+
+    @contextmanager
+    def _fitting(self) -> Iterator[Iterator[Update]]:
+        self._listeners = {
+            event: [
+                getattr(h, event) for h in self._active if getattr(type(h), event) is not default
+            ]
+            for event, default in vars(Hook).items()
+            if event.startswith("on_")
+        }
+        self._logged_at = self._saved_at = time.perf_counter()
+        self._started_at = self._saved_at - self.elapsed
+        self.model.train()
+        with ExitStack() as ending:
+            for hook in self._active:
+                hook.on_fit_start(self)
+                ending.callback(hook.on_fit_end, self)
+            position = self._position() if self._position else None
+            updates = self.feed.train(self.step, position, self.share)
+            try:
+                yield ending.enter_context(closing(updates))
+            except Exception:
+                if self.world.size == 1:  # NaN weights make some models raise: name the true cause
+                    self._log()
+                raise
+            self._log()
+            position = self._position() if self._position else None
+            self._position = lambda: position
+
+    def _emit(self, event: str, *details: object) -> None:
+        for listener in self._listeners[event]:
+            listener(self, *details)
+
+    def _count_update(self) -> None:
+        self.step += 1
+        self.computed_steps += 1
+        self.record["elapsed"] = self.elapsed = time.perf_counter() - self._started_at
+        self._pending.append(self.record)
+
+    def _keep_time(self) -> bool:
+        """Agree with the other ranks on signals and timers. Returns whether a save is overdue."""
+        now, minutes = time.perf_counter(), self.trainer.checkpoint_minutes or math.inf
+        self.signal, log, save = self.world.highest(
+            self.stop.number,
+            now - self._logged_at > _LOG_SECONDS,
+            now - self._saved_at > 60 * minutes,
+        )
+        if log:
+            self._log()
+        return bool(save)
+
+    def _log(self) -> None:
+        """Fetch the pending records from the device, all in one go."""
+        records, self._pending, self._logged_at = self._pending, [], time.perf_counter()
+        if not records:
+            return
+        cells = [(r, key) for r in records for key, value in r.items() if isinstance(value, Tensor)]
+        values = torch.stack([r[key].detach() for r, key in cells]).tolist()
+        for (record, key), value in zip(cells, values, strict=True):
+            record[key] = value
+        ranks = self.world.gather([record["loss"] for record in records])
+        for i, record in enumerate(records):
+            record["loss"] = sum(losses[i] for losses in ranks) / len(ranks)
+            if not math.isfinite(record["loss"]):
+                self._emit("on_log", records[: i + 1])
+                self.computed_steps -= len(records) - i - 1
+                self.step, self.record = record["step"] + 1, record
+                raise self._diverged(f"the loss is {record['loss']} at")
+        self._emit("on_log", records)
+
+    def _check(self) -> None:
+        self._log()
+        if not all_finite(self.model):
+            raise self._diverged("the weights are not finite after")
+
+    def _diverged(self, what: str) -> Diverged:
+        return Diverged(
+            f"{what} step {self.step - 1}, at rate {self.record.get('lr', math.nan):.4g}"
+        )
+
+    def _evaluate(self) -> bool:
+        """Returns whether this is the best evaluation so far."""
+        self._check()
+        progress, name = self.progress, self.monitor.metric
+        progress.metrics = self.score("val")
+        value = progress.metrics[name]
+        improved = self.monitor.better(value, progress.best["value"] if progress.best else None)
+        if improved:
+            progress.best = {"step": self.step, "metric": name, "value": value}
+        self._emit("on_eval_end", progress.metrics)
+        return improved
+
+    def _save(self) -> None:
+        self._check()
+        self.save()
+        self._saved_at = time.perf_counter()
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

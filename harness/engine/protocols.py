@@ -1,0 +1,93 @@
+"""What the engine needs from data and from a task."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of every batch."""
+
+    rank: int = 0
+    ranks: int = 1
+    micro_batch_size: int | None = None
+
+    def cuts(self, size: int) -> list[slice]:
+        """One slice a forward pass. Over all ranks they cover `size` examples once."""
+        start, stop = (-(-size * rank // self.ranks) for rank in (self.rank, self.rank + 1))
+        stride = self.micro_batch_size or size
+        return [slice(at, min(at + stride, stop)) for at in range(start, stop, stride)]
+
+    def weighted(self, size: int) -> list[tuple[slice, float]]:
+        """`cuts`, each with its share of the batch.
+
+        A rank left with no example still has to join the backward pass, so it gets one at weight 0.
+        """
+        return [(c, (c.stop - c.start) / size) for c in self.cuts(size)] or [(slice(0, 1), 0.0)]
+
+
+class Update(NamedTuple):
+    """The data of one optimizer update."""
+
+    pieces: list[tuple[Any, float]]
+    """(batch, share of the global batch), one for each forward pass."""
+    position: Callable[[], Any] | None = None
+    """For a stream: the state from which to carry on after this update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    fingerprint: str
+    input_shape: tuple[int, ...] | None = None
+    num_classes: int | None = None
+    """How many outputs a model needs."""
+    targets: str | None = None
+    """`classes`, `values` or `tokens`, where known."""
+    validated_on: str = "val"
+    """`test` when there is no validation set and the test set stands in."""
+    has_test: bool = False
+    channels_last: bool = False
+    classes: tuple[str, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+class Feed(Protocol):
+    """Loaded data. It keeps no position, so reading from it never disturbs training."""
+
+    info: DataInfo
+
+    def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
+        """Every update from `step` on, without end."""
+
+    def evaluate(self, split: str, share: Share) -> Iterator[tuple[Any, int]]:
+        """This rank's (batch, size) pairs of `val` or `test`."""
+
+
+class Task(ABC):
+    """Turns a model and a batch into a loss and metrics."""
+
+    monitor = "val_loss:min"
+    """The default for `trainer.monitor`."""
+
+    targets: tuple[str, ...] | None = None
+    """The kinds of `DataInfo.targets` it can learn from; None for any."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The mean loss over the batch."""
+
+    def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
+        """Each is the batch's mean, or a vector with one value for each example."""
+        return {"loss": self.loss(model, batch)}
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """Add whatever is computed from the means over the whole set."""
+        return means

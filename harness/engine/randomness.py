@@ -1,0 +1,20 @@
+"""Randomness as a function of (seed, position), so that there is no generator state to lose."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def reseed(*position: object, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch, on the CPU and on `device`."""
+    seed = int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
+    random.seed(seed)
+    np.random.seed(seed)
+    # torch.manual_seed visits every backend, which costs more than a small model's update.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

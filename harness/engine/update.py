@@ -1,0 +1,140 @@
+"""One optimizer update: micro-batches, mixed precision, ranks and clipping."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from harness.engine.protocols import Task
+from harness.engine.trainer import Trainer
+from harness.engine.world import World
+
+_NOTHING = nullcontext()
+
+
+def autocast(trainer: Trainer, device: torch.device) -> AbstractContextManager[Any]:
+    if trainer.precision == "fp32":
+        return _NOTHING
+    dtype = torch.bfloat16 if trainer.precision == "bf16" else torch.float16
+    return cast(AbstractContextManager[Any], torch.autocast(device.type, dtype))
+
+
+class Updater:
+    """Nothing here reads a value back from the device."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        task: Task,
+        trainer: Trainer,
+        world: World,
+    ) -> None:
+        self.optimizer, self.task, self.trainer, self.world = optimizer, task, trainer, world
+        self.parameters = list(model.parameters())
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
+        self._one = torch.ones((), device=world.device)
+        self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
+        self._unsynced: Any = nullcontext
+        if world.size > 1:
+            # Looking for unused parameters also stops DDP from regrouping its buckets after the
+            # first update, which would make a resumed run round its sums differently.
+            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+            self._unsynced = model.no_sync
+        if trainer.compile:
+            # A CUDA graph reuses its gradient buffers, so it can't accumulate into them.
+            graphs = (
+                world.device.type == "cuda" and world.size == 1 and not trainer.micro_batch_size
+            )
+            model = cast(
+                nn.Module, torch.compile(model, mode="reduce-overhead" if graphs else None)
+            )
+            _hold_rates_in_tensors(optimizer, world.device)
+        self._model = model
+
+    @property
+    def skipped(self) -> int:
+        """Updates left out because fp16 gradients overflowed."""
+        return int(self._skipped)
+
+    def __call__(self, pieces: Sequence[tuple[Any, float]], record: dict[str, Any]) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        if self.trainer.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        earlier = None
+        for piece in pieces[:-1]:
+            with self._unsynced():
+                earlier = self._backward(*piece, earlier)
+        record["loss"] = self._backward(*pieces[-1], earlier)
+        if self.trainer.grad_clip or self.trainer.log_grad_norm:
+            self._measure_and_clip(record)
+        if self.trainer.precision != "fp16":
+            self.optimizer.step()
+            return
+        scale = self.scaler.scale(self._one)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self._skipped += self.scaler.scale(self._one) < scale
+
+    def _backward(self, batch: Any, weight: float, earlier: Tensor | None) -> Tensor:
+        """Add this piece's gradient, and return the loss so far. The ranks' mean is the batch's."""
+        with autocast(self.trainer, self.world.device):
+            loss = self.task.loss(self._model, batch)
+        weight *= self.world.size
+        if weight != 1 or self.trainer.compile:  # a graph's own output is overwritten next time
+            loss = loss * weight
+        self.scaler.scale(loss).backward()
+        return loss.detach() if earlier is None else earlier + loss.detach()
+
+    def _measure_and_clip(self, record: dict[str, Any]) -> None:
+        self.scaler.unscale_(self.optimizer)
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        if self.trainer.log_grad_norm:
+            record["grad_norm"] = norm
+            record["grad_norm_l1"] = nn.utils.get_total_norm(gradients, 1)
+        if self.trainer.grad_clip:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.trainer.grad_clip, norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "skipped_steps": self.skipped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the optimizer's moments and counters from `state`. Settings stay as configured."""
+        settings = {"lr", "name", *inspect.signature(type(self.optimizer)).parameters} - {"params"}
+        configured = [
+            {
+                key: value
+                for key, value in group.items()
+                if key in settings or key.endswith("_scale")
+            }
+            for group in self.optimizer.param_groups
+        ]
+        saved = state["optimizer"]
+        groups = [
+            {**old, **new} for old, new in zip(saved["param_groups"], configured, strict=True)
+        ]
+        self.optimizer.load_state_dict({**saved, "param_groups": groups})
+        for group, own in zip(self.optimizer.param_groups, configured, strict=True):
+            group.update(own)  # loading copied them, and a tensor rate must stay the same object
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self._skipped.fill_(state["skipped_steps"])
+
+
+def _hold_rates_in_tensors(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """A float is a constant to the compiler; a tensor takes a new value without recompiling."""
+    for group in optimizer.param_groups:
+        if group.get("fused") and not isinstance(group["lr"], Tensor):
+            dtype = torch.float64 if device.type == "cpu" else torch.float32
+            group["lr"] = torch.tensor(group["lr"], dtype=dtype, device=device)

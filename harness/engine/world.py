@@ -1,0 +1,99 @@
+"""The device this process trains on, and the other ranks if torchrun started some."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from harness.errors import FullKeyError, InputError, RunError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None
+    """A CPU group for decisions, so that agreeing on one never waits for a GPU."""
+
+    def highest(self, *values: int) -> tuple[int, ...]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return tuple(tensor.tolist())
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and give every rank its result or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except (InputError, RunError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, self.control)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+    def match_first(self, model: torch.nn.Module) -> None:
+        """Give every rank the buffers of rank 0, whose batch-norm statistics are the saved ones."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+
+def choose_device(name: str, slot: int = 0) -> torch.device:
+    """`auto` is CUDA, else MPS, else the CPU. `slot` deals ranks and jobs round the GPUs."""
+    name = str(name).lower()
+    if name == "auto":
+        mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
+        raise FullKeyError("trainer.device", f"must be auto, cpu, mps, cuda or cuda:N, not {name}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.get_device_module(kind).device_count()
+    if int(index or 0) >= count:
+        raise FullKeyError(
+            "trainer.device", f"{name} is not available: torch finds {count} of them"
+        )
+    device = torch.device(kind, int(index) if index else slot % count)
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def joined(device_name: str, slot: int = 0) -> Iterator[World]:
+    """Join the ranks that torchrun started, if it did."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield World(choose_device(device_name, slot))
+        return
+    device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    finally:
+        if ours:
+            dist.destroy_process_group()

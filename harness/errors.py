@@ -1,0 +1,99 @@
+"""The error for refused input, and the checks that raise it."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """Refused input: `key` names the setting or file, `cause` says what is wrong with it."""
+
+    def __init__(self, key: object, cause: str) -> None:
+        super().__init__(key, cause)
+        self.key, self.cause = str(key), cause
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.cause}" if self.key else self.cause
+
+
+class FullKeyError(InputError):
+    """An InputError whose key is already complete, so `within` leaves it alone."""
+
+
+class RunError(RuntimeError):
+    """A failure whose message says all there is to say, such as a full disk."""
+
+
+@contextmanager
+def within(prefix: str) -> Iterator[None]:
+    """Prefix the keys refused inside: an object knows its own keys, not where it is in a config."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(error, FullKeyError):
+            error.key = f"{prefix}.{error.key}" if error.key else prefix
+            error.args = (error.key, error.cause)
+        raise
+
+
+def describe(error: BaseException) -> str:
+    """One line on any exception."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def number(
+    key: str, value: Any, low: float = 0, high: float = math.inf, *, strict: bool = False
+) -> float:
+    """A finite number from `low` to `high`; `strict` leaves the two ends out."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e300:
+        raise InputError(key, f"must be a finite number, not {value!r}")
+    result = float(value)
+    if result < low or (strict and result == low):
+        raise InputError(key, f"must be {'above' if strict else 'at least'} {low:g}, not {value}")
+    if result > high or (strict and result == high):
+        raise InputError(key, f"must be {'below' if strict else 'at most'} {high:g}, not {value}")
+    return result
+
+
+def whole(key: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    if not number(key, value, low, high).is_integer():
+        raise InputError(key, f"must be a whole number, not {value}")
+    return int(value)
+
+
+def flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(key, f"must be true or false, not {value!r}")
+    return value
+
+
+def items(key: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple) or not value:
+        raise InputError(key, f"must be a list with at least one item, not {value!r}")
+    return value
+
+
+def one_of(key: str, value: Any, options: Iterable[str]) -> str:
+    """One of `options`, in any letter case."""
+    options = list(options)
+    for option in options:
+        if str(value).strip().lower() == option.lower():
+            return option
+    raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the option nearest to `word`, or else all of them."""
+    by_lower = {option.lower(): option for option in options}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
+    near = near or [option for option in by_lower if len(word) > 2 and word.lower() in option]
+    if near:
+        return f"Did you mean {by_lower[near[0]]}?"
+    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none."

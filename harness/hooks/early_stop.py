@@ -1,0 +1,37 @@
+"""End a run that has stopped improving."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from harness.engine.hook import Hook
+from harness.errors import number, whole
+
+if TYPE_CHECKING:
+    from harness.engine.loop import Engine
+
+
+class EarlyStop(Hook):
+    """Stop after `patience` evaluations in a row that don't beat the best by `min_delta`."""
+
+    shareable = True
+
+    def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
+        self.patience, self.min_delta = whole("patience", patience), number("min_delta", min_delta)
+        self._best: float | None = None
+        self._waited = 0
+
+    def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
+        value = metrics[engine.monitor.metric]
+        self._waited += 1
+        if engine.monitor.better(value, self._best, by=self.min_delta):
+            self._best, self._waited = value, 0
+        if self._waited >= self.patience:
+            engine.stop_early()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best, self._waited = state["best"], state["waited"]

@@ -1,0 +1,90 @@
+"""The hook that assigns a schedule's values to the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from harness.engine.hook import Hook
+from harness.errors import InputError, suggest
+from harness.schedules import Frame, Plateau, Schedule
+from harness.schedules.fields import assign, numeric_fields
+from harness.schedules.plateau import PlateauState
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+    from harness.engine.loop import Engine
+
+
+class Scheduler(Hook):
+    """Computes the values of update k from k. Preview, training and resume all call `values`."""
+
+    def __init__(self, schedule: Schedule, frame: Frame) -> None:
+        self.curve, self.clock = schedule.curve(frame), frame.clock
+        self.plateau = schedule if isinstance(schedule, Plateau) else None
+        self.shareable = self.plateau is None
+        self._frame, self._state = frame, PlateauState()
+        self._rates = {"lr": self.curve.at, **{f"lr_{n}": r for n, r in self.curve.groups.items()}}
+        self._targets: list[list[tuple[str, str, float]]] = []
+
+    def values(self, step: int) -> dict[str, float]:
+        """`lr`, `lr_<group>` and the other scheduled fields, before any group's scale."""
+        values = {name: rule(step) * self._state.factor for name, rule in self._rates.items()}
+        for name, rule in self.curve.fields.items():
+            values[name] = rule(step)
+        return values
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """Work out what each group takes: a value, times its share of the optimizer's own."""
+        groups, defaults = optimizer.param_groups, numeric_fields(optimizer.defaults)
+        names = [str(group["name"]) for group in groups if "name" in group]
+        for name in self.curve.groups:
+            if name not in names:
+                cause = f"the optimizer has no group of that name. {suggest(name, names)}"
+                raise InputError(f"groups.{name}", cause)
+        if "lr" in defaults:
+            optimizer.defaults["lr"] = defaults[
+                "lr"
+            ]  # a tensor would be overwritten with the group's
+        self._targets = []
+        for group in groups:
+            own, targets = numeric_fields(group), []
+            for field in ("lr", *self.curve.fields):
+                if field not in own:
+                    raise InputError("", f"sets {field}, which {type(optimizer).__name__} lacks")
+                share = own[field] / defaults[field] if defaults.get(field) else 1.0
+                has_own = field == "lr" and group.get("name") in self.curve.groups
+                column = f"lr_{group['name']}" if has_own else field
+                targets.append((field, column, group.setdefault(f"{field}_scale", share)))
+            self._targets.append(targets)
+
+    def apply(self, optimizer: Optimizer, step: int) -> dict[str, float]:
+        if len(optimizer.param_groups) != len(self._targets):  # a group was added: unfreezing
+            self.attach(optimizer)
+        values = self.values(step)
+        for group, targets in zip(optimizer.param_groups, self._targets, strict=True):
+            for field, column, scale in targets:
+                assign(group, field, values[column] * scale)
+        return values
+
+    def observe(self, step: int, value: float) -> None:
+        """Show plateau the metric, as measured after `step` updates."""
+        if self.plateau and step >= self.curve.warmup:
+            peak = self.curve.peak or self._frame.peak
+            self._state = self.plateau.observe(self._state, value, peak)
+
+    def on_step_start(self, engine: Engine) -> None:
+        engine.record.update(self.apply(engine.optimizer, engine.step))
+
+    def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
+        if self.plateau:
+            self.observe(engine.step, metrics[self.plateau.monitor])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"plateau": asdict(self._state) if self.plateau else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = state["plateau"] if self.plateau else None
+        self._state = PlateauState(**(saved or {}))

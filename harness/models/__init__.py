@@ -1,0 +1,8 @@
+"""The models that configs name. Each takes `input_shape` and `num_classes` from the data."""
+
+from harness.models.mlp import MLP
+from harness.models.resnet import BottleneckNet, ResNet
+from harness.models.torchvision import from_torchvision
+from harness.models.transformer import GPT, Transformer
+
+__all__ = ["GPT", "MLP", "BottleneckNet", "ResNet", "Transformer", "from_torchvision"]

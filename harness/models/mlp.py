@@ -1,0 +1,36 @@
+"""A multilayer perceptron."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from harness.errors import flag, number, whole
+
+
+class MLP(nn.Sequential):
+    """`depth` hidden layers of `width` units, on the flattened input."""
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        width: int = 128,
+        depth: int = 1,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+    ) -> None:
+        width, features = whole("width", width), math.prod(input_shape)
+        layers: list[nn.Module] = [nn.Flatten()]
+        for _ in range(whole("depth", depth, 0, 1000)):
+            layers.append(nn.Linear(features, width))
+            if flag("batch_norm", batch_norm):
+                layers.append(nn.BatchNorm1d(width))
+            layers.append(nn.ReLU())
+            if number("dropout", dropout, 0, 1):
+                layers.append(nn.Dropout(dropout))
+            features = width
+        super().__init__(*layers)
+        self.head = nn.Linear(features, num_classes)

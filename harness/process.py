@@ -1,0 +1,62 @@
+"""Process-wide tuning. It is for processes that the command line owns, never done on import."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import logging
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
+def load_torch() -> None:
+    """Import torch, with memory set up for training."""
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large activation is mapped, faulted in page by page and handed back, at
+        # every update. Keep that memory in the heap.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # The import makes a million objects that never die, which the collector would walk many times.
+    gc.disable()
+    try:
+        import torch._dynamo  # noqa: F401  (building any optimizer imports it)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+def show_messages(level: int = logging.INFO) -> None:
+    """Print what the package logs, plainly, whatever Hydra does with the root logger."""
+    logger = logging.getLogger("harness")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(level)
+
+
+@contextmanager
+def as_launched(launch: Mapping[str, Any]) -> Iterator[None]:
+    """Work where a run was first started, if that still exists: its modules and files are there."""
+    folder = launch.get("cwd")
+    if not (folder and Path(folder).is_dir()):
+        yield
+        return
+    if folder not in sys.path:
+        sys.path.append(folder)
+    with chdir(folder):
+        yield

@@ -1,0 +1,1 @@
+"""The run folder: write it, read it, plot it. Nothing here imports torch."""

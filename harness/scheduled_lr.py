@@ -1,0 +1,71 @@
+"""A schedule as a torch LRScheduler, for any training loop."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from harness.clock import Clock, Duration
+from harness.errors import InputError, whole
+from harness.hooks.scheduler import Scheduler
+from harness.runs.folder import read_json, write_json
+from harness.schedules import Frame, Schedule
+from harness.schedules.fields import numeric_fields
+
+
+class ScheduledLR(LRScheduler):
+    """Call `step()` after each optimizer update. The optimizer's rate is the schedule's peak."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        duration: Duration,
+        *,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        if steps_per_epoch is not None:
+            steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
+        clock = Clock(steps_per_epoch=steps_per_epoch).lasting("duration", duration)
+        fields = numeric_fields(optimizer.defaults)
+        self._scheduler = Scheduler(schedule, Frame(clock, fields["lr"], optimizer=fields))
+        self._scheduler.attach(optimizer)
+        super().__init__(optimizer)
+
+    def step(self, epoch: int | None = None) -> None:
+        self.set_step(self.last_epoch + 1 if epoch is None else epoch)
+
+    def set_step(self, step: int) -> None:
+        """Set the values for update number `step`, counted from 0."""
+        self.last_epoch = whole("step", step, 0)
+        self._scheduler.apply(self.optimizer, self.last_epoch)
+        self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def observe(self, metric: float) -> None:
+        """For `Plateau`: report an evaluation. A cut applies from the next update."""
+        self._scheduler.observe(self.last_epoch, float(metric))
+        self.set_step(self.last_epoch)
+
+    def get_lr(self) -> list[float | Tensor]:
+        return list(self._last_lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON. It holds no rate: those come from the schedule as it is now."""
+        return {"step": self.last_epoch, **self._scheduler.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(state_dict)
+        self.set_step(state_dict["step"])
+
+    def save(self, path: str | Path) -> None:
+        write_json(Path(path), self.state_dict())
+
+    def load(self, path: str | Path) -> None:
+        state = read_json(Path(path))
+        if state is None or not {"step", "plateau"} <= set(state):
+            raise InputError(path, "is missing, or is not a saved scheduler")
+        self.load_state_dict(state)

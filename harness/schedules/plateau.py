@@ -1,0 +1,67 @@
+"""Lower the rate when a metric stops improving."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from harness.errors import number, one_of, whole
+from harness.schedules.base import Curve, Frame, Schedule, member
+from harness.schedules.decays import Constant
+
+_SMALLEST_CUT = 1e-8  # torch's `eps`: a cut that changes the peak by less is not made
+
+
+@dataclass(frozen=True)
+class PlateauState:
+    factor: float = 1.0
+    best: float | None = None
+    bad_evaluations: int = 0
+    cooldown_left: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plateau(Schedule):
+    """As torch's ReduceLROnPlateau: a factor on `schedule`, cut after `patience` bad evaluations."""
+
+    schedule: Schedule | None = None
+    monitor: str = "val_loss"
+    mode: str = "min"
+    factor: float = 0.5
+    threshold: float = 0.01
+    patience: int = 5
+    cooldown: int = 0
+    final_ratio: float = 0.0
+
+    def is_fixed(self) -> bool:
+        return False
+
+    def define(self, frame: Frame) -> Curve:
+        mode = one_of("mode", self.mode, ("min", "max"))
+        number("factor", self.factor, 0, 1, strict=True)
+        number("threshold", self.threshold, 0, 1)
+        number("final_ratio", self.final_ratio, 0, 1)
+        whole("patience", self.patience, 0)
+        whole("cooldown", self.cooldown, 0)
+        curve = member("schedule", Constant() if self.schedule is None else self.schedule, frame)
+        if mode == "min" and str(self.monitor).endswith("accuracy"):
+            note = f"plateau waits for {self.monitor} to fall. Did you mean scheduler.mode=max?"
+            return replace(curve, notes=(*curve.notes, note))
+        return curve
+
+    def observe(self, state: PlateauState, value: float, peak: float) -> PlateauState:
+        """The state after one more evaluation."""
+        factor, best, bad = state.factor, state.best, state.bad_evaluations + 1
+        if self._improves(value, best):
+            best, bad = value, 0
+        if state.cooldown_left:
+            return PlateauState(factor, best, 0, state.cooldown_left - 1)
+        if bad <= self.patience:
+            return PlateauState(factor, best, bad)
+        cut = max(factor * self.factor, self.final_ratio)
+        worthwhile = (factor - cut) * peak > _SMALLEST_CUT
+        return PlateauState(cut if worthwhile else factor, best, 0, self.cooldown)
+
+    def _improves(self, value: float, best: float | None) -> bool:
+        if self.mode.lower() == "min":
+            return value < (float("inf") if best is None else best * (1 - self.threshold))
+        return value > (float("-inf") if best is None else best * (1 + self.threshold))

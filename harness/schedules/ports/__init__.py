@@ -1,0 +1,1 @@
+"""Other projects' schedules, with their numbers and their quirks."""
