@@ -7,6 +7,7 @@ defaults:
   - scheduler: cosine
   - optimizer: adamw
   - data: digits
+  - contender: null
   - experiment: null
 
 seed: 0

@@ -72,9 +72,17 @@ class Run:
             self._write(result)
         return result
 
+    def about(self) -> dict[str, Any]:
+        """The part of a checkpoint that is the same at every step."""
+        return {
+            "config": self.config,
+            "inputs": self.inputs,
+            "data": asdict(self.parts.feed.info),
+            "warmup": self.parts.scheduler.curve.warmup,
+        }
+
     def state(self) -> dict[str, Any]:
-        about = {"config": self.config, "inputs": self.inputs, "data": asdict(self.parts.feed.info)}
-        return {**about, **self.engine.state_dict()}
+        return self.about() | self.engine.state_dict()
 
     def save(self) -> None:
         self.engine.evaluated_model()  # every rank must take part in this

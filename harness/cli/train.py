@@ -6,6 +6,7 @@ import argparse
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -19,6 +20,7 @@ from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
 from harness.config.app import App
 from harness.config.overrides import literal
 from harness.errors import InputError
+from harness.process import as_launched
 from harness.runs.folder import Result, RunFolder
 from harness.training import settled, train
 from harness.version import VERSION
@@ -53,8 +55,7 @@ def run(arguments: list[str]) -> int:
     job = app.job(composed)
     plan = Plan(job.config)
     plan.check(job.chosen)
-    command = [*job.overrides, "--run"] if composed.hydra.sweeper.get("params") else None
-    return in_run_dir(app, composed, plan, app.launch_record(job.overrides, command))
+    return in_run_dir(app, composed, plan, job.launch)
 
 
 def in_run_dir(app: App, composed: DictConfig, plan: Plan, launch: Mapping[str, Any]) -> int:
@@ -62,8 +63,14 @@ def in_run_dir(app: App, composed: DictConfig, plan: Plan, launch: Mapping[str, 
     folder = path(str(composed.hydra.run.dir))
     if over := settled(plan.config, folder, launch["overrides"]):
         return summary.close(over, folder, already=True)
+
+    def task(_: object = None) -> Result:
+        # A branch works where its parent did. For any other run that is here already.
+        with as_launched(launch) if "parent" in plan.config else nullcontext():
+            return train(plan, folder, launch)
+
     if os.environ.get("RANK", "0") != "0":
-        return summary.close(train(plan, folder, launch), folder)
+        return summary.close(task(), folder)
     with read_write(composed.hydra):
         composed.hydra.mode, composed.hydra.run.dir = RunMode.RUN, literal(str(folder))
     context, is_new = app.context(composed), not folder.exists()
@@ -72,9 +79,7 @@ def in_run_dir(app: App, composed: DictConfig, plan: Plan, launch: Mapping[str, 
     except OSError as error:
         raise InputError(folder, f"can't be made: {error.strerror}") from error
     context.callbacks.on_run_start(config=composed, config_name=app.name)
-    returned = run_job(
-        lambda _: train(plan, folder, launch), composed, "hydra.run.dir", None, context
-    )
+    returned = run_job(task, composed, "hydra.run.dir", None, context)
     context.callbacks.on_run_end(config=composed, config_name=app.name, job_return=returned)
     outcome = (
         returned._return_value

@@ -50,7 +50,7 @@ class Job:
     """One composed run."""
 
     config: Config
-    overrides: list[str]
+    launch: dict[str, Any]
     chosen: frozenset[str]
     """The optimizer keys that the user set, on the command line or in an experiment."""
 
@@ -124,7 +124,15 @@ class App:
             chosen |= {
                 f"optimizer.{k}" for k, v in config["optimizer"].items() if shipped.get(k, v) != v
             }
-        return Job(config, overrides, frozenset(chosen))
+        # An experiment that is a sweep needs --run to train one of its points alone.
+        alone = [*overrides, "--run"] if composed.hydra.sweeper.get("params") else None
+        choices = {
+            k: v for k, v in composed.hydra.runtime.choices.items() if not k.startswith("hydra")
+        }
+        choices = {group: option for group, option in choices.items() if isinstance(option, str)}
+        return Job(
+            config, {**self.launch_record(overrides, alone), "choices": choices}, frozenset(chosen)
+        )
 
     def grid(self, composed: DictConfig) -> list[list[str]]:
         """The overrides of each job of a sweep."""

@@ -48,6 +48,10 @@ class Result:
         return self.status in ("finished", "diverged")
 
 
+NOT_RUN = Result(status="stopped")
+"""Stands in for the result of a job that has not begun."""
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     """A versioned JSON file, or None if it isn't there."""
     try:
@@ -69,6 +73,10 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         file.write(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
 
 
+class FolderInUse(InputError):
+    """Another live process holds the folder."""
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for this process. The system frees the lock of a process that dies."""
@@ -79,7 +87,7 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(folder, "is in use by another process") from None
+        raise FolderInUse(folder, "is in use by another process") from None
     except OSError as error:
         raise InputError(folder, f"can't be written: {error.strerror}") from error
     try:

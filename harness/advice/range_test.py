@@ -1,0 +1,66 @@
+"""The learning-rate range test: Smith, arXiv 1506.01186."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from harness.engine.hook import Hook
+
+if TYPE_CHECKING:
+    from harness.engine.loop import Engine
+
+_SETTLING = 10
+SHARE_OF_KNEE = 1.0
+
+
+class UntilDivergence(Hook):
+    """Records each rate and loss, and stops the run once the loss has blown up."""
+
+    def __init__(self) -> None:
+        self.rates: list[float] = []
+        self.losses: list[float] = []
+
+    def on_step_end(self, engine: Engine) -> None:
+        loss = float(engine.record["loss"])
+        if math.isfinite(loss):
+            self.rates.append(engine.record["lr"])
+            self.losses.append(loss)
+        start = statistics.median(self.losses[:_SETTLING] or [0])
+        blown_up = len(self.losses) > _SETTLING and min(self.losses[-3:]) > start + abs(start)
+        if blown_up or not math.isfinite(loss):
+            raise BlownUp
+
+
+class BlownUp(Exception):
+    """Ends the range test."""
+
+
+def smoothed(losses: Sequence[float], half_width: int) -> list[float]:
+    """A centred median, which neither lags nor is thrown by the blow-up at the end."""
+    return [
+        statistics.median(losses[max(0, i - half_width) : i + half_width + 1])
+        for i in range(len(losses))
+    ]
+
+
+def suggest_peak(
+    rates: Sequence[float], losses: Sequence[float], smooth: Sequence[float]
+) -> float | str:
+    """The suggested peak, or why the curve supports none."""
+    if len(losses) < 2 * _SETTLING:
+        return "the loss blew up at once. Try a lower --start"
+    lowest = smooth.index(min(smooth))
+    start, fall = smooth[0], smooth[0] - smooth[lowest]
+    noise = statistics.median(
+        abs(a - b) for a, b in zip(losses[: lowest + 1], smooth, strict=False)
+    )
+    if fall <= max(4 * noise, 0.02 * abs(start)):
+        return "the loss never fell by more than its noise. Try more --steps, or another --start and --end"
+    if max(*smooth[lowest:], losses[-1]) < smooth[lowest] + 0.1 * fall:
+        return "the loss never turned up again. Try a higher --end"
+    # The last of the fall is slow and noisy, so its bottom is found as the first rate that is nearly there.
+    knee = next(i for i, loss in enumerate(smooth) if loss <= smooth[lowest] + 0.1 * fall)
+    return float(f"{rates[knee] * SHARE_OF_KNEE:.2g}")

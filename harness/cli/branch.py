@@ -1,0 +1,91 @@
+"""Start a new run from a saved state and step, with another rate, schedule or length."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from harness.build import Plan
+from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
+from harness.cli.train import in_run_dir
+from harness.config.overrides import key_of
+from harness.errors import InputError
+from harness.process import as_launched, load_torch
+from harness.runs.folder import Config, RunFolder
+from harness.runs.reopen import can_branch
+from harness.runs.settings import differences, shown
+from harness.shell import command, short
+
+log = logging.getLogger(__name__)
+
+_JUMP = 0.1
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("branch", __doc__)
+    parser.add_argument("source", type=path, metavar="CHECKPOINT_OR_DIR")
+    parser.add_argument("--best", action="store_true", help="from the folder's best checkpoint")
+    args = parser.with_overrides(arguments)
+    refuse_sweeps(args.overrides)
+    load_torch()
+    from harness import saved
+
+    file, state = saved.of_a_run(args.source, args.best)
+    parent = RunFolder(file.parent.parent)
+    launch = parent.launch()
+    app = app_for(args, launch)
+    hydra = [o for o in args.overrides if key_of(o).startswith("hydra")]
+    own = [o for o in args.overrides if o not in hydra]
+    keys = {key_of(override) for override in own}
+    stored = {**state["config"], "trainer": {**state["config"]["trainer"], "stop_at": None}}
+    config = app.amend(stored, own) | {"parent": {"checkpoint": str(file), "step": state["step"]}}
+    _refuse_what_the_state_cannot_follow(stored, config, short(file))
+    composed = app.compose(hydra)
+    if path(str(composed.hydra.run.dir)) == parent.path:
+        raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
+    with as_launched(launch):
+        if "scheduler.warmup_steps" not in keys:
+            _keep_the_warmup(stored, config, state["warmup"])
+        plan = Plan(config)
+        plan.check(keys)
+        if plan.timetable.stop_at <= state["step"]:
+            key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
+            raise InputError(key, f"must be past the checkpoint's step, {state['step']}")
+        _report_the_rate(plan, state)
+        inherited = [o for o in launch.get("overrides", []) if key_of(o) not in keys]
+        record = app.launch_record([*inherited, *own], ["branch", str(file), *own])
+    return in_run_dir(app, composed, plan, {**record, "choices": launch.get("choices", {})})
+
+
+def _refuse_what_the_state_cannot_follow(stored: Config, config: Config, source: str) -> None:
+    for key, (old, new) in differences(stored, config).items():
+        if not (can_branch(key) or key.startswith("parent.")):
+            raise InputError(
+                key,
+                f"is {shown(old)} in the checkpoint, and a branch can't make it {shown(new)}: its data "
+                "position and optimizer state go on. To start from the weights alone:\n  "
+                + command(f"init_from={source}"),
+            )
+
+
+def _keep_the_warmup(stored: Config, config: Config, warmup: int) -> None:
+    """A share of a longer run, or another option's default, would be a second warmup."""
+    scheduler = config["scheduler"]
+    swapped = scheduler["_target_"] != stored["scheduler"]["_target_"]
+    relative = str(scheduler.get("warmup_steps")).lower().endswith(("%", "auto"))
+    if not (relative or (swapped and scheduler.get("warmup_steps") is not None)):
+        return
+    if scheduler.get("interval") == "epoch":
+        warmup = -(-warmup // Plan(config).units.epoch_length("scheduler.interval"))
+    scheduler["warmup_steps"] = warmup
+
+
+def _report_the_rate(plan: Plan, state: dict[str, Any]) -> None:
+    scheduler = plan.scheduler()
+    scheduler.load_state_dict(state["hooks"]["scheduler"])
+    step, before = state["step"], state["lr"]
+    after = scheduler.values(step)["lr"]
+    if abs(after - before) > _JUMP * max(before, after):
+        log.warning("the rate jumps from %.4g to %.4g at step %d", before, after, step)
+    else:
+        log.info("branching at step %d, where the rate goes from %.4g to %.4g", step, before, after)

@@ -1,0 +1,193 @@
+"""Show a schedule without training. With -m, overlay several."""
+
+from __future__ import annotations
+
+import csv
+import logging
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hydra.types import RunMode
+
+from harness.build import Plan
+from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
+from harness.clock import Clock, NeedsData
+from harness.config.app import Job
+from harness.errors import InputError, whole
+from harness.files import replacing
+from harness.hooks.scheduler import Scheduler
+from harness.runs.plot import picture
+from harness.schedules.survey import Survey
+from harness.shell import short
+
+log = logging.getLogger(__name__)
+
+MAX_CURVES = 64
+MAX_CSV_ROWS = 10**7
+_COLOURS = ("blue", "red", "green", "magenta", "yellow", "cyan")
+
+
+@dataclass(frozen=True)
+class Previewed:
+    label: str
+    scheduler: Scheduler
+    survey: Survey
+
+    def columns(self, most: int) -> dict[str, list[float]]:
+        """`step` and each scheduled value, thinned to about `most` points and the landmarks."""
+        steps = self.survey.steps[:: -(-len(self.survey.steps) // most)]
+        steps = sorted(
+            {*steps, *(near for k, _ in self.survey.landmarks() for near in (k, max(0, k - 1)))}
+        )
+        rows = [{"step": k, **self.scheduler.values(k)} for k in steps]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("preview", __doc__)
+    parser.add_argument("--multirun", "-m", action="store_true", help="overlay the values of a,b,c")
+    parser.add_argument(
+        "--steps-per-epoch", type=int, metavar="N", help="in place of the data's size"
+    )
+    parser.add_argument("--csv", type=path, metavar="FILE", help="write every update's values")
+    parser.add_argument(
+        "--plot", type=path, metavar="FILE", help="write a picture: .png, .svg or .pdf"
+    )
+    args = parser.with_overrides(arguments)
+    if args.steps_per_epoch is not None:
+        whole("--steps-per-epoch", args.steps_per_epoch)
+    app = app_for(args)
+    composed = app.compose(args.overrides)
+    if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
+        points = app.grid(composed)
+        points = list(
+            {tuple(o for o in point if not o.startswith("seed=")): None for point in points}
+        )
+        if len(points) > MAX_CURVES:
+            raise InputError(
+                "-m", f"at most {MAX_CURVES} schedules can be overlaid, not {len(points)}"
+            )
+        fixed = set(points[0]).intersection(*points)
+        jobs = {" ".join(o for o in p if o not in fixed): app.job(app.compose(p)) for p in points}
+    else:
+        refuse_sweeps(args.overrides, "add -m to overlay them")
+        jobs = {"": app.job(composed)}
+    curves = [_previewed(label, job, args.steps_per_epoch) for label, job in jobs.items()]
+    for file, write in ((args.csv, _write_csv), (args.plot, _draw)):
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise InputError(file, "is a folder" if file.is_dir() else "its folder does not exist")
+        if file:
+            write(curves, file)
+    print(_chart(curves))
+    for curve in curves:
+        _list_landmarks(curve)
+    for file in filter(None, (args.csv, args.plot)):
+        print(f"wrote {short(file)}")
+    return 0
+
+
+def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
+    units = Clock()
+    if steps_per_epoch:
+        size = whole("data.batch_size", job.config["data"].get("batch_size", 1))
+        units = Clock(0, steps_per_epoch, size, steps_per_epoch * size)
+    try:
+        scheduler = Plan(job.config, units).scheduler(job.chosen)
+    except NeedsData:  # only now is the data looked at
+        try:
+            found = Plan(job.config).units
+        except InputError as error:
+            raise InputError(error.key, f"{error.cause}. Or give --steps-per-epoch") from error
+        if steps_per_epoch:
+            found = replace(units, tokens_per_example=found.tokens_per_example)
+        scheduler = Plan(job.config, found).scheduler(job.chosen)
+    return Previewed(label, scheduler, Survey.of(scheduler.curve, scheduler.clock.total))
+
+
+def _chart(curves: list[Previewed]) -> str:
+    import plotille
+
+    figure = plotille.Figure()
+    figure.width, figure.height = max(20, min(shutil.get_terminal_size().columns, 110) - 26), 12
+    figure.width -= figure.width % 10
+    figure.with_colors, figure.origin = sys.stdout.isatty(), False
+    figure.x_label, figure.y_label = "update", "lr"
+    figure.x_ticks_fkt = lambda value, _: f"{round(value):.6g}"
+    figure.y_ticks_fkt = lambda value, _: f"{value:.3g}"
+    figure.set_x_limits(0, max(curve.survey.total for curve in curves))
+    figure.set_y_limits(0, 1.0001 * max(max(curve.survey.rates) for curve in curves) or 1)
+    for i, curve in enumerate(curves):
+        columns = curve.columns(4 * figure.width)
+        figure.plot(
+            columns["step"], columns["lr"], lc=_COLOURS[i % len(_COLOURS)], label=curve.label
+        )
+    return str(figure.show(legend=len(curves) > 1 and figure.with_colors))
+
+
+def _list_landmarks(curve: Previewed) -> None:
+    scheduler, clock = curve.scheduler, curve.scheduler.clock
+    names = list(scheduler.values(0))
+    epoch = f"{'epoch':>9}" if clock.steps_per_epoch else ""
+    print(
+        f"\n{curve.label}".rstrip(),
+        f"{'update':>12}{epoch}" + "".join(f"{name:>15}" for name in names),
+        sep="\n",
+    )
+    for k, label in curve.survey.landmarks():
+        epoch = f"{clock.epoch(k):>9}" if clock.steps_per_epoch else ""
+        print(
+            f"{k:>12,}{epoch}" + "".join(f"{v:>15.6g}" for v in scheduler.values(k).values()),
+            "",
+            label,
+        )
+    if scheduler.plateau:
+        print(
+            f"The curve depends on {scheduler.plateau.monitor}: this is the rate if it never stalls."
+        )
+    for warning in curve.survey.warnings():
+        log.warning("%s", f"{curve.label}: {warning}" if curve.label else warning)
+
+
+def _write_csv(curves: list[Previewed], file: Path) -> None:
+    """Several schedules are stacked, with a `schedule` column that tells them apart."""
+    if sum(curve.survey.total for curve in curves) > MAX_CSV_ROWS:
+        raise InputError("--csv", f"writes at most {MAX_CSV_ROWS:,} rows")
+    names = dict.fromkeys(name for curve in curves for name in curve.scheduler.values(0))
+
+    def rows() -> Iterator[dict[str, object]]:
+        for curve in curves:
+            label = {"schedule": curve.label.lstrip("+~")} if len(curves) > 1 else {}
+            for k in range(curve.survey.total):
+                yield {"step": k, **curve.scheduler.values(k), **label}
+
+    with replacing(file) as out:
+        writer = csv.DictWriter(
+            out, ["step", *names, *["schedule"] * (len(curves) > 1)], lineterminator="\n"
+        )
+        writer.writeheader()
+        writer.writerows(rows())
+
+
+def _draw(curves: list[Previewed], file: Path) -> None:
+    tables = [curve.columns(2000) for curve in curves]
+    names = list(dict.fromkeys(name for table in tables for name in table if name != "step"))
+    with picture(file, 7, 1 + 2 * len(names)) as figure:
+        panels = figure.subplots(len(names), 1, sharex=True, squeeze=False)[:, 0]
+        for axes, name in zip(panels, names, strict=True):
+            for curve, table in zip(curves, tables, strict=True):
+                axes.plot(
+                    table["step"] if name in table else [], table.get(name, []), label=curve.label
+                )
+            axes.set_ylabel(name)
+        panels[0].set_ylim(bottom=0)
+        panels[-1].set_xlabel("update")
+        if len(curves) > 1:
+            figure.legend(
+                *panels[0].get_legend_handles_labels(),
+                loc="outside lower center",
+                ncols=2,
+                fontsize=8,
+            )

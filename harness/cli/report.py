@@ -1,0 +1,29 @@
+"""Compare runs: a ranked table, report.csv, report.png and report.html."""
+
+from __future__ import annotations
+
+from harness.cli.arguments import Parser, path
+from harness.sweeps.folder import SweepFolder
+from harness.sweeps.report.entries import read_entries
+from harness.sweeps.report.ranking import Ranking
+from harness.sweeps.report.write import write_report
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("report", __doc__)
+    parser.add_argument(
+        "folders", nargs="+", type=path, metavar="DIR", help="runs, or folders of them"
+    )
+    parser.add_argument(
+        "--out", type=path, metavar="DIR", help="default: a sweep's own folder, or ./report"
+    )
+    parser.add_argument("--metric", help="such as val_loss:min; default: trainer.monitor")
+    parser.add_argument(
+        "--best", action="store_true", help="rank by the best evaluation, not the last"
+    )
+    parser.add_argument("--tune", metavar="KEY", help="rank everything else at its own best KEY")
+    args = parser.parse_intermixed_args(arguments)
+    ranking = Ranking(read_entries(args.folders), args.metric, args.best, args.tune)
+    is_sweep = len(args.folders) == 1 and SweepFolder(args.folders[0]).launch() is not None
+    write_report(ranking, args.out or (args.folders[0] if is_sweep else path("report")))
+    return 0

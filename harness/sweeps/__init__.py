@@ -1,0 +1,1 @@
+"""Sweeps: job folders, restart, shared prefixes and the report."""

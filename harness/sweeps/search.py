@@ -1,0 +1,59 @@
+"""Let another of Hydra's sweepers, such as Optuna's, choose the jobs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from harness.build import Plan
+from harness.config.overrides import key_of
+from harness.config.resolve import resolved
+from harness.engine.trainer import Monitor
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.sweeps.jobs import objective
+from harness.sweeps.launch import Sweep
+
+
+def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
+    """Each job returns its objective, whose direction is that of `trainer.monitor`."""
+    hydra, base = sweep.composed.hydra, sweep.app.job(sweep.composed)
+    plan = Plan(base.config)
+    monitor = Monitor.parse("trainer.monitor", plan.trainer.monitor or plan.task().monitor)
+    direction = {"min": "minimize", "max": "maximize"}[monitor.mode]
+    for override in launch["overrides"]:
+        if key_of(override) == "hydra.sweeper.direction" and not override.endswith(direction):
+            raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
+    plan.scheduler(base.chosen | set(hydra.sweeper.get("params") or ()))
+    folder, jobs, record = sweep.folder, sweep.jobs({}, launch), sweep.app.launch_record([])
+
+    def job_folder(*, _root_: DictConfig) -> str:
+        swept = (o for o in _root_.hydra.overrides.task if o not in launch["overrides"])
+        return folder.job_name(resolved(_root_), swept)
+
+    def trial(task: DictConfig) -> float:
+        current, config = HydraConfig.get(), resolved(task)
+        run, overrides = RunFolder(Path(current.runtime.output_dir)), list(current.overrides.task)
+        if not run.exists():
+            command = [*overrides, *record["command"], "--run"]
+            run.create(config, {**record, "overrides": overrides, "command": command})
+        value = objective(jobs.run(run.path.name, config), config["sweep"]["rank_by"])
+        worst = math.inf if monitor.mode == "min" else -math.inf
+        return worst if math.isnan(value) else value  # NaN would end the search
+
+    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+    with read_write(hydra):
+        hydra.overrides.hydra.append("hydra.sweep.subdir='\\${job_folder:}'")
+        if "direction" in hydra.sweeper:
+            hydra.sweeper.direction = direction
+    sweeper = Plugins.instance().instantiate_sweeper(
+        config=sweep.composed, hydra_context=sweep.context, task_function=trial
+    )
+    with sweep.held(launch), sweep.supervising(jobs):
+        sweeper.sweep(list(hydra.overrides.task))
