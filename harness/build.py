@@ -48,13 +48,13 @@ class Plan:
 
     def __init__(self, config: Config, units: Clock | None = None) -> None:
         """`units` stands in for the data's size, which is otherwise looked up when first needed."""
-        for key in ("trainer", "scheduler", "optimizer", "model", "data", "task", "hooks", "sweep"):
-            if not isinstance(config.get(key), Mapping):
-                raise InputError(key, f"must be a mapping of settings, not {config.get(key)!r}")
-        if "_target_" not in config["model"]:
+        if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
             raise InputError(
                 "model", "has no _target_. A run that harness.fit began is continued by its script"
             )
+        for key in ("trainer", "scheduler", "optimizer", "model", "data", "task", "hooks", "sweep"):
+            if not isinstance(config.get(key), Mapping):
+                raise InputError(key, f"must be a mapping of settings, not {config.get(key)!r}")
         self.config, self._units = config, units
         self.seed = whole("seed", config.get("seed"), 0, 2**63)
         self.trainer = _built(

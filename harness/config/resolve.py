@@ -35,8 +35,9 @@ def resolved(composed: DictConfig, known: Iterable[str] = ()) -> Config:
 
     A top-level key that is not ours, nor `known`, must be used by an interpolation.
     """
-    task = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    written = cast(Config, OmegaConf.to_container(task))
+    written = cast(Config, OmegaConf.to_container(composed))
+    written.pop("hydra", None)
+    task = OmegaConf.create(written)
     for key in written.keys() - {*_SECTIONS, *known}:
         if not re.search(rf"\$\{{[^}}]*\b{re.escape(str(key))}\b", str(written)):
             raise unknown_key(

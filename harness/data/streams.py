@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from harness.engine.protocols import Share, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
 from harness.signals import ignore_stopping_signals
+
+warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
 
 
 @dataclass

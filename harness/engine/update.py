@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from harness.engine.direct_step import DirectStep
 from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
 from harness.engine.world import World
@@ -55,7 +56,7 @@ class Updater:
                 nn.Module, torch.compile(model, mode="reduce-overhead" if graphs else None)
             )
             _hold_rates_in_tensors(optimizer, world.device)
-        self._model = model
+        self._model, self._step = model, DirectStep(optimizer)
 
     @property
     def skipped(self) -> int:
@@ -75,7 +76,7 @@ class Updater:
         if self.trainer.grad_clip or self.trainer.log_grad_norm:
             self._measure_and_clip(record)
         if self.trainer.precision != "fp16":
-            self.optimizer.step()
+            self._step()
             return
         scale = self.scaler.scale(self._one)
         self.scaler.step(self.optimizer)

@@ -9,6 +9,8 @@ import torch
 
 from harness.optim.groups import matches
 
+_SETTINGS = ("lr", "weight_decay", "momentum", "betas")
+
 
 class Muon(torch.optim.Optimizer):
     """Muon takes the 2-D parameters, except those whose name fits `adamw_match`.
@@ -44,7 +46,7 @@ class Muon(torch.optim.Optimizer):
         for i, inner in self._inner:
             # The state and the settings live here, where checkpoints and schedules find them.
             inner.state, own = self.state, inner.param_groups[0]
-            own.update({key: self.param_groups[i][key] for key in self.defaults if key in own})
+            own.update({key: self.param_groups[i][key] for key in _SETTINGS if key in own})
             inner.step()
         return loss
 

@@ -1,0 +1,2 @@
+_target_: waves.Net
+width: 32

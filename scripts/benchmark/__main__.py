@@ -1,0 +1,226 @@
+"""Time the harness and its peers on the same work, and print a table.
+
+Every measurement is a process of its own. The contenders take turns, round after round, and a ratio
+is the median of the rounds' ratios, so that a machine that speeds up or slows down favours nobody.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from harness import schedules
+
+ROOT = Path(__file__).parents[2]
+HARNESS = ["-m", "harness"]
+MLP = ["model=mlp"]
+RESNET = ["experiment=cifar10_explicit", "scheduler=cosine"]
+WORKERS = sorted({0, min(8, os.cpu_count() or 1)})
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+Contenders = Mapping[str, Callable[[], Measured]]
+
+
+def measure(*arguments: object, skip: int | None = None, status: int = 0) -> Measured:
+    """The whole command's time or, with `skip`, that of an update once that many have warmed up."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        began = time.perf_counter()
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            env=environment,
+        )
+        _, code, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        if os.waitstatus_to_exitcode(code) != status:
+            sys.exit(f"{arguments} failed:\n{Path(log.name).read_text()[-3000:]}")
+        if skip is not None:
+            if steps := next(Path(folder).rglob("steps.csv"), None):
+                stamps = [
+                    float(row["elapsed"]) for row in csv.DictReader(steps.read_text().splitlines())
+                ]
+            else:
+                stamps = json.loads(Path(folder, "stamps.json").read_text())
+            seconds = (stamps[-1] - stamps[skip - 1]) / (len(stamps) - skip)
+    return Measured(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def race(work: str, contenders: Contenders, rounds: int, memory: bool = True) -> None:
+    """Print a row for each contender, with its time as a multiple of the first one's."""
+    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    for name in contenders:
+        ratios = [own[name].seconds / next(iter(own.values())).seconds for own in results]
+        seconds, megabytes = (statistics.median(own[name][i] for own in results) for i in (0, 1))
+        shown = f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3f} ms"
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        peak = f"{megabytes:,.0f}" if memory else ""
+        first = name == next(iter(contenders))
+        print(
+            f"| {work if first else ''} | {name} | {shown} | {'' if first else ratio} | {peak} |",
+            flush=True,
+        )
+
+
+def random_data(folder: Path, shape: tuple[int, ...]) -> Path:
+    rng, file = np.random.default_rng(0), folder / f"{'x'.join(map(str, shape))}.npz"
+    x = (
+        rng.integers(256, size=shape, dtype=np.uint8)
+        if len(shape) == 4
+        else rng.standard_normal(shape, np.float32)
+    )
+    y = rng.integers(10, size=len(x))
+    np.savez(file, x_train=x, y_train=y, x_test=x[:256], y_test=y[:256])
+    return file
+
+
+def ours(
+    overrides: list[str], file: Path, skip: int, duration: object = "1ep"
+) -> Callable[[], Measured]:
+    data = ["data=arrays", f"data.path={file}", f"trainer.duration={duration}"]
+    return partial(measure, *HARNESS, *overrides, *data, skip=skip)
+
+
+def peers(file: Path, skip: int, channels_last: bool) -> dict[str, Callable[[], Measured]]:
+    """Each at the worker count that a trial finds best for it."""
+    found: dict[str, Callable[[], Measured]] = {}
+    for name in ("plain", "ignite", "lightning"):
+        run = partial(measure, "-m", "scripts.benchmark.peers", name, file, skip=skip)
+        workers = min(WORKERS, key=lambda count, run=run: run(f"--workers={count}").seconds)  # type: ignore[misc]
+        found[f"{name}, {workers} workers"] = partial(run, f"--workers={workers}")
+        if channels_last:
+            found[f"{name}, channels-last"] = partial(
+                run, f"--workers={workers}", "--channels-last"
+            )
+    return found
+
+
+def resnet(folder: Path, rounds: int) -> None:
+    import torch
+
+    skip, timed = (20, 170) if torch.cuda.is_available() else (4, 6)
+    file = random_data(folder, (256 * (skip + timed), 32, 32, 3))
+    race(
+        "ResNet-20, an update",
+        {"harness": ours(RESNET, file, skip), **peers(file, skip, True)},
+        rounds,
+    )
+
+
+def mlp(folder: Path, rounds: int) -> None:
+    file = random_data(folder, (64 * 2000, 64))
+    bare = partial(measure, "-m", "scripts.benchmark.peers", "bare", file, skip=100)
+    race(
+        "MLP, an update",
+        {"harness": ours(MLP, file, 100), "bare fused loop": bare, **peers(file, 100, False)},
+        rounds,
+    )
+
+
+def sweeps(folder: Path, rounds: int) -> None:
+    warmups = "0,5,10,20,50,100,200,300"
+    grids = {
+        "8 warmups": ([f"scheduler.warmup_steps={warmups}"], [f"warmup={warmups}"]),
+        "6 cooldowns": (
+            ["experiment=cooldown_sweep"],
+            ["shape=linear,cosine,sqrt", "final_ratio=0,0.1"],
+        ),
+    }
+    for work, (own, theirs) in grids.items():
+        contenders = {
+            "harness, joblib": partial(measure, *HARNESS, "-m", *own, "hydra/launcher=joblib"),
+            "lightning": partial(measure, "-m", "scripts.benchmark.lightning_sweep", "-m", *theirs),
+        }
+        race(f"Sweep of {work}", contenders, rounds, memory=False)
+
+
+def startup(folder: Path, rounds: int) -> None:
+    floor = "import os, torch; torch.optim.AdamW([torch.zeros(1)]); os._exit(0)"
+    contenders = {
+        "import torch, build an optimizer": partial(measure, "-c", floor),
+        "to the first update": partial(
+            measure, *HARNESS, "+hooks.leave._target_=scripts.benchmark.first_update.Leave"
+        ),
+        "`--help`": partial(measure, *HARNESS, "--help"),
+        "`preview`": partial(measure, *HARNESS, "preview"),
+        "a refused override": partial(measure, *HARNESS, "scheduler.warmup=1", status=2),
+    }
+    race("Start-up", contenders, rounds, memory=False)
+
+
+def scaling(folder: Path, rounds: int) -> None:
+    small, large = (random_data(folder, (rows, 64)) for rows in (128_000, 1_280_000))
+    contenders = {
+        "2,000 updates, 31 MB": ours(MLP, small, 100, 2000),
+        "20,000 updates": ours(MLP, small, 100, 20_000),
+        "312 MB": ours(MLP, large, 100, 2000),
+    }
+    race("MLP at ten times the size, an update", contenders, rounds)
+    kinds = [
+        getattr(schedules, name)
+        for name in (
+            "Linear",
+            "Cosine",
+            "Polynomial",
+            "Rex",
+            "WSD",
+            "InverseSqrt",
+            "Eden",
+            "Step",
+            "MultiStep",
+            "Exponential",
+            "CosineRestarts",
+            "OneCycle",
+        )
+    ]
+    curves = [kind().bind(10**9, steps_per_epoch=1000) for kind in kinds]
+    early, late = (
+        max(min(timeit.repeat(partial(curve, k), number=1000, repeat=5)) for curve in curves)
+        for k in (10, 10**9 - 1)
+    )
+    print(
+        f"\nThe slowest native schedule takes {1000 * early:.2f} µs at update 10, {1000 * late:.2f} µs at 10^9."
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (resnet, mlp, sweeps, startup, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "lightning", "pytorch-ignite")
+    )
+    print(
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {libraries}\n"
+    )
+    print(
+        "| Work | Contender | Time | Times the first row (range) | Peak MB |\n|---|---|--:|--:|--:|"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for chosen in args.only:
+            parts[chosen](Path(scratch), args.rounds)

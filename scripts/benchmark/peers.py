@@ -1,0 +1,151 @@
+"""The peers, each written as its own tutorials teach it. One process runs one of them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from harness.models import MLP, ResNet
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Pictures(Dataset[Any]):
+    """As torchvision's CIFAR10 dataset, with the recipe's transforms."""
+
+    def __init__(self, images: Any, labels: Any) -> None:
+        from torchvision import transforms as t
+
+        self.images, self.labels = images, labels
+        normalize = t.Normalize((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
+        self.transform = t.Compose(
+            [t.ToPILImage(), t.RandomCrop(32, 4), t.RandomHorizontalFlip(), t.ToTensor(), normalize]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.images[index]), self.labels[index]
+
+
+class Work:
+    """One epoch of a model on a file, with a time stamp after each update."""
+
+    def __init__(self, file: str, workers: int, channels_last: bool, fused: bool) -> None:
+        arrays = np.load(file)
+        x, y = arrays["x_train"], arrays["y_train"]
+        self.channels_last, self.stamps = channels_last, list[float]()
+        self.optimizer: torch.optim.Optimizer
+        self.model: nn.Module
+        if x.ndim == 4:
+            dataset: Dataset[Any] = Pictures(x, y)
+            self.model = ResNet((3, 32, 32), 10).to(DEVICE)
+            if channels_last:
+                self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+        else:
+            dataset = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
+            self.model = MLP((64,), 10).to(DEVICE)
+            self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-3, fused=fused or None)
+        self.loader = DataLoader(
+            dataset,
+            256 if x.ndim == 4 else 64,
+            True,
+            num_workers=workers,
+            pin_memory=DEVICE == "cuda",
+        )
+        self.scheduler = CosineAnnealingLR(self.optimizer, len(self.loader))
+
+    def placed(self, batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
+        layout = torch.channels_last if self.channels_last else torch.preserve_format
+        return batch[0].to(DEVICE, memory_format=layout), batch[1].to(DEVICE)
+
+    def stamp(self) -> None:
+        self.stamps.append(time.perf_counter())
+
+
+def plain(work: Work) -> None:
+    for batch in work.loader:
+        x, y = work.placed(batch)
+        work.optimizer.zero_grad()
+        loss = F.cross_entropy(work.model(x), y)
+        loss.backward()
+        work.optimizer.step()
+        work.scheduler.step()
+        loss.item()
+        work.stamp()
+
+
+def bare(work: Work) -> None:
+    """The floor: batches made beforehand, a fused optimizer, and nothing else."""
+    for x, y in [work.placed(batch) for batch in work.loader]:
+        work.optimizer.zero_grad()
+        F.cross_entropy(work.model(x), y).backward()
+        work.optimizer.step()
+        work.stamp()
+
+
+def ignite(work: Work) -> None:
+    from ignite.engine import Events, create_supervised_trainer
+    from ignite.handlers.param_scheduler import LRScheduler
+
+    trainer = create_supervised_trainer(
+        work.model, work.optimizer, F.cross_entropy, DEVICE, prepare_batch=work.placed
+    )
+    trainer.add_event_handler(Events.ITERATION_STARTED, LRScheduler(work.scheduler))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, work.stamp)
+    trainer.run(work.loader, max_epochs=1)
+
+
+def lightning(work: Work) -> None:
+    import lightning as L
+
+    class Module(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model
+
+        def training_step(self, batch: Any) -> Tensor:
+            x, y = work.placed(batch)
+            loss = F.cross_entropy(self.model(x), y)
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            work.stamp()
+
+        def configure_optimizers(self) -> Any:
+            return [work.optimizer], [{"scheduler": work.scheduler, "interval": "step"}]
+
+    L.Trainer(max_epochs=1, accelerator=DEVICE, devices=1).fit(Module(), work.loader)
+
+
+PEERS: dict[str, Callable[[Work], None]] = {
+    "plain": plain,
+    "bare": bare,
+    "ignite": ignite,
+    "lightning": lightning,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("file")
+    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--channels-last", action="store_true")
+    args = parser.parse_args()
+    job = Work(args.file, args.workers, args.channels_last, fused=args.peer == "bare")
+    PEERS[args.peer](job)
+    Path("stamps.json").write_text(json.dumps(job.stamps))

@@ -1,0 +1,188 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import harness
+from tests.support import (
+    NOISY,
+    ROOT,
+    TINY,
+    assert_same_run,
+    checkpoints,
+    column,
+    last,
+    plain,
+    result,
+    table,
+)
+
+COSINE = ["optimizer=sgd", "optimizer.lr=0.1", "trainer.duration=100"]
+
+
+def snapshot(folder):
+    return {
+        p: p.read_bytes()
+        for p in Path(folder).rglob("*")
+        if p.is_file() and ".hydra" not in p.parts
+    }
+
+
+def test_the_same_command_continues_and_then_does_nothing(train):
+    run = train("run", "trainer.stop_at=7")
+    train("run", "trainer.checkpoint_every=2", "hooks.progress.seconds=1", "hooks.tensorboard=null")
+    assert_same_run(run, train("straight"))
+    before = snapshot(run)
+    train("run")
+    assert "nothing to do" in train.said.out and snapshot(run) == before
+
+
+def test_two_runs_started_together_get_their_own_folders(cli):
+    cli(*TINY), cli(*TINY)
+    assert len(list(Path("outputs").glob("*/*/result.json"))) == 2
+
+
+def test_a_changed_setting_is_refused_with_a_branch_command_that_works(cli, train):
+    run = train("run", *COSINE, "trainer.stop_at=50")
+    before = snapshot(run)
+    train("run", "optimizer=sgd", "optimizer.lr=0.01", "trainer.duration=100", status=2)
+    assert "optimizer.lr: is 0.1 in run, and 0.01 now" in train.said.err
+    assert "is 0.1 in run" in cli("resume", run, "optimizer.lr=0.01", status=2).err
+    cli(*shlex.split(train.said.err.splitlines()[-1])[3:], "hydra.run.dir=child")
+    assert column("child", "lr")[49:51] == pytest.approx([0.05157054, 0.005])
+    assert snapshot(run) == before
+    cli("resume", run)
+    assert column(run, "lr")[50] == pytest.approx(0.05)
+
+
+def test_an_edited_config_is_noticed(cli, train):
+    config = train("run", "trainer.stop_at=5") / "config.yaml"
+    config.write_text(config.read_text().replace("lr: 0.003", "lr: 0.004"))
+    assert "optimizer.lr: is 0.003" in cli("resume", "run", status=2).err
+
+
+def test_logging_may_begin_midway(cli, train):
+    cli("resume", train("run", "trainer.stop_at=5"), "trainer.log_grad_norm=true")
+    assert [bool(row["grad_norm"]) for row in table("run/steps.csv")] == [False] * 5 + [True] * 15
+
+
+def test_the_thread_count_is_restored(cli, train):
+    run = train("run", "trainer.threads=2", "trainer.stop_at=5")
+    train("run", "trainer.stop_at=9")
+    assert result(run)["threads"] == 2 and torch.get_num_threads() == 1
+    assert "trainer.threads was 2 and is now 1" in cli("resume", run, "trainer.threads=1").err
+
+
+def test_data_is_found_from_elsewhere_may_move_and_may_not_change(cli, train, monkeypatch):
+    shutil.copy(ROOT / "harness/data/digits.npz", "my.npz")
+    run, moved = (
+        train("run", "data=arrays", "data.path=my.npz", "trainer.stop_at=3"),
+        Path("moved.npz").absolute(),
+    )
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("resume", run, "trainer.stop_at=6")
+    Path("../my.npz").rename(moved)
+    assert f"data.path={moved}" in cli("resume", run, f"data.path={moved}", "trainer.stop_at=9").out
+    arrays = dict(np.load(moved))
+    np.savez(moved, **{**arrays, "x_train": 240 - arrays["x_train"]})
+    assert "data: the content has changed" in cli("resume", run, f"data.path={moved}", status=2).err
+
+
+def test_a_changed_rates_file_is_noticed(cli, train):
+    Path("rates.csv").write_text("lr\n0.01\n")
+    run = train("run", "scheduler=explicit", "scheduler.file=rates.csv", "trainer.stop_at=3")
+    Path("rates.csv").write_text("lr\n0.02\n")
+    assert "scheduler.file: the content has changed" in cli("resume", run, status=2).err
+
+
+def test_a_finished_run_branches_to_a_longer_one_and_reports_the_jump(cli, train):
+    said = cli("branch", train("run", *COSINE), "trainer.duration=200", "hydra.run.dir=child")
+    assert column("child", "lr")[100] == pytest.approx(0.05)
+    assert "the rate jumps from 2.467e-05 to 0.05 at step 100" in said.err
+    assert last("child")["config"]["parent"] == {
+        "checkpoint": str(checkpoints("run")[-1].absolute()),
+        "step": 100,
+    }
+    assert result("child")["computed_steps"] == 100
+
+
+def test_a_cooldown_branch_equals_a_run_planned_that_way(cli, train):
+    parent = train(
+        "parent", *NOISY, "scheduler=constant", "scheduler.warmup_steps=20%", "trainer.stop_at=13"
+    )
+    said = cli(
+        "branch",
+        parent,
+        "scheduler=wsd",
+        "trainer.duration=400",
+        "scheduler.cooldown_steps=380",
+        "trainer.stop_at=15",
+        "hydra.run.dir=child",
+    )
+    shutil.rmtree(parent)
+    cli("resume", "child", "trainer.stop_at=30")
+    planned = train(
+        "planned",
+        *NOISY,
+        "scheduler=wsd",
+        "scheduler.warmup_steps=4",
+        "trainer.duration=400",
+        "scheduler.cooldown_steps=380",
+        "trainer.stop_at=30",
+    )
+    assert "jumps" not in said.err
+    assert column("child", "loss") == column(planned, "loss")
+    assert plain(last("child")["optimizer"]) == plain(last(planned)["optimizer"])
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("model.width=9", "init_from="),
+        ("optimizer=sgd", "init_from="),
+        ("data.batch_size=2", "data.batch_size: is 4"),
+        ("trainer.duration=20", "must be past"),
+    ],
+)
+def test_a_branch_refuses_what_its_state_cannot_follow(cli, train, override, said):
+    assert said in cli("branch", train("run"), override, status=2).err
+
+
+def test_weights_alone_start_a_fresh_run(train):
+    first = train("first")
+    torch.save(last(first)["model"], "bare.pt")
+    for source in ("first", "bare.pt"):
+        second = train(f"from-{source}", f"init_from={source}", "optimizer.lr=0", "optimizer=sgd")
+        assert (
+            plain(last(second)["model"]) == plain(last(first)["model"])
+            and len(column(second, "lr")) == 20
+        )
+    train("third", "init_from=first", "model.width=9", status=2)
+    assert "does not fit the model" in train.said.err
+
+
+def test_saved_weights_score_what_the_run_reported(cli, train):
+    run = train(
+        "run",
+        "data.limit=null",
+        "data.batch_size=64",
+        "trainer.eval_every=2",
+        "trainer.monitor=val_loss:max",
+    )
+    outcome, digits = result(run), np.load(ROOT / "harness/data/digits.npz")
+    assert json.loads(cli("evaluate", run, "--json").out) == outcome["metrics"]
+    assert (
+        json.loads(cli("evaluate", run, "--json", "--best").out)["val_loss"]
+        == outcome["best"]["value"]
+    )
+    x = (
+        torch.tensor(digits["x_test"]).permute(0, 3, 1, 2) / 255 - outcome["data"]["mean"][0]
+    ) / outcome["data"]["std"][0]
+    correct = harness.load_model(run)(x).argmax(1).numpy() == digits["y_test"]
+    assert correct.mean() == outcome["metrics"]["val_accuracy"]
+    assert "has no effect" in cli("evaluate", run, "optimizer.lr=1", status=2).err

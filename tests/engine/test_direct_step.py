@@ -1,0 +1,33 @@
+import copy
+
+import pytest
+import torch
+
+from harness.engine.direct_step import DirectStep
+from tests.support import plain
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"maximize": True}, {"amsgrad": True}, {"fused": False}])
+def test_it_equals_torchs_step_bit_for_bit(kind, options, monkeypatch):
+    calls, real = [], kind.step
+    monkeypatch.setattr(kind, "step", lambda self: calls.append(self) or real(self))
+
+    def trained(direct):
+        torch.manual_seed(0)
+        weights = [torch.randn(37, requires_grad=True) for _ in range(3)]
+        groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.3}]
+        optimizer = kind(groups, **{"fused": True, **options})
+        step = DirectStep(optimizer) if direct else optimizer.step
+        for k in range(12):
+            for weight in weights:
+                weight.grad = None if k == 4 and weight is weights[1] else torch.randn(37)
+            optimizer.param_groups[0].update(lr=0.1 / (k + 1), betas=(0.9 - k / 99, 0.99))
+            if k == 8:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            step()
+        return plain([weights, optimizer.state_dict()]), calls.count(optimizer)
+
+    (ours, slow_steps), (theirs, _) = trained(True), trained(False)
+    assert ours == theirs
+    assert slow_steps == (12 if {"amsgrad", "fused"} & set(options) else 3)

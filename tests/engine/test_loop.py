@@ -1,0 +1,218 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import harness
+from harness.data import Datasets
+from harness.schedules import Linear
+from harness.tasks import Regression
+from tests import user_code
+from tests.support import NOISY, checkpoints, column, hook, last, plain, result, scalars
+
+FLAT = ["~task", "+task._target_=tests.user_code.Flat"]
+
+
+@pytest.mark.pictures
+def test_noam_with_adamw_learns_the_digits(cli):
+    said = cli("scheduler=noam", "optimizer=adamw", "hydra.run.dir=run")
+    formula = [64**-0.5 * min(s**-0.5, s * 100**-1.5) for s in range(1, 601)]
+    assert column("run", "lr") == pytest.approx(formula, rel=1e-12)
+    assert [step for step, _ in scalars("run", "lr")] == list(range(600))
+    assert [value for _, value in scalars("run", "lr")] == pytest.approx(formula, rel=1e-6)
+    assert scalars("run", "val_accuracy")[-1][1] == pytest.approx(
+        result("run")["metrics"]["val_accuracy"]
+    )
+    assert result("run")["metrics"]["val_accuracy"] >= 0.96
+    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "selected on the test set" in said.out
+
+
+def test_updates_equal_a_hand_written_loop():
+    x, y = torch.randn(10, 3), torch.randn(10, 1)
+    ours, theirs = nn.Linear(3, 1), nn.Linear(3, 1)
+    theirs.load_state_dict(ours.state_dict())
+    pairs = torch.utils.data.TensorDataset(x, y)
+    outcome = harness.fit(
+        model=ours,
+        optimizer=torch.optim.SGD(ours.parameters(), 0.1, momentum=0.9),
+        schedule=Linear(),
+        data=Datasets(train=pairs, val=pairs, batch_size=10),
+        task=Regression(),
+        trainer=harness.Trainer(
+            duration=4, micro_batch_size=3, grad_clip=0.5, log_grad_norm=True, device="cpu"
+        ),
+        folder="run",
+    )
+    optimizer, norms, sums, losses = torch.optim.SGD(theirs.parameters(), momentum=0.9), [], [], []
+    for optimizer.param_groups[0]["lr"] in (0.1, 0.075, 0.05, 0.025):
+        optimizer.zero_grad()
+        losses.append((theirs(x) - y).square().mean())
+        losses[-1].backward()
+        sums.append(sum(p.grad.abs().sum().item() for p in theirs.parameters()))
+        norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item())
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert column("run", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    assert column("run", "grad_norm") == pytest.approx(norms, rel=1e-5)
+    assert column("run", "grad_norm_l1") == pytest.approx(sums, rel=1e-5)
+    assert outcome.metrics["val_absolute_error"] == pytest.approx(
+        (theirs(x) - y).abs().mean().item(), rel=1e-5
+    )
+
+
+def test_micro_batches_change_neither_clock_nor_loss(train):
+    whole, split = train("whole"), train("split", "trainer.micro_batch_size=3")
+    assert column(split, "lr") == column(whole, "lr")
+    assert column(split, "loss") == pytest.approx(column(whole, "loss"), rel=1e-4)
+
+
+def test_the_logged_rate_is_the_applied_one(train):
+    run = train(
+        "run",
+        "optimizer=sgd",
+        "optimizer.momentum=0",
+        "scheduler=explicit",
+        "scheduler.rates=[0.1,0]",
+        "trainer.duration=2",
+        "trainer.checkpoint_every=1",
+    )
+    first, second = (torch.load(path)["model"] for path in checkpoints(run))
+    assert plain(first) == plain(second)
+    assert "1 of 2 updates at rate zero" in train.said.err
+
+
+def test_hooks_hear_events_in_order(train):
+    train("run", "data.limit=8", "trainer.duration=3", hook("Events"))
+    assert user_code.Events.seen == [
+        "fit",
+        "epoch",
+        0,
+        1,
+        "/epoch",
+        "eval",
+        "epoch",
+        2,
+        "eval",
+        "/fit",
+    ]
+
+
+def test_evaluating_and_saving_never_disturb_training(train):
+    calm = train("calm", *NOISY, "trainer.eval_every=null")
+    busy = train(
+        "busy", *NOISY, "trainer.eval_every=1", "trainer.checkpoint_every=3", hook("Events")
+    )
+    assert plain(last(busy)["model"]) == plain(last(calm)["model"])
+    assert column(train("other", *NOISY, "seed=1"), "loss") != column(calm, "loss")
+
+
+def test_early_stop_finishes_the_run(train):
+    run = train(
+        "run", *FLAT, "hooks=early_stop", "hooks.early_stop.patience=2", "trainer.eval_every=3"
+    )
+    assert (result(run)["status"], result(run)["step"], last(run)["step"]) == ("finished", 9, 9)
+
+
+def test_the_newest_checkpoints_and_the_best_are_kept(train):
+    run = train("run", *FLAT, "trainer.eval_every=2", "trainer.checkpoint_every=4")
+    assert [path.name for path in checkpoints(run)] == [
+        "step-00000002.pt",
+        "step-00000016.pt",
+        "step-00000020.pt",
+    ]
+
+
+def test_the_wall_clock_saves_in_the_middle_of_an_epoch(train):
+    run = train("run", "trainer.checkpoint_minutes=1e-9", "trainer.keep_checkpoints=99")
+    assert len(checkpoints(run)) == 20
+
+
+def test_a_held_out_share_validates_and_the_test_set_is_scored_once(train):
+    run = train("run", "data.val_fraction=0.2")
+    assert set(result(run)["test"]) == {"test_loss", "test_accuracy"}
+    assert result(run)["test"]["test_loss"] != result(run)["metrics"]["val_loss"]
+    assert "selected on the test set" not in train.said.out
+
+
+@pytest.mark.parametrize("saves", [5, 1])
+def test_divergence_names_step_and_rate_and_displaces_nothing(train, saves):
+    explode = [
+        "optimizer=sgd",
+        "scheduler=explicit",
+        "scheduler.phases=[[0.01,12],[1e30,1]]",
+        f"trainer.checkpoint_every={saves}",
+    ]
+    run = train("run", *explode, status=1)
+    assert result(run)["status"] == "diverged"
+    assert "step 13, at rate 1e+30" in result(run)["error"]
+    assert column(run, "step")[-1] == 13 and not math.isfinite(column(run, "loss")[-1])
+    assert all(
+        w.isfinite().all() for path in checkpoints(run) for w in torch.load(path)["model"].values()
+    )
+    train("run", *explode, status=1)
+    assert "nothing to do" in train.said.out
+
+
+def test_a_crash_is_recorded(train):
+    run = train("run", hook("Fail", seeds="[0]"), status=1)
+    assert (result(run)["status"], result(run)["error"]) == (
+        "failed",
+        "RuntimeError: seed 0 is unlucky",
+    )
+    assert "user_code.py" in (run / "traceback.txt").read_text()
+    assert "Traceback" not in train.said.err
+
+
+def test_state_that_could_not_be_loaded_is_refused_at_the_first_save(train):
+    train("run", hook("Unsaveable"), status=2)
+    assert "numpy" in train.said.err and not checkpoints("run")
+
+
+def test_fp16_overflow_advances_the_clock_and_is_counted(train):
+    run = train("run", "trainer.precision=fp16", "data.std=0.02")
+    taken = int(last(run)["optimizer"]["state"][0]["step"])
+    assert 0 < result(run)["skipped_steps"] == 20 - taken
+    assert column(run, "lr") == column(train("plain"), "lr")
+
+
+def test_bf16_is_close_to_fp32_but_not_equal(train):
+    low, full = (
+        column(train("low", "trainer.precision=bf16"), "loss"),
+        column(train("full"), "loss"),
+    )
+    assert low != full and low == pytest.approx(full, rel=0.05)
+
+
+def test_a_new_rate_never_recompiles(train, monkeypatch):
+    graphs, compile_ = [], torch.compile
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda model, mode: compile_(model, backend=lambda graph, _: graphs.append(graph) or graph),
+    )
+    run = train("run", "trainer.compile=true", "data.limit=40", "trainer.stop_at=15", hook("Spy"))
+    assert len(graphs) == 1
+    assert isinstance(last(run)["optimizer"]["param_groups"][0]["lr"], torch.Tensor)
+    eager = train("eager", "data.limit=40")
+    assert column(run, "default_lr") == column(eager, "lr")[:15]
+    assert column(run, "loss") == pytest.approx(column(eager, "loss")[:15], rel=1e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(
+    "extra", [[], ["trainer.precision=bf16"], ["trainer.precision=fp16"], ["trainer.compile=true"]]
+)
+def test_cuda_follows_the_cpu_across_a_resume(cli, train, extra):
+    common = [
+        "model=resnet20",
+        "data.crop_pad=1",
+        "data.flip=true",
+        "optimizer=sgd",
+        "optimizer.lr=0.001",
+    ]
+    run = train("run", *common, *extra, "trainer.device=cuda", "trainer.stop_at=7")
+    cli("resume", run)
+    assert column(run, "loss") == pytest.approx(column(train("cpu", *common), "loss"), rel=0.1)

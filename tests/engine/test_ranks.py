@@ -1,0 +1,107 @@
+import socket
+from pathlib import Path
+
+import pytest
+
+from harness.engine.protocols import Share
+from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, result, spawn
+
+UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+
+
+def torchrun(*arguments, status=0):
+    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return finish(
+        spawn(*launcher, "-m", "harness", *arguments, module="torch.distributed.run"), status
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 64])
+@pytest.mark.parametrize(("ranks", "micro"), [(1, None), (1, 3), (2, None), (3, 2), (8, 5)])
+def test_shares_cover_a_batch_once(size, ranks, micro):
+    pieces = [piece for rank in range(ranks) for piece in Share(rank, ranks, micro).weighted(size)]
+    assert [i for cut, weight in pieces if weight for i in range(size)[cut]] == list(range(size))
+    assert sum(weight for _, weight in pieces) == pytest.approx(1)
+    assert max(len(range(size)[cut]) for cut, _ in pieces) <= (micro or size)
+
+
+def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
+    """The epoch's last batch has one example, so a rank goes without."""
+    extra = ["data.crop_pad=1", "trainer.micro_batch_size=1", "trainer.eval_every=5"]
+    Path("armed").touch()
+    # The signal reaches rank 1 alone. torchrun reports any status but 0 as 1.
+    said = torchrun(*UNEVEN, *extra, hook("Signal", step=12, name="SIGUSR1", rank=1), status=1)
+    (run,) = Path("outputs/torchrun").iterdir()
+    assert (result(run)["status"], result(run)["step"]) == ("stopped", 13), said
+    cli("resume", run)
+    alone = train("alone", "data.limit=37", *extra)
+    assert column(run, "lr") == column(alone, "lr")
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=1e-4)
+    for name in ("val_loss", "val_accuracy"):
+        assert column(run, name, "evals.csv") == pytest.approx(
+            column(alone, name, "evals.csv"), rel=1e-4
+        )
+
+
+def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():
+    torchrun(
+        *TINY, "hydra.run.dir=run", "scheduler=plateau", "scheduler.patience=2", "optimizer.lr=0.1", "trainer.eval_every=2",
+        "hooks=early_stop", "~task", "+task._target_=tests.user_code.Opposed", hook("Lockstep"),
+    )  # fmt: skip
+    assert (
+        column("run", "lr")
+        == column("run", "highest_lr")
+        == column("run", "lowest_lr")
+        == [0.1] * 8 + [0.05] * 4
+    )
+
+
+def test_ranks_diverge_together():
+    torchrun(*TINY, "hydra.run.dir=run", "optimizer=sgd", "optimizer.lr=1e30", status=1)
+    assert result("run")["status"] == "diverged"
+
+
+def test_two_agents_carry_on_after_a_rank_is_killed():
+    overrides = [
+        *TINY,
+        *NOISY,
+        "data.limit=40",
+        "trainer.checkpoint_every=4",
+        hook("Signal", step=14, name="SIGKILL", rank=1),
+    ]
+    overrides.remove("data.limit=38")
+    torchrun(*overrides, "hydra.run.dir=unbroken")
+    Path("armed").touch()
+    launcher = [
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--max-restarts=3",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+    ]
+    launcher += [
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        "--rdzv-id=test",
+        "-m",
+        "harness",
+        *overrides,
+    ]
+    agents = [spawn(*launcher, module="torch.distributed.run") for _ in range(2)]
+    try:
+        said = "".join(finish(agent) for agent in agents)
+    finally:
+        for agent in agents:
+            agent.kill()
+    assert "resuming at step 12" in said
+    (run,) = Path("outputs/torchrun").iterdir()
+    assert_same_run(run, "unbroken")

@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import pytest
+
+from harness import InputError
+from harness.schedules import Explicit
+from tests.support import column
+
+
+def read(content, **keys):
+    Path("rates.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    curve = Explicit(file="rates.csv", **keys).bind(3, steps_per_epoch=1)
+    return [curve(k) for k in range(3)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step,lr\n0,0.1\n1,0.25\n2,1e-3\n",
+        "\ufeffStep,LR\r\n0,0.1\r\n1,0.25\r\n2,1.00E-03",
+        "lr\r0.1\r0.25\r0.001\r",
+        "lr\n0,1\n0,25\n0,001\n",
+        "sep=;\nstep;lr\n1;0,1\n2;0,25\n3;0,001\n",
+        "My rates,,\n,,\n step , lr ,\n0, 0.1,\n,,\n\n1,0.25,\n2,0.001,\n,,\n",
+        'note\tlr\n"a\tb"\t0.1\n\t0.25\nc\t0.001\n',
+        '"step","lr"\n"0.0","0,1"\n"1.0","0,25"\n"2.0","0,001"\n',
+        "Données\nlr\n0.1\n0.25\n0.001\n".encode("cp1252"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_rates(content):
+    assert read(content) == [0.1, 0.25, 0.001]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("", "no column named lr"),
+        ("0.1\n0.2\n", "no column named lr"),
+        ("lr\n0.1\n".encode("utf-16"), "UTF-8"),
+        ("lr\n", "no rows"),
+        ("lr,lr\n1,2\n", "two columns"),
+        ("step,lr\n0,0,1\n", "line 2 has more cells"),
+        ("step,lr\n0,0.1\n1,\n", "line 3: lr is ''"),
+        ("lr\n0.1\n-0.1\n", "line 3.*not negative"),
+        ("lr\nnan\n", "finite"),
+        ("step,lr\n0,0.1\n100,0.2\n", "count up by one"),
+        ("step,lr\n0,0.1\nTotal,0.1\n", "line 3: step"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_line(content, said):
+    with pytest.raises(InputError, match=f"rates.csv.*{said}"):
+        read(content)
+
+
+def test_rows_of_updates_are_not_taken_for_epochs():
+    with pytest.raises(InputError, match="one row for each epoch"):
+        read("step,epoch,lr\n0,0,0.1\n1,0,0.2\n", interval="epoch")
+
+
+def test_another_runs_log_is_a_rates_file(train):
+    first = train("first", "scheduler.warmup_steps=5")
+    second = train("second", "scheduler=explicit", "scheduler.file=first/steps.csv")
+    assert column(second, "loss") == column(first, "loss")

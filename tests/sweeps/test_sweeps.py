@@ -1,0 +1,234 @@
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from tests.support import (
+    NOISY,
+    TINY,
+    assert_same_run,
+    checkpoints,
+    finish,
+    hook,
+    plain,
+    result,
+    scalars,
+    spawn,
+    table,
+    wait_for,
+)
+
+BASE = [override for override in TINY if not override.startswith("trainer.duration")]
+WSD = [*BASE, *NOISY, "scheduler=wsd", "scheduler.warmup_steps=4"]
+JOBLIB = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+
+
+def jobs(folder="sweep"):
+    return sorted(path.parent for path in Path(folder).glob("*/config.yaml"))
+
+
+def computed(folder="sweep"):
+    return sum(result(job)["computed_steps"] for job in jobs(folder))
+
+
+@pytest.fixture
+def sweep(cli):
+    return lambda *overrides, status=0: cli(
+        "-m", *overrides, "hydra.sweep.dir=sweep", status=status
+    )
+
+
+@pytest.fixture
+def assert_each_as_alone(cli):
+    def check(interrupted=False):
+        for job in jobs():
+            alone = Path("alone", job.name)
+            cli(
+                *yaml.safe_load((job / "launch.json").read_text())["command"],
+                f"hydra.run.dir={alone}",
+            )
+            assert_same_run(job, alone)
+            assert scalars(job, "loss") == scalars(alone, "loss")
+            ours, theirs = (
+                [plain(torch.load(path) | {"cost": 0}) for path in checkpoints(run)]
+                for run in (job, alone)
+            )
+            assert interrupted or ours == theirs  # a signal adds a checkpoint
+
+    return check
+
+
+def test_cooldowns_share_all_that_comes_before(sweep, assert_each_as_alone):
+    said = sweep(
+        *WSD,
+        "trainer.duration=50",
+        "scheduler.shape=linear,cosine,sqrt",
+        "scheduler.final_ratio=0,0.1",
+    )
+    assert computed() == 41 + 6 * 9  # the cooldown's first update is still at the peak
+    assert "95 updates were computed for 300" in said.out and not Path("sweep/.shared").exists()
+    assert_each_as_alone()
+
+
+@pytest.mark.parametrize("order", ["20,40,60", "60,40,20", "40,20,60"])
+def test_lengths_share_in_any_order(sweep, assert_each_as_alone, order):
+    sweep(*WSD, f"trainer.duration={order}", "trainer.checkpoint_every=7")
+    assert computed() == 60 + (40 - 33) + (20 - 17)
+    assert_each_as_alone()
+
+
+def test_parallel_jobs_share_too(assert_each_as_alone):
+    finish(
+        spawn("-m", *WSD, *JOBLIB, "trainer.duration=60,20,40", "seed=0,1", "hydra.sweep.dir=sweep")
+    )
+    assert computed() == 2 * 70
+    assert_each_as_alone()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            ["scheduler=constant", "trainer.duration=13,20"],
+            21,
+        ),  # all but the shorter one's last update
+        (["scheduler=constant", "trainer.duration=20,40", "trainer.eval_every=25%"], 56),
+        (
+            [
+                "scheduler=multistep",
+                "trainer.duration=20",
+                "scheduler.milestones=[5],[15]",
+                "hooks=average",
+            ],
+            35,
+        ),
+        (["scheduler=constant", "trainer.duration=13,20", "sweep.share_prefixes=false"], 33),
+        (["scheduler=plateau", "trainer.duration=13,20"], 33),
+        (["scheduler=constant", "trainer.duration=13,20", hook("Spy")], 33),
+        (["trainer.duration=20", "scheduler.warmup_steps=2,4"], 40),
+    ],
+)
+def test_only_what_is_sure_to_be_equal_is_shared(sweep, assert_each_as_alone, overrides, expected):
+    sweep(*BASE, *overrides)
+    assert computed() == expected
+    assert_each_as_alone()
+
+
+def test_failed_jobs_stop_no_other_and_are_reported(sweep):
+    said = sweep(*TINY, "seed=0,1,2,3", hook("Fail", seeds="[0,2]"), status=1)
+    assert [result(job)["status"] for job in jobs()] == ["failed", "finished"] * 2
+    for text in (said.out, Path("sweep/report.html").read_text()):
+        assert "seed 0 is unlucky" in text and "seed 2 is unlucky" in text
+
+
+def test_a_refused_job_fails_alone_and_a_diverged_one_is_a_result(sweep):
+    sweep(*TINY, "optimizer=sgd", "optimizer.lr=0.1,1e30")
+    assert [row["status"] for row in table("sweep/report.csv")] == ["finished", "diverged"]
+    assert (
+        "optimizer.lr: must be at least 0"
+        in sweep(*TINY, "optimizer=sgd", "optimizer.lr=0.1,-1", status=1).out
+    )
+
+
+def test_a_widened_grid_runs_only_its_new_points(sweep):
+    sweep(*TINY, "optimizer.lr=0.01,0.1")
+    stamps = [(job / "steps.csv").stat().st_mtime_ns for job in jobs()]
+    old = jobs()
+    assert "6 jobs, 4 of them to run" in sweep(*TINY, "seed=1,0", "optimizer.lr=1e-1,0.03,0.01").out
+    assert [(job / "steps.csv").stat().st_mtime_ns for job in old] == stamps and len(jobs()) == 6
+
+
+def test_an_interrupted_sweep_reports_and_continues(cli, sweep, assert_each_as_alone):
+    sweep(*TINY, "seed=0", hook("Signal", step=7, name="SIGTERM"))
+    Path("armed").touch()
+    said = sweep(*TINY, "seed=0,1,2", hook("Signal", step=7, name="SIGTERM"), status=143)
+    assert table("sweep/report.csv")[0]["status"] == "1 finished, 1 stopped, 1 not run"
+    again = cli(*shlex.split(said.out.splitlines()[-1])[3:])
+    assert (
+        "3 jobs, 2 of them to run" in again.out
+        and "resuming at step 8" in again.out
+        and computed() == 60
+    )
+    assert_each_as_alone()
+
+
+def alive(pid):
+    status = Path(f"/proc/{pid}/stat")
+    return status.exists() and status.read_text().split()[2] != "Z"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_workers_end_with_their_parent_and_the_sweep_resumes(cli, assert_each_as_alone, number):
+    Path("hold").touch()
+    grid = [
+        *WSD,
+        "trainer.duration=30,40",
+        "seed=0,1",
+        hook("Hold", step=27),
+        "hydra.sweep.dir=sweep",
+    ]
+    parent = spawn("-m", *grid, *JOBLIB)
+    try:
+        wait_for(lambda: len(list(Path().glob("held-*"))) == 2)
+    finally:
+        parent.send_signal(number)
+    finish(parent, -9 if number == signal.SIGKILL else 143)
+    wait_for(lambda: not any(alive(path.name[5:]) for path in Path().glob("held-*")))
+    assert Path("sweep/report.csv").exists() == (number == signal.SIGTERM)
+    Path("hold").unlink()
+    cli("resume", "sweep", "hydra/launcher=basic")
+    assert len(jobs()) == 4
+    assert_each_as_alone(interrupted=number == signal.SIGTERM)
+
+
+def test_a_dead_worker_costs_one_job():
+    Path("armed").touch()
+    fatal = hook("Signal", step=25, name="SIGKILL", rearm="true")
+    finish(
+        spawn("-m", *BASE, *JOBLIB, "trainer.duration=30,20,10", fatal, "hydra.sweep.dir=sweep"), 1
+    )
+    assert [result(job)["status"] for job in jobs()] == ["finished", "finished", "failed"]
+    assert "its worker died" in result(jobs()[2])["error"]
+
+
+def test_optuna_searches_in_the_monitors_direction_and_survives_bad_trials(sweep):
+    search = [
+        "hydra/sweeper=optuna",
+        "hydra.sweeper.n_trials=6",
+        "hydra.sweeper.n_jobs=1",
+        "hydra.sweeper.sampler.seed=0",
+    ]
+    sweep(
+        *TINY,
+        *search,
+        "optimizer=sgd",
+        "optimizer.lr=choice(1e30,0.05)",
+        "optimizer.momentum=interval(0,0.9)",
+    )
+    rows, found = (
+        table("sweep/report.csv"),
+        yaml.safe_load(Path("sweep/optimization_results.yaml").read_text()),
+    )
+    assert {row["status"] for row in rows} == {"finished", "diverged"} and len(rows) == 6
+    assert (
+        found["best_value"]
+        == float(rows[0]["val_accuracy"])
+        == max(result(job)["metrics"].get("val_accuracy", 0) for job in jobs())
+    )
+
+
+def test_submitits_local_executor_gives_the_same_folders(assert_each_as_alone):
+    finish(
+        spawn(
+            "-m",
+            *WSD,
+            "hydra/launcher=submitit_local",
+            "trainer.duration=20,40",
+            "hydra.sweep.dir=sweep",
+        )
+    )
+    assert computed() == 43 and len(table("sweep/report.csv")) == 2
+    assert_each_as_alone()

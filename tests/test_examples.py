@@ -1,0 +1,72 @@
+"""The examples that the docs quote, run as a user runs them."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, assert_same_run, column, finish, hook, result, spawn
+
+WSD = [0.001 * min(k + 1, 10) * min(1, (60 - k) / 12) for k in range(60)]
+
+
+def script(path):
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [("lightning", range(60)), ("transformers", [*range(60), *range(30, 60)])]
+)
+def test_other_trainers_apply_the_schedule_across_a_resume(name, steps):
+    seen = re.findall(r"^lr (\d+) (\S+)$", script(ROOT / f"examples/with_{name}.py"), re.MULTILINE)
+    assert [int(step) for step, _ in seen] == list(steps)
+    assert [float(rate) for _, rate in seen] == pytest.approx([WSD[k] for k in steps])
+
+
+def test_an_own_model_and_dataset_train_are_killed_and_resume_from_anywhere():
+    shutil.copytree(ROOT / "examples/regression", "mine")
+    command = ["--config-dir", "conf", "experiment=waves", hook("Signal", step=300, name="SIGKILL")]
+    finish(spawn(*command, "hydra.run.dir=../straight", cwd="mine"))
+    Path("mine/armed").touch()
+    finish(spawn(*command, "hydra.run.dir=../killed", cwd="mine"), -9)
+    assert "resuming at step" in finish(spawn("resume", "killed"))
+    assert_same_run("killed", "straight")
+    assert result("killed")["metrics"]["val_loss"] < 0.01
+
+
+def test_the_same_run_without_hydra():
+    script(ROOT / "examples/regression/without_hydra.py")
+    assert result("outputs/waves")["metrics"]["val_loss"] < 0.01
+
+
+def test_fine_tuning_a_hugging_face_model(cli, monkeypatch):
+    """With a tiny model saved in a folder, so that it needs no network."""
+    import transformers
+
+    config = transformers.GPT2Config(
+        vocab_size=384, n_embd=16, n_layer=1, n_head=1, tokenizer_class="ByT5Tokenizer"
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    transformers.ByT5Tokenizer().save_pretrained("tiny")
+    Path("book.txt").write_text("to be or not to be " * 400)
+    monkeypatch.syspath_prepend(ROOT / "examples/distilgpt2")
+    cli(f"--config-dir={ROOT}/examples/distilgpt2/conf", "experiment=finetune", "data.train.path=book.txt",
+        "model.pretrained_model_name_or_path=tiny", "optimizer.lr=0.01", "hydra.run.dir=run")  # fmt: skip
+    losses = column("run", "val_loss", "evals.csv")
+    assert len(losses) == 4 and losses == sorted(losses, reverse=True)
+
+
+def test_code_in_the_docs_is_that_of_the_examples():
+    quoted = 0
+    for page in (ROOT / "docs").glob("*.md"):
+        for name, code in re.findall(
+            r"\]\(\.\./(examples/\S+)\):\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL
+        ):
+            assert " ".join(code.split()) in " ".join((ROOT / name).read_text().split()), name
+            quoted += 1
+    assert quoted >= 5

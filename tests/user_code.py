@@ -1,0 +1,197 @@
+"""What a user might plug in through `_target_`."""
+
+import os
+import random
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from harness import Hook, Task
+from harness.schedules import Curve, Schedule
+
+
+class Spy(Hook):
+    """Logs what the optimizer holds at the moment that it steps."""
+
+    def on_fit_start(self, engine):
+        def look(optimizer, args, kwargs):
+            for group in optimizer.param_groups:
+                seen = {"lr": group["lr"], "decay": group["weight_decay"]}
+                seen["momentum"] = group["betas"][0] if "betas" in group else group["momentum"]
+                engine.record.update({f"{group['name']}_{k}": float(v) for k, v in seen.items()})
+
+        engine.optimizer.register_step_pre_hook(look)
+
+
+class Signal(Hook):
+    """Signals its own process during update `step`, if the file `armed` exists, which it removes."""
+
+    shareable = True
+
+    def __init__(self, step, name, times=1, rank=0, rearm=False):
+        self.step, self.number, self.times = step, getattr(signal, name), times
+        self.rank, self.rearm = rank, rearm
+
+    def on_step_start(self, engine):
+        if (engine.step, engine.world.rank) == (self.step, self.rank) and Path("armed").exists():
+            if not self.rearm:
+                Path("armed").unlink()
+            for _ in range(self.times):
+                signal.raise_signal(self.number)
+
+
+class Hold(Hook):
+    """Waits at update `step` for as long as the file `hold` exists, or until a signal."""
+
+    shareable = True
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_start(self, engine):
+        if engine.step == self.step and Path("hold").exists():
+            Path(f"held-{os.getpid()}").touch()
+            while Path("hold").exists() and not engine.stop.number:
+                time.sleep(0.02)
+
+
+class Fail(Hook):
+    def __init__(self, seeds):
+        self.seeds = seeds
+
+    def on_step_end(self, engine):
+        if engine.seed in self.seeds and engine.step == 3:
+            raise RuntimeError(f"seed {engine.seed} is unlucky")
+
+
+class Events(Hook):
+    seen = []  # noqa: RUF012
+
+    def on_fit_start(self, engine):
+        self.seen[:] = ["fit"]
+
+    def on_epoch_start(self, engine):
+        self.seen.append("epoch")
+
+    def on_step_start(self, engine):
+        self.seen.append(engine.step)
+
+    def on_epoch_end(self, engine):
+        self.seen.append("/epoch")
+
+    def on_eval_end(self, engine, metrics):
+        self.seen.append("eval")
+        torch.rand(3), random.random(), np.random.rand()
+
+    def on_fit_end(self, engine):
+        self.seen.append("/fit")
+
+
+class Unsaveable(Hook):
+    def state_dict(self):
+        return {"value": np.float64(1)}
+
+
+class Flat(Task):
+    """Trains as usual, and reports a validation loss that never moves."""
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    def metrics(self, model, batch):
+        return {"loss": torch.tensor(1.0)}
+
+
+class Opposed(Flat):
+    """Two ranks see opposite trends, whose mean is flat."""
+
+    updates = 0
+
+    def loss(self, model, batch):
+        self.updates += 1
+        return super().loss(model, batch)
+
+    def metrics(self, model, batch):
+        return {"loss": torch.tensor(1 + (-1) ** int(os.environ["RANK"]) * self.updates / 64)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harmonic(Schedule):
+    def define(self, frame):
+        return Curve(lambda k: frame.peak / (k + 1))
+
+
+class Halving(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [g["lr"] / (2 if self.last_epoch else 1) for g in self.optimizer.param_groups]
+
+
+def noise():
+    return 0.01 * (random.random() + np.random.rand() + torch.rand(()).item())
+
+
+class Line(torch.utils.data.Dataset):
+    """y = sum(x), with a transform that draws from all three global generators."""
+
+    def __init__(self, size, slope=1.0, as_dict=False):
+        self.x, self.slope, self.as_dict = torch.randn(size, 3), slope, as_dict
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x, y = self.x[index] + noise(), self.slope * self.x[index].sum()
+        return {"x": x, "labels": y} if self.as_dict else (x, y)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for i in range(22):
+            x = torch.tensor([i / 22, noise(), 1.0])
+            yield x, x.sum()
+
+
+class SeekingStream(torch.utils.data.IterableDataset):
+    produced = 0
+
+    def __init__(self):
+        self.position = 0
+
+    def __iter__(self):
+        while self.position < 22:
+            SeekingStream.produced += 1
+            self.position += 1
+            x = torch.tensor([self.position / 22, noise(), 1.0])
+            yield x, x.sum()
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def doubled(examples):
+    x, y = torch.utils.data.default_collate(examples)
+    return {"x": x + noise(), "labels": 2 * y}
+
+
+class SelfScoring(nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x)[:, 0] - labels).square().mean()}
+
+
+def broken():
+    raise KeyError("the real cause")
+
+
+class Lockstep(Hook):
+    def on_step_end(self, engine):
+        rates = engine.world.gather(engine.optimizer.param_groups[0]["lr"])
+        engine.record.update(highest_lr=max(rates), lowest_lr=min(rates))
