@@ -120,7 +120,8 @@ class Plan:
             instead = f"Set {own}" if hasattr(self.schedule, "peak") else "Change those"
             raise InputError(
                 "optimizer.lr",
-                f"has no effect, since this schedule states its own rates. {instead}, and leave optimizer.lr unset or null",
+                "has no effect, since this schedule states its own rates. "
+                f"{instead}, and leave optimizer.lr unset or null",
             )
         for name in curve.fields.keys() - (self.schedule.fields or {}).keys():
             if f"optimizer.{name}" in chosen:

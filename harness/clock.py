@@ -23,7 +23,7 @@ class NeedsData(InputError):
     """A length that can't be resolved without knowing the data's size."""
 
 
-def nearest_step(position: Fraction) -> int:
+def nearest_step(position: Fraction | int) -> int:
     """Round a boundary, halves up. Rounding boundaries, not lengths, makes phases add up."""
     return math.floor(position + Fraction(1, 2))
 

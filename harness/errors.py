@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 
 class InputError(ValueError):
@@ -52,7 +52,11 @@ def number(
     key: str, value: Any, low: float = 0, high: float = math.inf, *, strict: bool = False
 ) -> float:
     """A finite number from `low` to `high`; `strict` leaves the two ends out."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e300:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not -1e300 < cast(float, value) < 1e300
+    ):
         raise InputError(key, f"must be a finite number, not {value!r}")
     result = float(value)
     if result < low or (strict and result == low):

@@ -9,10 +9,14 @@ from harness.errors import InputError, suggest
 _KEYS = {
     "scheduler.warmup_steps": "warmup num_warmup_steps warm_up_steps lr_warmup_steps warmup_iters "
     "warmup_updates warmup_epochs warmup_ratio warmup_t pct_start t_warmup",
-    "scheduler.decay_steps": "t_max total_iters max_decay_steps num_decay_steps lr_decay_iters t_initial",
+    "scheduler.decay_steps": (
+        "t_max total_iters max_decay_steps num_decay_steps lr_decay_iters t_initial"
+    ),
     "scheduler.cooldown_steps": "num_decay_steps decay_steps",
     "scheduler.total_steps": "num_training_steps t_max total_iters",
-    "scheduler.final_ratio": "eta_min min_lr lr_min end_factor lr_decay_ratio min_lr_ratio min_lr_rate alpha_f",
+    "scheduler.final_ratio": (
+        "eta_min min_lr lr_min end_factor lr_decay_ratio min_lr_ratio min_lr_rate alpha_f"
+    ),
     "scheduler.period": "t_0",
     "scheduler.period_mult": "t_mult",
     "scheduler.offset": "last_epoch start_epoch",

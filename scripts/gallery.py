@@ -12,9 +12,11 @@ from harness.runs.plot import picture
 SHOWN_WITH = {
     "cifar_explicit": "trainer.duration=400ep",
     "explicit": "scheduler.phases=[[0.001,10%],[0.003,50%],[0.0005,40%]]",
-    "torch": "scheduler.factory._target_=torch.optim.lr_scheduler.CyclicLR +scheduler.factory.base_lr=3e-4 "
-    "+scheduler.factory.max_lr=3e-3 +scheduler.factory.step_size_up=100",
-    "diffusers": "scheduler.name=cosine_with_restarts scheduler.num_cycles=2 scheduler.warmup_steps=10%",
+    "torch": "scheduler.factory._target_=torch.optim.lr_scheduler.CyclicLR "
+    "+scheduler.factory.base_lr=3e-4 +scheduler.factory.max_lr=3e-3 "
+    "+scheduler.factory.step_size_up=100",
+    "diffusers": "scheduler.name=cosine_with_restarts scheduler.num_cycles=2 "
+    "scheduler.warmup_steps=10%",
     "ai_toolkit": "scheduler.name=linear",
     "pydgn_cosine": "scheduler.warmup_steps=4ep",
 }

@@ -25,11 +25,24 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from harness.cli.main import main
 
 RUN = [
-    "model.width=32", "model.depth=1", "data.limit=300", "data.batch_size=32", "data.crop_pad=1", "data.flip=true",
-    "scheduler=plateau", "scheduler.patience=0", "scheduler.threshold=0.1", "+scheduler@scheduler.schedule=cosine",
-    "scheduler.warmup_steps=10", "trainer.duration=120", "trainer.micro_batch_size=20", "trainer.checkpoint_every=3",
-    "trainer.threads=1", "trainer.device=cpu", "hooks=average",
-]  # fmt: skip
+    "model.width=32",
+    "model.depth=1",
+    "data.limit=300",
+    "data.batch_size=32",
+    "data.crop_pad=1",
+    "data.flip=true",
+    "scheduler=plateau",
+    "scheduler.patience=0",
+    "scheduler.threshold=0.1",
+    "+scheduler@scheduler.schedule=cosine",
+    "scheduler.warmup_steps=10",
+    "trainer.duration=120",
+    "trainer.micro_batch_size=20",
+    "trainer.checkpoint_every=3",
+    "trainer.threads=1",
+    "trainer.device=cpu",
+    "hooks=average",
+]
 
 
 def start(folder: Path) -> int:

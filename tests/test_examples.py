@@ -55,8 +55,14 @@ def test_fine_tuning_a_hugging_face_model(cli, monkeypatch):
     transformers.ByT5Tokenizer().save_pretrained("tiny")
     Path("book.txt").write_text("to be or not to be " * 400)
     monkeypatch.syspath_prepend(ROOT / "examples/distilgpt2")
-    cli(f"--config-dir={ROOT}/examples/distilgpt2/conf", "experiment=finetune", "data.train.path=book.txt",
-        "model.pretrained_model_name_or_path=tiny", "optimizer.lr=0.01", "hydra.run.dir=run")  # fmt: skip
+    cli(
+        f"--config-dir={ROOT}/examples/distilgpt2/conf",
+        "experiment=finetune",
+        "data.train.path=book.txt",
+        "model.pretrained_model_name_or_path=tiny",
+        "optimizer.lr=0.01",
+        "hydra.run.dir=run",
+    )
     losses = column("run", "val_loss", "evals.csv")
     assert len(losses) == 4 and losses == sorted(losses, reverse=True)
 

@@ -29,7 +29,7 @@ class Spy(Hook):
 
 
 class Signal(Hook):
-    """Signals its own process during update `step`, if the file `armed` exists, which it removes."""
+    """Signals its own process during update `step`, once, if the file `armed` exists."""
 
     shareable = True
 

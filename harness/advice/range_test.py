@@ -58,9 +58,13 @@ def suggest_peak(
         abs(a - b) for a, b in zip(losses[: lowest + 1], smooth, strict=False)
     )
     if fall <= max(4 * noise, 0.02 * abs(start)):
-        return "the loss never fell by more than its noise. Try more --steps, or another --start and --end"
+        return (
+            "the loss never fell by more than its noise. Try more "
+            "--steps, or another --start and --end"
+        )
     if max(*smooth[lowest:], losses[-1]) < smooth[lowest] + 0.1 * fall:
         return "the loss never turned up again. Try a higher --end"
-    # The last of the fall is slow and noisy, so its bottom is found as the first rate that is nearly there.
+    # The last of the fall is slow and noisy, so its bottom is found as the first rate that is
+    # nearly there.
     knee = next(i for i, loss in enumerate(smooth) if loss <= smooth[lowest] + 0.1 * fall)
     return float(f"{rates[knee] * SHARE_OF_KNEE:.2g}")

@@ -62,7 +62,8 @@ def _refuse_what_the_state_cannot_follow(stored: Config, config: Config, source:
         if not (can_branch(key) or key.startswith("parent.")):
             raise InputError(
                 key,
-                f"is {shown(old)} in the checkpoint, and a branch can't make it {shown(new)}: its data "
+                f"is {shown(old)} in the checkpoint, and a branch "
+                f"can't make it {shown(new)}: its data "
                 "position and optimizer state go on. To start from the weights alone:\n  "
                 + command(f"init_from={source}"),
             )

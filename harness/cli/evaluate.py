@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> int:
     with as_launched(launch):
         plan = Plan(config)
         torch.set_num_threads(plan.trainer.threads or torch.get_num_threads())
-        source, task, metrics = plan.source, plan.task(), {}
+        source, task, metrics = plan.source, plan.task(), dict[str, float]()
         with joined(plan.trainer.device) as world:
             with blamed_on("data"):
                 feed = source.load(plan.seed, world.device)

@@ -62,9 +62,8 @@ def run(arguments: list[str]) -> int:
     app = app_for(args)
     composed = app.compose(args.overrides)
     if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
-        points = app.grid(composed)
         points = list(
-            {tuple(o for o in point if not o.startswith("seed=")): None for point in points}
+            {tuple(o for o in p if not o.startswith("seed=")): None for p in app.grid(composed)}
         )
         if len(points) > MAX_CURVES:
             raise InputError(
@@ -145,7 +144,8 @@ def _list_landmarks(curve: Previewed) -> None:
         )
     if scheduler.plateau:
         print(
-            f"The curve depends on {scheduler.plateau.monitor}: this is the rate if it never stalls."
+            f"The curve depends on {scheduler.plateau.monitor}: "
+            "this is the rate if it never stalls."
         )
     for warning in curve.survey.warnings():
         log.warning("%s", f"{curve.label}: {warning}" if curve.label else warning)

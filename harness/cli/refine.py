@@ -62,7 +62,8 @@ def run(arguments: list[str]) -> int:
             [("step", "lr"), *((k, peak * rate) for k, rate in enumerate(refined.rates))]
         )
     print(
-        f"wrote {short(args.out)}: the pilot's peak, {peak:.4g}, at update {refined.rates.index(1)} of {len(rows)}"
+        f"wrote {short(args.out)}: the pilot's peak, {peak:.4g}, at "
+        f"update {refined.rates.index(1)} of {len(rows)}"
     )
     print(
         "Train with:\n ",

@@ -55,7 +55,8 @@ def _arrays(value: Any) -> Iterator[Any]:
     elif isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
         return
     elif isinstance(value, Tensor | np.ndarray | np.number | int | float):
-        # bfloat16 keeps three digits: a transform may round the rest differently on another machine.
+        # bfloat16 keeps three digits: a transform may round the rest differently on another
+        # machine.
         yield (
             torch.as_tensor(value if isinstance(value, Tensor) else np.array(value, float))
             .detach()

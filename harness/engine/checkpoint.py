@@ -37,7 +37,8 @@ def write(path: Path, state: Mapping[str, Any], check: bool = False) -> None:
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
                 raise InputError(
                     "state_dict",
-                    f"a hook, stream or optimizer saves {', '.join(sorted(unsafe))}, which could not "
+                    "a hook, stream or optimizer saves "
+                    f"{', '.join(sorted(unsafe))}, which could not "
                     "be loaded again. Save only tensors, numbers, strings, lists and dicts",
                 )
 
@@ -106,7 +107,9 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Rename what `newest` passed over, so that it isn't counted among the ones to keep."""
+        """Rename what `newest` passed over, and remove what a kill left half written."""
+        for partial in self.folder.glob(".step-*.partial"):
+            partial.unlink()
         for later in self.steps():
             if later > step:
                 self.path(later).replace(self.path(later).with_suffix(".damaged"))

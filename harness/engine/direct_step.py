@@ -37,10 +37,20 @@ class DirectStep:
             with torch.no_grad():
                 torch._foreach_add_(steps, 1)
                 kernel(
-                    params, grads, means, squares, [], steps, lr=group["lr"], beta1=group["betas"][0],
-                    beta2=group["betas"][1], weight_decay=group["weight_decay"], eps=group["eps"],
-                    amsgrad=False, maximize=group["maximize"],
-                )  # fmt: skip
+                    params,
+                    grads,
+                    means,
+                    squares,
+                    [],
+                    steps,
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
 
     def _is_ordinary(self, gradients: list[list[Tensor | None]]) -> bool:
         optimizer = self._optimizer

@@ -27,7 +27,7 @@ def picture(path: Path, width: float, height: float, **options: Any) -> Iterator
     from matplotlib.figure import Figure
 
     style: Any = {
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "axes.prop_cycle": f"cycler(color={COLOURS})",
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.grid": True,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
 
@@ -55,7 +56,7 @@ class Explicit(Schedule):
             lengths.append(frame.clock.exact(key, phase[1]))
             if not lengths[-1]:
                 raise InputError(key, "lasts no time: a phase is [rate, duration]")
-        scale = frame.clock.total / sum(lengths) if stretch else 1
+        scale = Fraction(frame.clock.total) / sum(lengths) if stretch else 1
         *starts, end = (nearest_step(edge * scale) for edge in accumulate(lengths))
         rates = self._rescaled(rates)
         return Curve(

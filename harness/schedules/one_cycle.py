@@ -12,7 +12,7 @@ from harness.schedules.decays import half_cosine
 
 @dataclass(frozen=True, kw_only=True)
 class OneCycle(Schedule):
-    """As torch's OneCycleLR: a cosine up to the peak at k = W-1, then one down to the last update."""
+    """As torch's OneCycleLR: a cosine up to the peak at k = W-1, then one down to the end."""
 
     warmup_steps: Duration = "30%"
     div_factor: float = 25.0

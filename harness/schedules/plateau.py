@@ -21,7 +21,7 @@ class PlateauState:
 
 @dataclass(frozen=True, kw_only=True)
 class Plateau(Schedule):
-    """As torch's ReduceLROnPlateau: a factor on `schedule`, cut after `patience` bad evaluations."""
+    """As torch's ReduceLROnPlateau: a factor on `schedule`, cut when a metric stalls."""
 
     schedule: Schedule | None = None
     monitor: str = "val_loss"

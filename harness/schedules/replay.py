@@ -32,7 +32,8 @@ class Torch(Schedule):
         start = {**frame.optimizer, "lr": frame.peak}
         tables = self._replay(start, length)
         rates = tables.pop("lr")
-        # Classes such as CyclicLR overwrite the optimizer's rate: then another gives the same table.
+        # Classes such as CyclicLR overwrite the optimizer's rate: then another gives the same
+        # table.
         probe = min(length, 1000)
         other = self._replay({**start, "lr": 2 * frame.peak or 1.0}, probe)["lr"]
         return Curve(

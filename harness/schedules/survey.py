@@ -56,7 +56,8 @@ class Survey:
             )
         elif share < 0.999:
             found.append(
-                f"the peak, {curve.peak:.4g}, is never reached: the highest rate is {share:.1%} of it"
+                f"the peak, {curve.peak:.4g}, is never reached: "
+                f"the highest rate is {share:.1%} of it"
             )
         if (
             curve.end is not None

@@ -39,7 +39,7 @@ class SweepFolder:
         return [RunFolder(config.parent) for config in sorted(self.path.glob("*/config.yaml"))]
 
     def job_name(self, config: Config, swept: Iterable[str]) -> str:
-        """A slug of the swept overrides, and a hash. A widened grid finds its old jobs by the hash."""
+        """A slug of the swept overrides, and a hash, by which a widened grid finds its old jobs."""
         code = digest(config)
         for existing in self.path.glob(f"*-{code}"):
             return existing.name

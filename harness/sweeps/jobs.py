@@ -174,7 +174,7 @@ def objective(result: Result | None, rank_by: str = "last") -> float:
         return math.nan
     value = result.metrics.get(result.monitor.partition(":")[0])
     if rank_by == "best":
-        value = result.best and result.best["value"]
+        value = result.best["value"] if result.best else None
     return math.nan if value is None else float(value)
 
 

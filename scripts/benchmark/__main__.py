@@ -202,7 +202,8 @@ def scaling(folder: Path, rounds: int) -> None:
         for k in (10, 10**9 - 1)
     )
     print(
-        f"\nThe slowest native schedule takes {1000 * early:.2f} µs at update 10, {1000 * late:.2f} µs at 10^9."
+        f"\nThe slowest native schedule takes {1000 * early:.2f} µs "
+        f"at update 10, {1000 * late:.2f} µs at 10^9."
     )
 
 
@@ -216,7 +217,8 @@ if __name__ == "__main__":
         f"{name} {version(name)}" for name in ("torch", "lightning", "pytorch-ignite")
     )
     print(
-        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {libraries}\n"
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, {libraries}\n"
     )
     print(
         "| Work | Contender | Time | Times the first row (range) | Peak MB |\n|---|---|--:|--:|--:|"

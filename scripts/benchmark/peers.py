@@ -53,7 +53,7 @@ class Work:
             dataset: Dataset[Any] = Pictures(x, y)
             self.model = ResNet((3, 32, 32), 10).to(DEVICE)
             if channels_last:
-                self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                self.model.to(memory_format=torch.channels_last)
             self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=1e-4)
         else:
             dataset = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))

@@ -7,7 +7,10 @@ from harness.config.app import App
 from harness.models import GPT, BottleneckNet, ResNet
 from tests.support import ROOT, column, last, result
 
-EXPERIMENT = "# @package _global_\ndefaults:\n  - override /scheduler: linear\noptimizer:\n  lr: 1e-2\ntrainer:\n  duration: 2\n"
+EXPERIMENT = (
+    "# @package _global_\ndefaults:\n  - override /scheduler: linear\n"
+    "optimizer:\n  lr: 1e-2\ntrainer:\n  duration: 2\n"
+)
 
 
 def options(group):
@@ -120,9 +123,16 @@ def preview_own(cli, content, *more, status=0):
 
 @pytest.mark.parametrize(
     "content",
-    [EXPERIMENT, "\ufeff" + EXPERIMENT, EXPERIMENT.replace("\n", "\r\n"), EXPERIMENT.replace("\n", "\r"), EXPERIMENT.partition("\n")[2],
-     f"\n# Mön titre\n---\n{EXPERIMENT}\n\n", EXPERIMENT.replace("\n", "  \n")],
-)  # fmt: skip
+    [
+        EXPERIMENT,
+        "\ufeff" + EXPERIMENT,
+        EXPERIMENT.replace("\n", "\r\n"),
+        EXPERIMENT.replace("\n", "\r"),
+        EXPERIMENT.partition("\n")[2],
+        f"\n# Mön titre\n---\n{EXPERIMENT}\n\n",
+        EXPERIMENT.replace("\n", "  \n"),
+    ],
+)
 def test_an_experiment_as_people_save_it(cli, content):
     preview_own(cli, content)
     assert column(".", "lr", "out.csv") == [0.01, 0.005]

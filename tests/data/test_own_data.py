@@ -14,9 +14,15 @@ from tests.support import assert_same_run, column, result
 
 def own(train="Line,size:22", val="Line,size:9", duration=14):
     return [
-        "data=dataset", f"data.train={{_target_:tests.user_code.{train}}}", f"data.val={{_target_:tests.user_code.{val}}}",
-        "data.num_classes=1", "data.batch_size=4", f"trainer.duration={duration}", "trainer.eval_every=5", "optimizer.lr=0.05",
-    ]  # fmt: skip
+        "data=dataset",
+        f"data.train={{_target_:tests.user_code.{train}}}",
+        f"data.val={{_target_:tests.user_code.{val}}}",
+        "data.num_classes=1",
+        "data.batch_size=4",
+        f"trainer.duration={duration}",
+        "trainer.eval_every=5",
+        "optimizer.lr=0.05",
+    ]
 
 
 MLP = ["task=regression", "model=mlp", "model.dropout=0.1"]
@@ -108,8 +114,17 @@ def test_text_windows_predict_the_next_byte_and_never_cross_into_validation():
 
 def test_gpt_learns_a_text_for_a_length_in_tokens(cli):
     Path("text").write_text("the quick brown föx jumps. " * 200, "utf-8")
-    cli("data=text", "data.path=text", "model.width=32", "model.depth=1", "data.context=16", "data.batch_size=8",
-        "trainer.duration=8192tokens", "optimizer.lr=0.03", "hydra.run.dir=run")  # fmt: skip
+    cli(
+        "data=text",
+        "data.path=text",
+        "model.width=32",
+        "model.depth=1",
+        "data.context=16",
+        "data.batch_size=8",
+        "trainer.duration=8192tokens",
+        "optimizer.lr=0.03",
+        "hydra.run.dir=run",
+    )
     metrics = result("run")["metrics"]
     assert len(column("run", "lr")) == 64
     assert metrics["val_loss"] < 1 and metrics["val_perplexity"] == math.exp(metrics["val_loss"])

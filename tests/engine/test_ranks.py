@@ -55,9 +55,17 @@ def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
 
 def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():
     torchrun(
-        *TINY, "hydra.run.dir=run", "scheduler=plateau", "scheduler.patience=2", "optimizer.lr=0.1", "trainer.eval_every=2",
-        "hooks=early_stop", "~task", "+task._target_=tests.user_code.Opposed", hook("Lockstep"),
-    )  # fmt: skip
+        *TINY,
+        "hydra.run.dir=run",
+        "scheduler=plateau",
+        "scheduler.patience=2",
+        "optimizer.lr=0.1",
+        "trainer.eval_every=2",
+        "hooks=early_stop",
+        "~task",
+        "+task._target_=tests.user_code.Opposed",
+        hook("Lockstep"),
+    )
     assert (
         column("run", "lr")
         == column("run", "highest_lr")

@@ -26,9 +26,17 @@ COSINE = ["optimizer=sgd", "optimizer.lr=0.1", "trainer.duration=100"]
 def test_a_resume_from_every_step_equals_the_straight_run(train, name):
     restless = ["scheduler.patience=0", "scheduler.threshold=0.5"] if name == "plateau" else []
     straight = train(
-        "straight", *option(name), *NOISY, *restless, "scheduler.warmup_steps=2", "data.limit=10", "trainer.duration=8",
-        "trainer.eval_every=2", "trainer.checkpoint_every=1", "trainer.keep_checkpoints=8",
-    )  # fmt: skip
+        "straight",
+        *option(name),
+        *NOISY,
+        *restless,
+        "scheduler.warmup_steps=2",
+        "data.limit=10",
+        "trainer.duration=8",
+        "trainer.eval_every=2",
+        "trainer.checkpoint_every=1",
+        "trainer.keep_checkpoints=8",
+    )
     config = RunFolder(straight).config()
     for step in range(1, 9):
         cut = shutil.copytree(straight, Path(f"cut{step}").absolute())
@@ -83,12 +91,28 @@ def test_convolutions_resume_exactly(cli, train):
     [
         ([], 50, {50: 0.05, 51: 0.04842946}),
         (["scheduler=multistep", "scheduler.milestones=[4ep]"], "2ep", {39: 0.1, 40: 0.01}),
-        (["scheduler=chain", "scheduler.phases=[{duration:3,schedule:{_target_:harness.schedules.Constant}},"
-          "{duration:7,schedule:{_target_:harness.schedules.Cosine}}]"], 4, {4: 0.09504844}),
-        (["scheduler=plateau", "scheduler.patience=2", "scheduler.warmup_steps=15", "~task", "+task._target_=tests.user_code.Flat"],
-         35, {49: 0.1, 50: 0.05}),
+        (
+            [
+                "scheduler=chain",
+                "scheduler.phases=[{duration:3,schedule:{_target_:harness.schedules.Constant}},"
+                "{duration:7,schedule:{_target_:harness.schedules.Cosine}}]",
+            ],
+            4,
+            {4: 0.09504844},
+        ),
+        (
+            [
+                "scheduler=plateau",
+                "scheduler.patience=2",
+                "scheduler.warmup_steps=15",
+                "~task",
+                "+task._target_=tests.user_code.Flat",
+            ],
+            35,
+            {49: 0.1, 50: 0.05},
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_rate_after_a_resume(cli, train, overrides, stop, expected):
     cli("resume", train("run", *COSINE, *overrides, f"trainer.stop_at={stop}"))
     assert {k: column("run", "lr")[k] for k in expected} == pytest.approx(expected, abs=1e-8)
@@ -98,8 +122,17 @@ def test_the_rate_after_a_resume(cli, train, overrides, stop, expected):
 def test_the_cifar_recipe_uses_its_rates_in_all_400_epochs(cli, stop):
     images = np.random.default_rng(0).integers(256, size=(4, 4, 4, 3), dtype=np.uint8)
     np.savez("tiny.npz", x_train=images, y_train=[0, 1, 0, 1], x_test=images, y_test=[0, 1, 0, 1])
-    cli("experiment=cifar10_explicit", "data=arrays", "data.path=tiny.npz", "data.batch_size=2", "model=mlp", "model.width=2",
-        hook("Spy"), f"trainer.stop_at={stop or 'null'}", "hydra.run.dir=run")  # fmt: skip
+    cli(
+        "experiment=cifar10_explicit",
+        "data=arrays",
+        "data.path=tiny.npz",
+        "data.batch_size=2",
+        "model=mlp",
+        "model.width=2",
+        hook("Spy"),
+        f"trainer.stop_at={stop or 'null'}",
+        "hydra.run.dir=run",
+    )
     cli("resume", "run")
     by_epoch = [0.01] * 5 + [0.1] * 195 + [0.01] * 100 + [0.001] * 100
     assert column("run", "default_lr") == [rate for rate in by_epoch for _ in range(2)]

@@ -46,8 +46,8 @@ def test_seeds_become_a_mean_with_its_interval(cli, second, verdict):
         ((low + high) / 2, (high - low) / 2)
     )
     assert (
-        f"{verdict} the next (rate=1): Welch's p = {stats.ttest_ind(first, second, equal_var=False).pvalue:.2g}"
-        in said.out
+        f"{verdict} the next (rate=1): Welch's p = "
+        f"{stats.ttest_ind(first, second, equal_var=False).pvalue:.2g}" in said.out
     )
     assert list(row)[:3] == ["rank", "rate", "val_accuracy"]
 

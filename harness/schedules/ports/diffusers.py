@@ -77,7 +77,8 @@ class Diffusers(Port):
         except ValueError:
             raise InputError(
                 "step_rules",
-                f"must look like '1:100,0.1:300,0.01' (factor:until,...,last), not {self.step_rules}",
+                "must look like '1:100,0.1:300,0.01' "
+                f"(factor:until,...,last), not {self.step_rules}",
             ) from None
         rates = [peak * number("step_rules", factor) for factor in factors]
         ends = [whole("step_rules", end, 0) for _, end in pairs]

@@ -207,7 +207,8 @@ class Ranking:
         computed = sum(entry.result.computed_steps for entry in self.entries)
         if computed < total:
             notes.append(
-                f"Shared prefixes: {computed:,} updates were computed for {total:,}, saving {1 - computed / total:.0%}."
+                f"Shared prefixes: {computed:,} updates were computed for "
+                f"{total:,}, saving {1 - computed / total:.0%}."
             )
         return notes
 
@@ -230,7 +231,8 @@ class Ranking:
         verdict = "is ahead of" if p < 1 - CONFIDENCE else "is not distinguishable from"
         return [
             f"± is a {CONFIDENCE:.0%} interval for the mean over seeds.",
-            f"The best ({first.label()}) {verdict} the next ({second.label()}): Welch's p = {p:.2g}.",
+            f"The best ({first.label()}) {verdict} the next "
+            f"({second.label()}): Welch's p = {p:.2g}.",
         ]
 
     def _on_edges(self, ranked: list[Row]) -> list[str]:
@@ -251,6 +253,7 @@ class Ranking:
                 if value == max(grid.values()) or 0 != value == min(grid.values()):
                     way = "larger" if value == max(grid.values()) else "smaller"
                     notes.append(
-                        f"The best {key}{whose}, {row.settings[key]}, is on the grid's edge: try {way} values."
+                        f"The best {key}{whose}, {row.settings[key]}, is "
+                        f"on the grid's edge: try {way} values."
                     )
         return notes

@@ -1,0 +1,63 @@
+"""What a release stored must open in every later one. The folders in formats/ are never remade."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import harness
+from harness.schedules import Plateau
+from tests.support import column, result, table
+
+# How the run and the sweep of format 1 were started.
+COMMAND = [
+    "model=mlp",
+    "model.width=2",
+    "data.limit=16",
+    "data.batch_size=4",
+    "trainer.duration=12",
+    "trainer.device=cpu",
+]
+COMMAND += ["scheduler=linear", "optimizer.lr=0.012", "hooks.tensorboard=null"]
+RATES = [0.001 * (12 - k) for k in range(12)]
+
+
+@pytest.fixture(autouse=True)
+def _copy():
+    shutil.copytree(Path(__file__).with_name("formats") / "1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("again", [["resume", "run"], [*COMMAND, "hydra.run.dir=run"]])
+def test_a_paused_run_continues(cli, again):
+    assert "resuming at step 6" in cli(*again).out
+    assert column("run", "lr") == pytest.approx(RATES)
+    assert result("run")["status"] == "finished" and len(table("run/evals.csv")) == 3
+
+
+def test_its_weights_load_score_and_branch(cli):
+    saved = torch.load("run/checkpoints/step-00000004.pt", weights_only=True)
+    assert torch.equal(
+        harness.load_model("run", best=True).head.weight, saved["model"]["head.weight"]
+    )
+    scored = json.loads(cli("evaluate", "run", "--best", "--json").out)
+    assert scored == pytest.approx(result("run")["metrics"], rel=1e-5)
+    cli("branch", "run", "trainer.duration=24", "hydra.run.dir=child")
+    assert column("child", "lr")[5:7] == pytest.approx([0.007, 0.009])
+
+
+@pytest.mark.parametrize(
+    "again", [["resume", "sweep"], ["-m", *COMMAND, "seed=0,1", "hydra.sweep.dir=sweep"]]
+)
+def test_a_paused_sweep_finds_its_jobs(cli, again):
+    assert cli(*again).out.count("resuming at step 2") == 2
+    assert [(row["runs"], row["status"]) for row in table("sweep/report.csv")] == [
+        ("2", "finished")
+    ]
+
+
+def test_a_saved_scheduler_loads():
+    scheduler = harness.ScheduledLR(torch.optim.SGD([torch.zeros(1)], 0.1), Plateau(), 100)
+    scheduler.load("scheduler.json")
+    assert (scheduler.last_epoch, scheduler.get_last_lr()) == (7, [0.05])
