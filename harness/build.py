@@ -14,6 +14,7 @@ from harness.engine.hook import Hook
 from harness.engine.protocols import Task
 from harness.engine.trainer import Timetable, Trainer
 from harness.errors import InputError, flag, number, one_of, whole, within
+from harness.hooks import EarlyStop
 from harness.hooks.scheduler import Scheduler
 from harness.instantiate import blamed_on, instantiate, parameters, target
 from harness.runs.folder import Config
@@ -88,8 +89,8 @@ class Plan:
         with within("trainer"):
             return self.trainer.timetable(units)
 
-    def scheduler(self, chosen: Collection[str] = ()) -> Scheduler:
-        """A fresh scheduler. `chosen` are the keys the user set, which it may not override."""
+    @cached_property
+    def frame(self) -> Frame:
         optimizer, width = self.config["optimizer"], self.config["model"].get("width")
         for key in ("lr", "momentum", "weight_decay", "eps"):
             if optimizer.get(key) is not None:
@@ -104,10 +105,13 @@ class Plan:
         fields = numeric_fields(optimizer)
         clock = self.units.lasting("trainer.duration", self.trainer.duration)
         width = None if width is None else whole("model.width", width)
+        return Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
+
+    def scheduler(self, chosen: Collection[str] = ()) -> Scheduler:
+        """A fresh scheduler. `chosen` are the keys the user set, which it may not override."""
+        frame, fields = self.frame, self.frame.optimizer
         with blamed_on("scheduler"):
-            scheduler = Scheduler(
-                self.schedule, Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
-            )
+            scheduler = Scheduler(self.schedule, frame)
         curve = scheduler.curve
         if "lr" not in fields and not curve.absolute:
             raise InputError("optimizer.lr", "is required: it is this schedule's peak")
@@ -132,7 +136,12 @@ class Plan:
         return scheduler
 
     def check(self, chosen: Collection[str] = ()) -> None:
-        _ = self.timetable, self.scheduler(chosen), self.hooks()
+        timetable, scheduler, hooks = self.timetable, self.scheduler(chosen), self.hooks()
+        watched = scheduler.plateau or any(isinstance(h, EarlyStop) for h in hooks.values())
+        if watched and timetable.eval_every is None:
+            raise InputError(
+                "trainer.eval_every", "is null, and plateau and early stopping act on evaluations"
+            )
 
     def hooks(self) -> dict[str, Hook]:
         nodes = self.config["hooks"].items()
@@ -142,6 +151,14 @@ class Plan:
 
     def task(self) -> Task:
         return _built(Task, self.config["task"], "task")
+
+    def files(self) -> dict[str, str]:
+        """A checksum for each key that names a rates file."""
+        return {
+            key: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
+            for key, file in flatten(self.config["scheduler"], "scheduler")
+            if is_location(key) and file is not None and Path(file).is_file()
+        }
 
     def parts(self, world: World, scratch: Path | None = None) -> Parts:
         from harness.engine.randomness import reseed
@@ -166,11 +183,7 @@ class Plan:
             seed=self.seed,
             world=world,
             config=self.config,
-            files={
-                key: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
-                for key, file in flatten(self.config["scheduler"], "scheduler")
-                if is_location(key) and file is not None
-            },
+            files=self.files(),
         )
 
 
@@ -189,7 +202,11 @@ def _optimizer(node: Mapping[str, Any], model: nn.Module) -> torch.optim.Optimiz
 
     from harness.optim.groups import parameter_groups
 
-    settings = list(parameters(target(node, "optimizer")))[1:]
+    accepted = parameters(target(node, "optimizer"))
+    settings = list(accepted)[1:]
+    for key in node.keys() & accepted.keys():
+        if isinstance(accepted[key].default, bool):
+            flag(f"optimizer.{key}", node[key])
     with within("optimizer"):
         groups = parameter_groups(model, node.get("groups"), settings)
     options = {key: value for key, value in node.items() if key != "groups"}

@@ -22,7 +22,7 @@ from harness.hooks.csv_log import CsvLog
 from harness.parts import Parts
 from harness.runs.folder import Result, RunFolder, locked
 from harness.runs.plot import draw_curves
-from harness.runs.reopen import is_blank, refuse_changes
+from harness.runs.reopen import is_blank, refuse_changed_inputs, refuse_changes
 from harness.runs.tables import EVALS, STEPS
 from harness.schedules.survey import Survey
 from harness.signals import StopRequest
@@ -78,7 +78,6 @@ class Run:
             "config": self.config,
             "inputs": self.inputs,
             "data": asdict(self.parts.feed.info),
-            "warmup": self.parts.scheduler.curve.warmup,
         }
 
     def state(self) -> dict[str, Any]:
@@ -110,23 +109,15 @@ class Run:
             refuse_changes(
                 self.folder, state["config"], config, overrides
             )  # config.yaml may be edited
-            self._refuse_changed_inputs(state, self.inputs)
+            refuse_changed_inputs(state["inputs"], self.inputs)
             self.checkpoints.set_aside_after(state["step"])
         elif config.get("parent"):
             state = checkpoint.read(Path(config["parent"]["checkpoint"]))
-            self._refuse_changed_inputs(state, ["data"])
+            refuse_changed_inputs(state["inputs"], {"data": self.inputs["data"]})
             # The parent's best checkpoint stays with the parent, and so does the work it did.
             state["progress"] = asdict(Progress(metrics=state["progress"]["metrics"]))
             state["cost"]["computed_steps"] = 0
         return state
-
-    def _refuse_changed_inputs(self, state: Mapping[str, Any], keys: Any) -> None:
-        for key in keys:
-            old, new = state["inputs"].get(key), self.inputs[key]
-            if old != new:
-                raise InputError(
-                    key, f"the content has changed since the run began ({old}, now {new})"
-                )
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         engine, config = self.engine, self.parts.config
@@ -199,6 +190,7 @@ class Run:
             signal=engine.signal,
             threads=self.config["trainer"]["threads"],
             data={key: getattr(info, key) for key in ("input_shape", "classes", "mean", "std")},
+            inputs=self.inputs,
             versions={
                 "lr-harness": VERSION,
                 "torch": str(torch.__version__),

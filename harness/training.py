@@ -9,12 +9,12 @@ from typing import Any
 from harness.build import Plan
 from harness.errors import InputError
 from harness.process import load_torch
-from harness.runs.folder import Config, Result, RunFolder
-from harness.runs.reopen import is_blank, refuse_changes
+from harness.runs.folder import Result, RunFolder
+from harness.runs.reopen import is_blank, refuse_changed_inputs, refuse_changes
 from harness.signals import StopRequest
 
 
-def settled(config: Config, folder: Path, overrides: list[str]) -> Result | None:
+def settled(plan: Plan, folder: Path, overrides: list[str]) -> Result | None:
     """The result, if this run is already over in `folder`. Any other run there is refused."""
     run = RunFolder(folder)
     if (folder / "sweep.json").exists():
@@ -23,9 +23,13 @@ def settled(config: Config, folder: Path, overrides: list[str]) -> Result | None
         raise InputError(folder, "is a file, and a run needs a folder")
     if is_blank(run):
         return None
-    refuse_changes(run, run.config(), config, overrides)
-    result = run.result()
-    return result if result and result.over else None
+    stored, result = run.config(), run.result()
+    refuse_changes(run, stored, plan.config, overrides)
+    if not (result and result.over):
+        return None
+    refuse_changed_inputs(result.inputs, plan.files())
+    # Data at another path has to be loaded before it can be told from the run's own.
+    return result if stored["data"].get("path") == plan.config["data"].get("path") else None
 
 
 def train(plan: Plan, folder: Path, launch: Mapping[str, Any]) -> Result:

@@ -195,3 +195,25 @@ class Lockstep(Hook):
     def on_step_end(self, engine):
         rates = engine.world.gather(engine.optimizer.param_groups[0]["lr"])
         engine.record.update(highest_lr=max(rates), lowest_lr=min(rates))
+
+
+class Unfreeze(Hook):
+    def on_step_end(self, engine):
+        engine.record.update(late=engine.step > 3, size=torch.ones(1), half=np.float32(0.5))
+        if engine.step == 3:
+            engine.optimizer.add_param_group(
+                {"params": [engine.model.bias.requires_grad_()], "lr": 0.01}
+            )
+
+
+class Frozen(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.bias.requires_grad_(False)
+
+
+class Unreadable(Line):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() and index == 5:
+            raise OSError("row 5 is gone")
+        return super().__getitem__(index)

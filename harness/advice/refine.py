@@ -37,5 +37,5 @@ def refine(norms: Sequence[float], power: int) -> Refined:
 
 def _rates(weights: NDArray[np.float64]) -> NDArray[np.float64]:
     later = np.append(np.cumsum(weights[:0:-1])[::-1], 0)
-    rates = weights * later
+    rates: NDArray[np.float64] = weights * later
     return rates / float(rates.max())

@@ -14,6 +14,7 @@ from harness.process import as_launched, load_torch
 from harness.runs.folder import Config, RunFolder
 from harness.runs.reopen import can_branch
 from harness.runs.settings import differences, shown
+from harness.schedules import Frame, Plateau, Schedule
 from harness.shell import command, short
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,10 @@ def run(arguments: list[str]) -> int:
         raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
     with as_launched(launch):
         if "scheduler.warmup_steps" not in keys:
-            _keep_the_warmup(stored, config, state["warmup"])
+            before = Plan(stored, Plan(config).units)
+            _keep_the_warmup(
+                before.schedule, before.frame, stored["scheduler"], config["scheduler"]
+            )
         plan = Plan(config)
         plan.check(keys)
         if plan.timetable.stop_at <= state["step"]:
@@ -69,16 +73,21 @@ def _refuse_what_the_state_cannot_follow(stored: Config, config: Config, source:
             )
 
 
-def _keep_the_warmup(stored: Config, config: Config, warmup: int) -> None:
+def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config) -> None:
     """A share of a longer run, or another option's default, would be a second warmup."""
-    scheduler = config["scheduler"]
-    swapped = scheduler["_target_"] != stored["scheduler"]["_target_"]
-    relative = str(scheduler.get("warmup_steps")).lower().endswith(("%", "auto"))
-    if not (relative or (swapped and scheduler.get("warmup_steps") is not None)):
-        return
-    if scheduler.get("interval") == "epoch":
-        warmup = -(-warmup // Plan(config).units.epoch_length("scheduler.interval"))
-    scheduler["warmup_steps"] = warmup
+    swapped = new["_target_"] != old["_target_"]
+    relative = str(new.get("warmup_steps")).lower().endswith(("%", "auto"))
+    if relative or (swapped and new.get("warmup_steps") is not None):
+        stride = (
+            frame.clock.epoch_length("scheduler.interval") if new.get("interval") == "epoch" else 1
+        )
+        new["warmup_steps"] = -(-schedule.warmup_updates(frame) // stride)
+    if (
+        isinstance(schedule, Plateau)
+        and schedule.schedule
+        and new.get("schedule") == old["schedule"]
+    ):
+        _keep_the_warmup(schedule.schedule, frame, old["schedule"], new["schedule"])
 
 
 def _report_the_rate(plan: Plan, state: dict[str, Any]) -> None:

@@ -33,11 +33,16 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
     args = parser.with_overrides(arguments)
     refuse_sweeps(args.overrides)
-    for key in map(key_of, args.overrides):
+    keys = set(map(key_of, args.overrides))
+    for key in keys:
         if not under(key, _TAKE_EFFECT):
             raise InputError(
                 key, f"has no effect on an evaluation. These do: {', '.join(_TAKE_EFFECT)}"
             )
+        if key in ("data.crop_pad", "data.flip"):
+            raise InputError(key, "has no effect on an evaluation: only training is augmented")
+    if "data.val_fraction" in keys and not {"data", "data.path"} & keys:
+        raise InputError("data.val_fraction", "would score examples that the model was trained on")
     load_torch()
     import torch
 

@@ -62,7 +62,9 @@ def run(arguments: list[str]) -> int:
     if isinstance(peak, str):
         print(f"No suggestion: {peak}.")
         return 1
-    print(f"Suggested: {key}={peak:g}\n  {command(*job.launch['command'], f'{key}={peak:g}')}")
+    replaced = ("scheduler.peak", "scheduler.base_lr", "scheduler.dim")
+    kept = [argument for argument in job.launch["command"] if key_of(argument) not in replaced]
+    print(f"Suggested: {key}={peak:g}\n  {command(*kept, f'{key}={peak:g}')}")
     return 0
 
 

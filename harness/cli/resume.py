@@ -13,7 +13,7 @@ from harness.config.app import App
 from harness.config.overrides import key_of
 from harness.errors import InputError
 from harness.process import as_launched
-from harness.runs.folder import Config, RunFolder
+from harness.runs.folder import NOT_RUN, Config, RunFolder
 from harness.runs.reopen import refuse_changes
 from harness.sweeps.folder import SweepFolder
 from harness.training import settled, train
@@ -31,14 +31,19 @@ def run(arguments: list[str]) -> int:
             raise InputError(key_of(override), "has no effect: a run resumes in its own folder")
     launch = RunFolder(args.folder).launch()
     config = _continued(app_for(args, launch), args.folder, args.overrides)
-    if over := settled(config, args.folder, args.overrides):
-        return summary.close(over, args.folder, already=True)
     with as_launched(launch):
         plan = Plan(config)
-        plan.check()
-        result = train(plan, args.folder, launch)
+        over = settled(plan, args.folder, args.overrides)
+        if not over:
+            plan.check(launch.get("chosen", ()))
+            reached = (RunFolder(args.folder).result() or NOT_RUN).step
+            if plan.trainer.stop_at is not None and plan.timetable.stop_at < reached:
+                raise InputError(
+                    "trainer.stop_at", f"the run is past it already, at step {reached}"
+                )
+        result = over or train(plan, args.folder, launch)
     again = [override for override in args.overrides if key_of(override) != "trainer.stop_at"]
-    return summary.close(result, args.folder, again)
+    return summary.close(result, args.folder, again, already=bool(over))
 
 
 def _continued(app: App, folder: Path, overrides: list[str]) -> Config:
@@ -63,4 +68,9 @@ def _resume_sweep(args: argparse.Namespace, launch: dict[str, Any]) -> int:
     kept = [o for o in launch["overrides"] if not key_of(o).replace("/", ".").startswith(replaced)]
     with as_launched(launch):
         sweep = Sweep(app, app.compose([*kept, *hydra]), folder)
-        return reported(sweep, lambda: sweep.resume(configs, launch))
+
+    def work() -> None:
+        with as_launched(launch):
+            sweep.resume(configs, launch)
+
+    return reported(sweep, work)

@@ -49,7 +49,10 @@ def _report(started: Sweep) -> set[str]:
         return set()
     entries = read_entries([started.folder.path])
     monitors = [entry.result.monitor for entry in entries if entry.result.monitor]
-    write_report(Ranking(entries, metric=next(iter(monitors), None)), started.folder.path)
+    write_report(
+        Ranking(entries, next(iter(monitors), None), configured=started.settings),
+        started.folder.path,
+    )
     started.context.callbacks.on_multirun_end(config=started.composed, config_name=started.app.name)
     # Jobs that an earlier, different grid left in the folder are reported but not judged.
     return {e.result.status for e in entries if e.path.name in (started.names or [e.path.name])}

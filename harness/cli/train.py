@@ -61,7 +61,7 @@ def run(arguments: list[str]) -> int:
 def in_run_dir(app: App, composed: DictConfig, plan: Plan, launch: Mapping[str, Any]) -> int:
     """Train as a Hydra job, in `hydra.run.dir`."""
     folder = path(str(composed.hydra.run.dir))
-    if over := settled(plan.config, folder, launch["overrides"]):
+    if over := settled(plan, folder, launch["overrides"]):
         return summary.close(over, folder, already=True)
 
     def task(_: object = None) -> Result:

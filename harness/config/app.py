@@ -35,11 +35,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import CONF
 from harness.config.files import YamlFolder
-from harness.config.overrides import key_of, parse
+from harness.config.overrides import as_typed, key_of, parse
 from harness.config.resolve import editable, resolved
 from harness.errors import InputError
 from harness.runs.folder import Config
 from harness.runs.settings import flatten
+from harness.schedules.fields import numeric_fields
 from harness.spellings import unknown_key, unknown_option
 
 MAX_JOBS = 10_000
@@ -51,8 +52,11 @@ class Job:
 
     config: Config
     launch: dict[str, Any]
-    chosen: frozenset[str]
-    """The optimizer keys that the user set, on the command line or in an experiment."""
+
+    @property
+    def chosen(self) -> set[str]:
+        """The optimizer keys that the user set, on the command line or in an experiment."""
+        return set(self.launch["chosen"])
 
 
 class App:
@@ -114,24 +118,24 @@ class App:
 
     def job(self, composed: DictConfig) -> Job:
         HydraConfig.instance().set_config(composed)
-        overrides, config = list(composed.hydra.overrides.task), resolved(composed)
+        overrides, config = as_typed(composed.hydra.overrides.task), resolved(composed)
         chosen = {key_of(override) for override in overrides}
         option = self.loader.repository.load_config(
             f"optimizer/{composed.hydra.runtime.choices.get('optimizer')}"
         )
         if option and isinstance(config.get("optimizer"), dict):
             shipped = cast(Config, OmegaConf.to_container(option.config))
-            chosen |= {
-                f"optimizer.{k}" for k, v in config["optimizer"].items() if shipped.get(k, v) != v
-            }
+            before, now = numeric_fields(shipped), numeric_fields(config["optimizer"])
+            chosen |= {f"optimizer.{k}" for k, v in now.items() if before.get(k, v) != v}
         # An experiment that is a sweep needs --run to train one of its points alone.
         alone = [*overrides, "--run"] if composed.hydra.sweeper.get("params") else None
         choices = {
             k: v for k, v in composed.hydra.runtime.choices.items() if not k.startswith("hydra")
         }
         choices = {group: option for group, option in choices.items() if isinstance(option, str)}
+        own = sorted(key for key in chosen if key.startswith("optimizer."))
         return Job(
-            config, {**self.launch_record(overrides, alone), "choices": choices}, frozenset(chosen)
+            config, {**self.launch_record(overrides, alone), "choices": choices, "chosen": own}
         )
 
     def grid(self, composed: DictConfig) -> list[list[str]]:
@@ -139,7 +143,7 @@ class App:
         params = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
         with self._explained([]):
             parsed = OverridesParser.create(self.loader).parse_overrides(
-                [*params, *composed.hydra.overrides.task]
+                [*params, *as_typed(composed.hydra.overrides.task)]
             )
             count = 1
             for override in parsed:
@@ -164,6 +168,9 @@ class App:
                         raise InputError(
                             group, "can't be applied to a stored run: override its keys"
                         )
+                    if swap.startswith("hooks="):  # it replaces the options, not the default hooks
+                        for option in self.loader.get_group_options("hooks"):
+                            node.hooks.pop(option, None)
                     value = OmegaConf.select(editable(fresh), package or group)
                     OmegaConf.update(
                         node, package or group, value, merge=group == "hooks", force_add=True
@@ -206,6 +213,13 @@ class App:
 def _run_name() -> str:
     """Unique to a run, yet the same on all its ranks and after torchrun restarts them."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        launch = ascii([os.environ["TORCHELASTIC_RUN_ID"], sys.argv[1:]])
+        get = os.environ.get
+        # The id is "none" unless given. On one node the agent, which outlives restarts, tells them
+        # apart.
+        agent = (
+            os.getppid() if get("LOCAL_WORLD_SIZE") == get("WORLD_SIZE") else get("SLURM_JOB_ID")
+        )
+        run_id = get("TORCHELASTIC_RUN_ID")
+        launch = ascii([agent if run_id == "none" else run_id, sys.argv[1:]])
         return f"torchrun/{hashlib.sha256(launch.encode()).hexdigest()[:10]}"
     return f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{secrets.token_hex(3)}"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 from harness.config.files import MAX_DEPTH
 from harness.errors import InputError
@@ -22,6 +24,11 @@ def quoted(text: str) -> str:
 def literal(text: str) -> str:
     """`text`, with nothing in it taken for an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def as_typed(overrides: object) -> list[str]:
+    """From a list in Hydra's config, which would fill in their interpolations if iterated."""
+    return cast(list[str], OmegaConf.to_container(overrides))
 
 
 def key_of(override: str) -> str:

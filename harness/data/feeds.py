@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -34,6 +35,17 @@ class Request(NamedTuple):
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def running(loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """A loader's batches. Its workers ignore SIGTERM, so they must be told when to end."""
+    batches = iter(loader)
+    try:
+        yield batches
+    finally:
+        if hasattr(batches, "_shutdown_workers"):
+            batches._shutdown_workers()
 
 
 def unchanged(value: Any) -> Any:
@@ -85,7 +97,7 @@ class MemoryFeed(_Indexed):
             if i >= skip:
                 yield Update(pieces)
 
-    def evaluate(self, split: str, share: Share) -> Iterator[tuple[Any, int]]:
+    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
         for pieces in self._fetched(self._eval_requests(split, share)):
             yield from pieces
 
@@ -136,7 +148,7 @@ class WorkerFeed(_Indexed):
         for pieces in self._loaded(self._train_requests(step, share)):
             yield Update(pieces)
 
-    def evaluate(self, split: str, share: Share) -> Iterator[tuple[Any, int]]:
+    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
         for pieces in self._loaded(self._eval_requests(split, share)):
             yield from pieces
 
@@ -151,11 +163,12 @@ class WorkerFeed(_Indexed):
             worker_init_fn=ignore_stopping_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        for item in loader:
-            if isinstance(item, InputError):
-                raise FullKeyError(f"data.{item.key}", item.cause)
-            (split, epoch, _, rows, weights), batches = item
-            yield [
-                (self.finish(split, epoch, own, batch), weight)
-                for own, batch, weight in zip(rows, batches, weights, strict=True)
-            ]
+        with running(loader) as items:
+            for item in items:
+                if isinstance(item, InputError):
+                    raise FullKeyError(f"data.{item.key}", item.cause)
+                (split, epoch, _, rows, weights), batches = item
+                yield [
+                    (self.finish(split, epoch, own, batch), weight)
+                    for own, batch, weight in zip(rows, batches, weights, strict=True)
+                ]

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.data.examples import moved
-from harness.data.feeds import WorkerFeed, unchanged
+from harness.data.feeds import WorkerFeed, running, unchanged
 from harness.engine.protocols import Share, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
@@ -46,11 +46,12 @@ class StreamFeed:
         )
         if position is not None:
             loader.load_state_dict(position)
-        for k, examples in enumerate(loader, step):
-            reseed(seed, "collate", k)
-            cuts = share.weighted(len(examples))
-            pieces = [(moved(self.collate(examples[cut]), self.device), w) for cut, w in cuts]
-            yield Update(pieces, loader.state_dict)
+        with running(loader) as batches:
+            for k, examples in enumerate(batches, step):
+                reseed(seed, "collate", k)
+                cuts = share.weighted(len(examples))
+                pieces = [(moved(self.collate(examples[cut]), self.device), w) for cut, w in cuts]
+                yield Update(pieces, loader.state_dict)
 
 
 @dataclass

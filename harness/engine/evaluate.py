@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from contextlib import closing
 from itertools import islice
 
 import torch
@@ -31,8 +32,12 @@ def score(
     sums: defaultdict[str, list[Tensor]] = defaultdict(list)
     count = 0
     share = Share(world.rank, world.size, trainer.micro_batch_size)
-    with torch.no_grad(), autocast(trainer, world.device):
-        for batch, size in islice(feed.evaluate(split, share), batches):
+    with (
+        torch.no_grad(),
+        autocast(trainer, world.device),
+        closing(feed.evaluate(split, share)) as own,
+    ):
+        for batch, size in islice(own, batches):
             count += size
             for name, value in task.metrics(model, batch).items():
                 sums[name].append(value.float().sum() if value.ndim else value.float() * size)

@@ -205,10 +205,7 @@ class Engine:
         records, self._pending, self._logged_at = self._pending, [], time.perf_counter()
         if not records:
             return
-        cells = [(r, key) for r in records for key, value in r.items() if isinstance(value, Tensor)]
-        values = torch.stack([r[key].detach() for r, key in cells]).tolist()
-        for (record, key), value in zip(cells, values, strict=True):
-            record[key] = value
+        _make_plain(records, self.world.device)
         ranks = self.world.gather([record["loss"] for record in records])
         for i, record in enumerate(records):
             record["loss"] = sum(losses[i] for losses in ranks) / len(ranks)
@@ -249,3 +246,14 @@ class Engine:
 
 def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
+
+
+def _make_plain(records: list[dict[str, Any]], device: torch.device) -> None:
+    """Replace each tensor, and whatever else a hook recorded, by a Python number."""
+    cells = [(r, key) for r in records for key, v in r.items() if type(v) not in (float, int)]
+    tensors = [(record, key) for record, key in cells if isinstance(record[key], Tensor)]
+    stacked = torch.stack([record[key].detach().to(device).reshape(()) for record, key in tensors])
+    for (record, key), value in zip(tensors, stacked.tolist(), strict=True):
+        record[key] = value
+    for record, key in cells:
+        record[key] = float(record[key])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -22,15 +23,18 @@ class Share:
     def cuts(self, size: int) -> list[slice]:
         """One slice a forward pass. Over all ranks they cover `size` examples once."""
         start, stop = (-(-size * rank // self.ranks) for rank in (self.rank, self.rank + 1))
-        stride = self.micro_batch_size or size
-        return [slice(at, min(at + stride, stop)) for at in range(start, stop, stride)]
+        # Even pieces, since batch norm can't train on a last piece of one example.
+        passes = -(-(stop - start) // (self.micro_batch_size or size))
+        edges = [stop - (stop - start) * i // passes for i in range(passes, 0, -1)]
+        return [slice(a, b) for a, b in pairwise([*edges, stop])]
 
     def weighted(self, size: int) -> list[tuple[slice, float]]:
         """`cuts`, each with its share of the batch.
 
-        A rank left with no example still has to join the backward pass, so it gets one at weight 0.
+        A rank left with no example must still join the backward pass, so it gets some at weight 0.
         """
-        return [(c, (c.stop - c.start) / size) for c in self.cuts(size)] or [(slice(0, 1), 0.0)]
+        filler = slice(0, min(2, self.micro_batch_size or 2))
+        return [(c, (c.stop - c.start) / size) for c in self.cuts(size)] or [(filler, 0.0)]
 
 
 class Update(NamedTuple):
@@ -67,7 +71,7 @@ class Feed(Protocol):
     def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
         """Every update from `step` on, without end."""
 
-    def evaluate(self, split: str, share: Share) -> Iterator[tuple[Any, int]]:
+    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
         """This rank's (batch, size) pairs of `val` or `test`."""
 
 

@@ -104,8 +104,10 @@ class Updater:
             nn.utils.clip_grads_with_norm_(self.parameters, self.trainer.grad_clip, norm)
 
     def state_dict(self) -> dict[str, Any]:
+        places = {parameter: i for i, parameter in enumerate(self.parameters)}
         return {
             "optimizer": self.optimizer.state_dict(),
+            "groups": [[places.get(p) for p in g["params"]] for g in self.optimizer.param_groups],
             "scaler": self.scaler.state_dict(),
             "skipped_steps": self.skipped,
         }
@@ -122,6 +124,11 @@ class Updater:
             for group in self.optimizer.param_groups
         ]
         saved = state["optimizer"]
+        for places in state["groups"][len(configured) :]:  # added by a hook, to unfreeze them
+            self.optimizer.add_param_group(
+                {"params": [self.parameters[i].requires_grad_() for i in places]}
+            )
+            configured.append({})
         groups = [
             {**old, **new} for old, new in zip(saved["param_groups"], configured, strict=True)
         ]

@@ -88,6 +88,8 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield World(choose_device(device_name, slot))
         return
+    if device_name == "auto" and not torch.cuda.is_available():
+        device_name = "cpu"  # MPS has no collectives
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     ours = not dist.is_initialized()
     if ours:

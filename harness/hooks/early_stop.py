@@ -20,10 +20,12 @@ class EarlyStop(Hook):
     def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
         self.patience, self.min_delta = whole("patience", patience), number("min_delta", min_delta)
         self._best: float | None = None
-        self._waited = 0
+        self._waited, self._monitor = 0, ""
 
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
         value = metrics[engine.monitor.metric]
+        if self._monitor != str(engine.monitor):  # a branch may watch another metric
+            self._best, self._waited, self._monitor = None, 0, str(engine.monitor)
         self._waited += 1
         if engine.monitor.better(value, self._best, by=self.min_delta):
             self._best, self._waited = value, 0
@@ -31,7 +33,7 @@ class EarlyStop(Hook):
             engine.stop_early()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "waited": self._waited}
+        return {"best": self._best, "waited": self._waited, "monitor": self._monitor}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best, self._waited = state["best"], state["waited"]
+        self._best, self._waited, self._monitor = state["best"], state["waited"], state["monitor"]

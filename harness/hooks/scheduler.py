@@ -55,6 +55,12 @@ class Scheduler(Hook):
                 if field not in own:
                     raise InputError("", f"sets {field}, which {type(optimizer).__name__} lacks")
                 share = own[field] / defaults[field] if defaults.get(field) else 1.0
+                if (
+                    field in ("momentum", "beta1", "beta2")
+                    and f"{field}_scale" not in group
+                    and share != 1
+                ):
+                    raise InputError("", f"sets {field} for every group, so none may have its own")
                 has_own = field == "lr" and group.get("name") in self.curve.groups
                 column = f"lr_{group['name']}" if has_own else field
                 targets.append((field, column, group.setdefault(f"{field}_scale", share)))
@@ -83,8 +89,16 @@ class Scheduler(Hook):
             self.observe(engine.step, metrics[self.plateau.monitor])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"plateau": asdict(self._state) if self.plateau else None}
+        if not self.plateau:
+            return {"plateau": None}
+        watching = f"{self.plateau.monitor}:{self.plateau.mode}"
+        return {"plateau": {**asdict(self._state), "watching": watching}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state["plateau"] if self.plateau else None
-        self._state = PlateauState(**(saved or {}))
+        own, saved = self.state_dict()["plateau"], dict(state["plateau"] or {})
+        if not (own and saved):
+            self._state = PlateauState()
+        elif saved.pop("watching") == own["watching"]:
+            self._state = PlateauState(**saved)
+        else:  # a branch that watches another metric keeps only the cuts made so far
+            self._state = PlateauState(saved["factor"])

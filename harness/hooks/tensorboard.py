@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from harness.engine.hook import Hook
 from harness.errors import whole
-from harness.runs.events import EventFile
+from harness.runs.events import EventFile, remove_events
 from harness.runs.tables import EVALS, STEPS
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class TensorBoard(Hook):
 
     def on_fit_start(self, engine: Engine) -> None:
         folder = engine.folder / "tensorboard"
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_events(folder)
         self._file = EventFile(folder)
         self._began = time.time() - engine.elapsed
         self._updates(STEPS.rows(engine.folder, engine.step))

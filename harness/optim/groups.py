@@ -41,12 +41,10 @@ def parameter_groups(
                     )
         names = [name for name in left if matches(name, patterns)]
         groups.append(
-            {"name": label, "params": [left.pop(n) for n in names], "param_names": names, **options}
+            {"name": label, "params": [left.pop(n) for n in names], "members": names, **options}
         )
     if left:
-        groups.insert(
-            0, {"name": "default", "params": list(left.values()), "param_names": list(left)}
-        )
+        groups.insert(0, {"name": "default", "params": list(left.values()), "members": list(left)})
     return groups
 
 

@@ -31,7 +31,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._inner: list[tuple[int, torch.optim.Optimizer]] = []
         for i, group in enumerate(self.param_groups):
-            names = group.get("param_names", [""] * len(group["params"]))
+            names = group.get("members") or group.get("param_names") or [""] * len(group["params"])
             matrices: list[torch.Tensor] = []
             others: list[torch.Tensor] = []
             for name, p in zip(names, group["params"], strict=True):

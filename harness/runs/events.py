@@ -12,15 +12,21 @@ from pathlib import Path
 from typing import Any
 
 
+def remove_events(folder: Path) -> None:
+    """Remove the event files that were written here, and leave anyone else's."""
+    for path in folder.glob("events.out.tfevents.*.harness"):
+        path.unlink()
+
+
 class EventFile:
-    def __init__(self, folder: Path, name: str = "harness") -> None:
+    def __init__(self, folder: Path) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder.mkdir(parents=True, exist_ok=True)
         self._event = Event
         self._records = RecordWriter(
-            (folder / f"events.out.tfevents.{time.time_ns()}.{name}").open("wb")
+            (folder / f"events.out.tfevents.{time.time_ns()}.harness").open("wb")
         )
         self._records.write(
             Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()

@@ -40,6 +40,8 @@ class Result:
     error: str | None = None
     threads: int | None = None
     data: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Checksums of the data and of any rates file."""
     versions: dict[str, str] = field(default_factory=dict)
 
     @property

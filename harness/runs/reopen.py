@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from harness.errors import InputError
 from harness.runs.folder import Config, RunFolder
 from harness.runs.settings import differences, shown
@@ -13,7 +15,11 @@ _BRANCHABLE = ("scheduler.", "optimizer.", "trainer.", "hooks.")
 def can_branch(key: str) -> bool:
     """Whether a saved state still fits after this setting changes."""
     regroups = key.startswith("optimizer.groups.") and key.endswith(".match")
-    return key.startswith(_BRANCHABLE) and key != "optimizer._target_" and not regroups
+    return (
+        key.startswith(_BRANCHABLE)
+        and key not in ("optimizer._target_", "optimizer.amsgrad")
+        and not regroups
+    )
 
 
 def is_blank(folder: RunFolder) -> bool:
@@ -44,3 +50,11 @@ def refuse_changes(folder: RunFolder, stored: Config, config: Config, overrides:
             values = [*swaps, *(o for o in overrides if can_branch(o.lstrip("+")))]
         advice += f", or go on from this one's state with\n  {command('branch', where, *values)}"
     raise InputError(key, "\n".join([lines[0], *others, advice]))
+
+
+def refuse_changed_inputs(stored: Mapping[str, str], checksums: Mapping[str, str]) -> None:
+    for key, new in checksums.items():
+        if stored.get(key) != new:
+            raise InputError(
+                key, f"the content has changed since the run began ({stored.get(key)}, now {new})"
+            )

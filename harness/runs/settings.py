@@ -39,7 +39,7 @@ def under(key: str, prefixes: Iterable[str]) -> bool:
 
 
 def is_location(key: str) -> bool:
-    """Whether the key says where an input is. It may move: its content is compared instead."""
+    """Whether the key says where an input is."""
     return key in ("data.path", "init_from") or (
         key.startswith("scheduler.") and key.endswith(".file")
     )
@@ -54,10 +54,14 @@ def decisive(config: Mapping[str, Any], but: Iterable[str] = ()) -> dict[str, An
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, after = decisive(old), decisive(new)
     pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
-    moved = {
-        k for k, pair in pairs.items() if is_location(k) and (None not in pair or k == "data.path")
+    return {
+        key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not _moved(key, pair)
     }
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and key not in moved}
+
+
+def _moved(key: str, pair: tuple[Any, Any]) -> bool:
+    """Data and rates files may move, since their content is compared instead."""
+    return key == "data.path" or (is_location(key) and key != "init_from" and None not in pair)
 
 
 def digest(config: Mapping[str, Any], but: Iterable[str] = ()) -> str:

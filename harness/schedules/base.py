@@ -109,13 +109,10 @@ class Schedule(ABC):
         """Fit the schedule to `frame`, refusing by key whatever doesn't fit."""
         if frame.depth > MAX_NESTING:
             raise InputError("", f"schedules nest at most {MAX_NESTING} deep")
-        clock, stride = frame.clock, 1
-        if one_of("interval", self.interval, ("step", "epoch")) == "epoch":
-            clock, stride = clock.in_epochs("interval"), clock.epoch_length("interval")
+        clock, stride = self._ticking(frame.clock)
         if str(self.warmup_steps).lower() == "auto":
-            length, note = _automatic_warmup(frame)
-            curve = replace(self, warmup_steps=math.ceil(length / stride)).curve(frame)
-            return replace(curve, notes=(*curve.notes, *note))
+            curve = replace(self, warmup_steps=self.warmup_updates(frame) // stride).curve(frame)
+            return replace(curve, notes=(*curve.notes, *_automatic_warmup(frame)[1]))
         warmup, offset = self.warmup_length(clock), clock.steps("offset", self.offset)
         beyond = offset + math.ceil(frame.offset / stride)
         curve = self.define(
@@ -127,6 +124,19 @@ class Schedule(ABC):
         if (stride, offset) != (1, 0):
             curve = curve.retimed(lambda k: k // stride + offset, lambda t: (t - offset) * stride)
         return self._with_companions(curve, frame)
+
+    def warmup_updates(self, frame: Frame) -> int:
+        """`warmup_steps`, in updates."""
+        clock, stride = self._ticking(frame.clock)
+        if str(self.warmup_steps).lower() == "auto":
+            return math.ceil(_automatic_warmup(frame)[0] / stride) * stride
+        return self.warmup_length(clock) * stride
+
+    def _ticking(self, clock: Clock) -> tuple[Clock, int]:
+        """The clock that this schedule counts on, and how many updates one of its ticks is."""
+        if one_of("interval", self.interval, ("step", "epoch")) == "step":
+            return clock, 1
+        return clock.in_epochs("interval"), clock.epoch_length("interval")
 
     def _with_companions(self, curve: Curve, frame: Frame) -> Curve:
         """Add the curves of `fields` and `groups`."""

@@ -9,7 +9,11 @@ _BETAS = {"beta1": 0, "beta2": 1}
 
 
 def numeric_fields(group: Mapping[str, Any]) -> dict[str, float]:
-    flat = {**group, **dict(zip(_BETAS, group.get("betas") or (), strict=False))}
+    betas = group.get("betas")
+    flat = {
+        **group,
+        **dict(zip(_BETAS, betas if isinstance(betas, list | tuple) else (), strict=False)),
+    }
     return {
         name: float(value)
         for name, value in flat.items()

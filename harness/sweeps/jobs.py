@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +118,7 @@ class Jobs:
         from harness.sweeps.prefixes import share
 
         plan, own = Plan(config), self.families.get(folder.path.name)
+        plan.check(folder.launch().get("chosen", ()))
         siblings = [
             self.configs[name]
             for name, code in self.families.items()
@@ -125,11 +127,21 @@ class Jobs:
         head_start: Callable[[Run], None] | None = None
         if siblings and config["sweep"]["share_prefixes"]:
             head_start = partial(share, plan=plan, siblings=siblings, scratch=self.sweep.scratch)
-        with joined(plan.trainer.device, slot=HydraConfig.get().job.num) as world:
+        with joined(plan.trainer.device, slot=self._slot()) as world:
             parts = plan.parts(world, self.sweep.scratch)
             if self.parent not in (None, os.getpid()):  # side by side, their bars would collide
                 parts.hooks.pop("progress", None)
             return Run(parts, folder.path, folder.launch(), stop).train(head_start)
+
+    def _slot(self) -> int:
+        """This process's number among the sweep's workers, which decides its GPU."""
+        for slot in count():
+            claim = self.sweep.scratch / f"worker-{self.token}-{slot}"
+            with suppress(FileExistsError), claim.open("x") as file:
+                file.write(str(os.getpid()))
+            if claim.read_text() == str(os.getpid()):
+                break
+        return slot
 
     @contextmanager
     def _stop_request(self) -> Iterator[StopRequest]:

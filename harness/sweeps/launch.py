@@ -20,9 +20,10 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from harness.build import Plan
 from harness.config.app import App, Job
-from harness.config.overrides import key_of, literal, quoted
-from harness.errors import InputError
+from harness.config.overrides import as_typed, key_of, literal, quoted
+from harness.errors import InputError, one_of
 from harness.runs.folder import NOT_RUN, Config, RunFolder, locked
+from harness.runs.reopen import refuse_changed_inputs
 from harness.runs.settings import digest
 from harness.shell import short
 from harness.sweeps.folder import SweepFolder
@@ -40,6 +41,8 @@ class Sweep:
     """The signal that stopped it, if one did."""
     names: Collection[str] = ()
     """The jobs of this grid."""
+    settings: Mapping[str, Any] | None = None
+    """Their `sweep` section, which may be newer than the one in their folders."""
 
     def __post_init__(self) -> None:
         hydra = self.composed.hydra
@@ -55,11 +58,7 @@ class Sweep:
         with read_write(hydra):
             hydra.mode, hydra.sweep.dir = RunMode.MULTIRUN, where
             # Launchers compose each job anew, from these.
-            kept = [
-                o
-                for o in OmegaConf.to_container(hydra.overrides.hydra) or ()
-                if key_of(str(o)) != "hydra.sweep.dir"
-            ]
+            kept = [o for o in as_typed(hydra.overrides.hydra) if key_of(o) != "hydra.sweep.dir"]
             hydra.overrides.hydra = [
                 *kept,
                 "hydra.mode=MULTIRUN",
@@ -74,14 +73,14 @@ class Sweep:
 
     def run_grid(self, launch: Mapping[str, Any]) -> None:
         """Make a folder for each point of the grid, then run those that aren't over."""
-        own = list(self.composed.hydra.overrides.hydra)[:-2]
         points = self.app.grid(self.composed)
+        searched = [o for o in launch["overrides"] if key_of(o) == "hydra.searchpath"]
         fixed = set(points[0]).intersection(*points)
         jobs: dict[str, tuple[str, Job]] = {}
         refusals: dict[str, InputError] = {}
         units: dict[str, Any] = {}
         for overrides in points:
-            job = self.app.job(self.app.compose([*own, *overrides]))
+            job = self.app.job(self.app.compose([*searched, *overrides]))
             swept, code = [o for o in overrides if o not in fixed], digest(job.config)
             if code in jobs:
                 raise InputError(" ".join(swept), "is the same run as another job of the grid")
@@ -94,8 +93,13 @@ class Sweep:
                 plan.check(job.chosen)
             except InputError as error:
                 refusals[name] = error
+                continue
+            if (result := RunFolder(self.folder.path / name).result()) and result.inputs:
+                refuse_changed_inputs(result.inputs, plan.files())
         if len(refusals) == len(jobs):
             raise next(iter(refusals.values()))
+        if tune := job.config["sweep"].get("tune"):
+            one_of("sweep.tune", tune, map(key_of, points[0]))
         self.names = {name for name, _ in jobs.values()}
         with self.held(launch):
             for name, job in jobs.values():
@@ -153,6 +157,7 @@ class Sweep:
 
     def _launch(self, configs: Mapping[str, Config], launch: Mapping[str, Any]) -> None:
         jobs, pending = self.jobs(configs, launch), self._pending(configs)
+        self.settings = next(iter(configs.values()), {}).get("sweep")
         log.info(
             "%d jobs, %d of them to run, in %s", len(configs), len(pending), short(self.folder.path)
         )

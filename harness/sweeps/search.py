@@ -12,7 +12,7 @@ from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from harness.build import Plan
-from harness.config.overrides import key_of
+from harness.config.overrides import as_typed, key_of
 from harness.config.resolve import resolved
 from harness.engine.trainer import Monitor
 from harness.errors import InputError
@@ -34,12 +34,15 @@ def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
     folder, jobs, record = sweep.folder, sweep.jobs({}, launch), sweep.app.launch_record([])
 
     def job_folder(*, _root_: DictConfig) -> str:
-        swept = (o for o in _root_.hydra.overrides.task if o not in launch["overrides"])
+        swept = (o for o in as_typed(_root_.hydra.overrides.task) if o not in launch["overrides"])
         return folder.job_name(resolved(_root_), swept)
 
     def trial(task: DictConfig) -> float:
         current, config = HydraConfig.get(), resolved(task)
-        run, overrides = RunFolder(Path(current.runtime.output_dir)), list(current.overrides.task)
+        run, overrides = (
+            RunFolder(Path(current.runtime.output_dir)),
+            as_typed(current.overrides.task),
+        )
         if not run.exists():
             command = [*overrides, *record["command"], "--run"]
             run.create(config, {**record, "overrides": overrides, "command": command})
@@ -56,4 +59,4 @@ def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
         config=sweep.composed, hydra_context=sweep.context, task_function=trial
     )
     with sweep.held(launch), sweep.supervising(jobs):
-        sweeper.sweep(list(hydra.overrides.task))
+        sweeper.sweep(as_typed(hydra.overrides.task))

@@ -11,11 +11,13 @@ import harness
 from tests.support import (
     NOISY,
     ROOT,
+    SCHEDULERS,
     TINY,
     assert_same_run,
     checkpoints,
     column,
     last,
+    option,
     plain,
     result,
     table,
@@ -186,3 +188,68 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
     correct = harness.load_model(run)(x).argmax(1).numpy() == digits["y_test"]
     assert correct.mean() == outcome["metrics"]["val_accuracy"]
     assert "has no effect" in cli("evaluate", run, "optimizer.lr=1", status=2).err
+
+
+def test_a_finished_run_does_not_stand_in_for_other_inputs(train):
+    digits = dict(np.load(ROOT / "harness/data/digits.npz"))
+    np.savez("a.npz", **digits), np.savez("b.npz", **{**digits, "x_test": digits["x_test"][::-1]})
+    Path("rates.csv").write_text("lr\n0.01\n")
+    common = ["data=arrays", "scheduler=explicit", "scheduler.file=rates.csv"]
+    train("run", *common, "data.path=a.npz")
+    train("run", *common, "data.path=b.npz", status=2)
+    assert "data: the content has changed" in train.said.err
+    Path("rates.csv").write_text("lr\n0.02\n")
+    train("run", *common, "data.path=a.npz", status=2)
+    assert "scheduler.file: the content has changed" in train.said.err
+    train("tuned", "init_from=run", "trainer.stop_at=3")
+    train("tuned", f"init_from={train('other')}", status=2)
+    assert "init_from: is " in train.said.err
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_branch_that_changes_nothing_is_its_parent(cli, train, name):
+    parent = train(
+        "parent",
+        *option(name),
+        "scheduler.warmup_steps=50%",
+        "scheduler.offset=1",
+        "trainer.checkpoint_every=4",
+        "trainer.keep_checkpoints=9",
+    )
+    cli("branch", checkpoints(parent)[0], "hydra.run.dir=child")
+    assert column("child", "lr") == column(parent, "lr")
+    assert plain(last("child")["model"]) == plain(last(parent)["model"])
+
+
+def test_a_longer_branch_has_no_second_warmup_under_plateau(cli, train):
+    parent = train(
+        "parent",
+        "scheduler=plateau",
+        "+scheduler@scheduler.schedule=constant",
+        "scheduler.schedule.warmup_steps=50%",
+    )
+    cli("branch", parent, "trainer.duration=60", "scheduler.patience=99", "hydra.run.dir=child")
+    assert set(column("child", "lr")[9:]) == {0.003}
+
+
+def test_a_branch_may_watch_another_metric_or_drop_a_hook(cli, train):
+    parent = train("parent", "hooks=early_stop", "hooks.early_stop.patience=2")
+    cli("branch", parent, "trainer.monitor=val_loss", "trainer.duration=60", "hydra.run.dir=a")
+    assert result("a")["step"] == 60
+    cli("branch", parent, "hooks=[]", "trainer.duration=21", "hydra.run.dir=b")
+    assert set(last("b")["config"]["hooks"]) == {"progress", "tensorboard"}
+
+
+def test_what_cannot_apply_to_a_stored_run_is_refused(cli, train):
+    run = train("run", "trainer.stop_at=10")
+    assert "past it already" in cli("resume", run, "trainer.stop_at=5", status=2).err
+    assert "trained on" in cli("evaluate", run, "data.val_fraction=0.2", status=2).err
+    assert "optimizer.amsgrad" in cli("branch", run, "+optimizer.amsgrad=true", status=2).err
+
+
+def test_other_peoples_event_files_are_left_alone(train):
+    theirs = Path("run/tensorboard/events.out.tfevents.1.host")
+    theirs.parent.mkdir(parents=True)
+    theirs.touch()
+    train("run")
+    assert theirs.exists()

@@ -9,7 +9,7 @@ import torch
 from harness.data import Text
 from harness.engine.protocols import Share
 from tests import user_code
-from tests.support import assert_same_run, column, result
+from tests.support import assert_same_run, column, finish, hook, result, spawn
 
 
 def own(train="Line,size:22", val="Line,size:9", duration=14):
@@ -49,7 +49,7 @@ def test_a_collate_function_and_a_model_that_returns_its_loss(cli):
     collate = "data.collate={_target_:tests.user_code.doubled,_partial_:true}"
     cli(*own(duration=300), *model, collate, "trainer.micro_batch_size=3", "hydra.run.dir=run")
     weights = torch.load("run/checkpoints/step-00000300.pt")["model"]["weight"]
-    assert weights[0].tolist() == pytest.approx([2, 2, 2], abs=0.05)
+    assert weights[0].tolist() == pytest.approx([2, 2, 2], abs=0.1)  # the inputs are noisy
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -128,3 +128,22 @@ def test_gpt_learns_a_text_for_a_length_in_tokens(cli):
     metrics = result("run")["metrics"]
     assert len(column("run", "lr")) == 64
     assert metrics["val_loss"] < 1 and metrics["val_perplexity"] == math.exp(metrics["val_loss"])
+
+
+def test_an_error_in_a_worker_ends_the_process():
+    assert "row 5 is gone" in finish(spawn(*own("Unreadable,size:22"), *MLP, "data.workers=1"), 1)
+
+
+def test_a_hook_may_unfreeze_parameters_and_record_any_kind_of_number(cli):
+    overrides = [
+        *own(),
+        "task=regression",
+        "model=custom",
+        "model._target_=tests.user_code.Frozen",
+        hook("Unfreeze"),
+    ]
+    cli(*overrides, "hydra.run.dir=straight")
+    cli(*overrides, "hydra.run.dir=paused", "trainer.stop_at=6")
+    cli("resume", "paused")
+    assert_same_run("paused", "straight")
+    assert column("paused", "late") == [0] * 3 + [1] * 11

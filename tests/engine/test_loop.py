@@ -216,3 +216,7 @@ def test_cuda_follows_the_cpu_across_a_resume(cli, train, extra):
     run = train("run", *common, *extra, "trainer.device=cuda", "trainer.stop_at=7")
     cli("resume", run)
     assert column(run, "loss") == pytest.approx(column(train("cpu", *common), "loss"), rel=0.1)
+
+
+def test_micro_batches_are_even_so_that_batch_norm_can_train(train):
+    assert result(train("run", *NOISY, "trainer.micro_batch_size=3"))["status"] == "finished"

@@ -232,3 +232,23 @@ def test_submitits_local_executor_gives_the_same_folders(assert_each_as_alone):
     )
     assert computed() == 43 and len(table("sweep/report.csv")) == 2
     assert_each_as_alone()
+
+
+def test_a_refused_job_stays_refused_on_resume(cli, sweep):
+    sweep(*TINY, "scheduler=noam,cosine", "optimizer.lr=0.01", status=1)
+    assert "optimizer.lr: has no effect" in cli("resume", "sweep", status=1).out
+
+
+def test_a_sweep_notices_new_rates_and_a_new_way_to_rank(sweep):
+    Path("rates.csv").write_text("lr\n0.01\n")
+    grid = [*TINY, "scheduler=explicit", "scheduler.file=rates.csv"]
+    sweep(*grid, "seed=0,1")
+    assert "best val_accuracy" in sweep(*grid, "seed=0,1", "sweep.rank_by=best").out
+    Path("rates.csv").write_text("lr\n0.02\n")
+    assert "the content has changed" in sweep(*grid, "seed=0,1,2", status=2).err
+
+
+def test_a_swept_key_of_ones_own_reaches_others_by_interpolation(sweep):
+    sweep(*TINY, "+rate=0.01,0.02", "optimizer.lr=${rate}")
+    assert [table(job / "steps.csv")[0]["lr"] for job in jobs()] == ["0.01", "0.02"]
+    assert next(iter(table("sweep/report.csv"))).keys() >= {"rate", "val_accuracy"}

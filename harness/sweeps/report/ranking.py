@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.clock import parse
 from harness.engine.trainer import Monitor
@@ -111,9 +112,10 @@ class Ranking:
         metric: str | None = None,
         best: bool = False,
         tune: str | None = None,
+        configured: Mapping[str, Any] | None = None,
     ) -> None:
-        """Each option defaults to what the runs were configured with."""
-        self.entries, configured = entries, entries[0].config.get("sweep") or {}
+        """Each option defaults to the `sweep` settings in `configured`, or else the runs' own."""
+        self.entries, configured = entries, configured or entries[0].config.get("sweep") or {}
         self.by_best = best or str(configured.get("rank_by")).lower() == "best"
         monitors = {entry.result.monitor for entry in entries} - {None}
         if metric is None and len(monitors) > 1:
@@ -200,6 +202,13 @@ class Ranking:
             notes.append(
                 "Selected on the test set, so the best score is optimistic: set data.val_fraction."
             )
+        contents = {
+            (repr(e.config.get("data")), e.result.inputs["data"])
+            for e in self.entries
+            if e.result.inputs
+        }
+        if len(contents) > len(dict(contents)):
+            notes.append("The data's content changed between runs that name the same data.")
         total = sum(
             entry.result.step - (entry.config.get("parent") or {}).get("step", 0)
             for entry in self.entries
@@ -219,7 +228,9 @@ class Ranking:
         """The command that trains the winner again."""
         winner = self.rows[0]
         arguments = winner.entries[0].launch.get("command")
-        return command(*arguments) if winner.values and arguments is not None else None
+        if not winner.values or arguments is None:
+            return None
+        return command(*(a for a in arguments if not a.startswith("trainer.stop_at=")))
 
     def _on_chance(self, ranked: list[Row]) -> list[str]:
         if len(ranked) < 2:

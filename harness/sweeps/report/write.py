@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import csv
 import math
-import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from harness.files import replacing
-from harness.runs.events import EventFile
+from harness.runs.events import EventFile, remove_events
 from harness.shell import short
 from harness.sweeps.report.figure import draw
 from harness.sweeps.report.ranking import Ranking, amounts
@@ -102,8 +102,10 @@ def _write_hparams(ranking: Ranking, folder: Path) -> None:
     """One TensorBoard session a run. They live here, so that a job's folder is as if run alone."""
     from tensorboard.plugins.hparams import summary_v2 as hparams
 
-    for old in folder.glob("*/events.out.tfevents.*.harness"):
-        shutil.rmtree(old.parent)
+    for session in folder.glob("*/"):
+        remove_events(session)
+        with suppress(OSError):
+            session.rmdir()
     keys, metric = [*ranking.columns, "seed"], ranking.monitor.metric
     numbers = {key: amounts(entry.setting(key) for entry in ranking.entries) for key in keys}
     events = EventFile(folder / "experiment")
