@@ -57,7 +57,8 @@ def number(
         or not isinstance(value, Real)
         or not -1e300 < cast(float, value) < 1e300
     ):
-        raise InputError(key, f"must be a finite number, not {value!r}")
+        text = "the text " if isinstance(value, str) else ""
+        raise InputError(key, f"must be a finite number, not {text}{value!r}")
     result = float(value)
     if result < low or (strict and result == low):
         raise InputError(key, f"must be {'above' if strict else 'at least'} {low:g}, not {value}")

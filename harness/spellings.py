@@ -87,4 +87,6 @@ def unknown_option(group: str, name: str, options: Collection[str]) -> InputErro
         k for k, names in _SCHEDULERS.items() if group == "scheduler" and plain in names.split()
     ]
     hint = f"Did you mean {same[0]}?" if same else suggest(name, options)
+    if hint.startswith("Choose"):
+        hint += f" One of your own is {group}/{name}.yaml, in the folder that --config-dir names."
     return InputError(group, f"there is no option {name}. {hint}")

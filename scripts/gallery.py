@@ -24,7 +24,7 @@ REMARKS = {
     "torch": "CyclicLR",
     "diffusers": "with restarts",
     "ai_toolkit": "linear",
-    "plateau": "on a flat metric",
+    "plateau": "flat metric",
 }
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
 _SETTLING = 10
-SHARE_OF_KNEE = 1.0
+_MARGIN = 5
 
 
 class UntilDivergence(Hook):
@@ -47,7 +47,7 @@ def smoothed(losses: Sequence[float], half_width: int) -> list[float]:
 
 
 def suggest_peak(
-    rates: Sequence[float], losses: Sequence[float], smooth: Sequence[float]
+    rates: Sequence[float], losses: Sequence[float], smooth: Sequence[float], planned: int
 ) -> float | str:
     """The suggested peak, or why the curve supports none."""
     if len(losses) < 2 * _SETTLING:
@@ -62,9 +62,10 @@ def suggest_peak(
             "the loss never fell by more than its noise. Try more "
             "--steps, or another --start and --end"
         )
-    if max(*smooth[lowest:], losses[-1]) < smooth[lowest] + 0.1 * fall:
+    # Where the loss bottoms out says more about the test's length than about the rate. Where it
+    # leaves the valley again is the highest rate that the model bears.
+    rim = smooth[lowest] + 0.1 * fall
+    edge = next((i for i in range(lowest, len(smooth)) if smooth[i] > rim), len(smooth) - 1)
+    if max(smooth[edge], losses[-1]) <= rim and len(losses) == planned:
         return "the loss never turned up again. Try a higher --end"
-    # The last of the fall is slow and noisy, so its bottom is found as the first rate that is
-    # nearly there.
-    knee = next(i for i, loss in enumerate(smooth) if loss <= smooth[lowest] + 0.1 * fall)
-    return float(f"{rates[knee] * SHARE_OF_KNEE:.2g}")
+    return float(f"{rates[edge] / _MARGIN:.2g}")

@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
         folder,
     )
     smooth = smoothed(seen.losses, max(2, steps // 60))
-    peak = suggest_peak(seen.rates, seen.losses, smooth)
+    peak = suggest_peak(seen.rates, seen.losses, smooth, steps)
     _write(seen, smooth, peak, folder)
     print(f"The curve: {short(folder / 'find_lr.png')} (and .csv)")
     if isinstance(peak, str):

@@ -8,7 +8,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from pathlib import Path
+from typing import cast
 
 from harness.errors import InputError, RunError, describe, suggest
 from harness.process import show_messages
@@ -47,4 +49,5 @@ def console() -> None:
         str(Path.cwd()) not in sys.path
     ):  # as under `python -m`, so that `_target_` finds local modules
         sys.path.insert(0, str(Path.cwd()))
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.exit(main(sys.argv[1:]))

@@ -34,6 +34,8 @@ class YamlFolder(FileConfigSource):
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError(f"is past the limit of {MAX_BYTES >> 20} MiB")
             text = path.read_text(encoding="utf-8-sig")
+            if not text.strip():
+                raise ValueError("is empty")
             _refuse_excess(text)
             config, header = OmegaConf.create(text), self._get_header_dict(text)
         except UnicodeDecodeError as error:

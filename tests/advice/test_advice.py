@@ -83,7 +83,7 @@ def test_a_pilot_without_norms_is_refused(cli, train):
 )
 def test_a_curve_that_supports_no_suggestion_gets_none(losses, reason):
     assert reason in suggest_peak(
-        [1e-4 * 1.1**k for k in range(len(losses))], losses, smoothed(losses, 5)
+        [1e-4 * 1.1**k for k in range(len(losses))], losses, smoothed(losses, 5), 99
     )
 
 
@@ -113,3 +113,8 @@ def test_the_shootout_runs_every_contender_at_each_peak():
         assert highest == pytest.approx(
             float(row["peak"]), rel=0.3 if row["contender"] == "refined" else 1e-9
         )
+
+
+def test_the_suggestion_is_a_fifth_of_the_rate_at_which_the_loss_leaves_its_valley():
+    losses = [3.0] * 10 + [1.0] * 20 + [1.1] * 10 + [2.0] * 10
+    assert suggest_peak([k / 100 for k in range(50)], losses, losses, 50) == 0.08

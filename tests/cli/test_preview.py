@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import TINY, spawn, table
+from tests.support import TINY, finish, spawn, table
 
 
 def test_landmarks_are_listed_under_a_chart(cli):
@@ -100,3 +100,7 @@ def test_a_terminal_gets_a_bar():
         while chunk := terminal.read(4096):
             shown += chunk
     assert process.wait() == 0 and "━".encode() in shown and b"left" in shown
+
+
+def test_the_chart_survives_an_ascii_locale():
+    assert "last" in finish(spawn("preview", env={**os.environ, "PYTHONIOENCODING": "ascii"}))

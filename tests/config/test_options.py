@@ -146,6 +146,7 @@ def test_an_experiment_as_people_save_it(cli, content):
         (EXPERIMENT + "optimizer:\n  lr: 1\n", "duplicate key optimizer"),
         (EXPERIMENT.replace("1e-2", "0,01"), "optimizer.lr: must be a finite number"),
         (EXPERIMENT.replace("trainer", "Trainer"), "Trainer: unknown key. Did you mean trainer?"),
+        ("\n", "mine.yaml: is empty"),
         ("just words", "mine.yaml: must be a mapping"),
         ("a: " + "[" * 999 + "]" * 999, "nests deeper"),
         (
@@ -154,7 +155,7 @@ def test_an_experiment_as_people_save_it(cli, content):
             "aliases",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_faulty_experiment_is_refused_by_name(cli, content, said):
     assert said in preview_own(cli, content, status=2).err
