@@ -16,6 +16,11 @@ from typing import Any
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
+def collect_less_often() -> None:
+    """Imports and Hydra make many objects and little garbage: collecting it slows start-up."""
+    gc.set_threshold(20_000)
+
+
 @cache
 def load_torch() -> None:
     """Import torch, with memory set up for training."""
@@ -26,6 +31,7 @@ def load_torch() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     # The import makes a million objects that never die, which the collector would walk many times.
+    collect_less_often()
     gc.disable()
     try:
         import torch._dynamo  # noqa: F401  (building any optimizer imports it)

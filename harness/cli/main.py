@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import cast
 
 from harness.errors import InputError, RunError, describe, suggest
-from harness.process import show_messages
+from harness.process import collect_less_often, show_messages
 
 COMMANDS = ("preview", "resume", "branch", "evaluate", "report", "find-lr", "refine")
 
@@ -45,6 +45,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def console() -> None:
+    collect_less_often()
     if (
         str(Path.cwd()) not in sys.path
     ):  # as under `python -m`, so that `_target_` finds local modules

@@ -70,7 +70,8 @@ def run(arguments: list[str]) -> int:
                 "-m", f"at most {MAX_CURVES} schedules can be overlaid, not {len(points)}"
             )
         fixed = set(points[0]).intersection(*points)
-        jobs = {" ".join(o for o in p if o not in fixed): app.job(app.compose(p)) for p in points}
+        labels = [" ".join(o for o in point if o not in fixed) for point in points]
+        jobs = dict(zip(labels, app.jobs(composed, points), strict=True))
     else:
         refuse_sweeps(args.overrides, "add -m to overlay them")
         jobs = {"": app.job(composed)}

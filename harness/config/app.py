@@ -6,12 +6,13 @@ jobs start, so this drives the object behind it. That is why Hydra is held below
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 import re
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -155,6 +156,22 @@ class App:
                 raise InputError("-m", f"the grid is past the limit of {MAX_JOBS:,} jobs")
             return BasicSweeper.split_arguments(parsed, None)[0]
 
+    def jobs(self, composed: DictConfig, points: Iterable[Sequence[str]]) -> Iterator[Job]:
+        """The job of each point of a grid. Composing is slow, so points that choose the same
+        options are composed once."""
+        searched = [
+            o for o in as_typed(composed.hydra.overrides.hydra) if key_of(o) == "hydra.searchpath"
+        ]
+        bases: dict[tuple[str, ...], DictConfig] = {}
+        for point in points:
+            options = tuple(override for override in point if self._is_group(override))
+            if options not in bases:
+                bases[options] = self.compose([*searched, *options])
+            own = copy.deepcopy(bases[options])
+            self._apply([override for override in point if override not in options], own)
+            own.hydra.overrides.task = list(point)
+            yield self.job(own)
+
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
         """A stored config with overrides applied. Choosing an option replaces that part of it."""
         swaps = [o for o in overrides if self._is_group(o)]
@@ -175,11 +192,12 @@ class App:
                     OmegaConf.update(
                         node, package or group, value, merge=group == "hooks", force_add=True
                     )
-        with self._explained(overrides, node):
-            ConfigLoaderImpl._apply_overrides_to_config(
-                parse(o for o in overrides if o not in swaps), node
-            )
+        self._apply([override for override in overrides if override not in swaps], node)
         return resolved(node, known=stored)
+
+    def _apply(self, overrides: Sequence[str], node: DictConfig) -> None:
+        with self._explained(overrides, node):
+            ConfigLoaderImpl._apply_overrides_to_config(parse(overrides), node)
 
     def _is_group(self, override: str) -> bool:
         return self.loader.repository.group_exists(key_of(override).partition("@")[0])

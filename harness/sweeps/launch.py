@@ -74,13 +74,11 @@ class Sweep:
     def run_grid(self, launch: Mapping[str, Any]) -> None:
         """Make a folder for each point of the grid, then run those that aren't over."""
         points = self.app.grid(self.composed)
-        searched = [o for o in launch["overrides"] if key_of(o) == "hydra.searchpath"]
         fixed = set(points[0]).intersection(*points)
         jobs: dict[str, tuple[str, Job]] = {}
         refusals: dict[str, InputError] = {}
         units: dict[str, Any] = {}
-        for overrides in points:
-            job = self.app.job(self.app.compose([*searched, *overrides]))
+        for overrides, job in zip(points, self.app.jobs(self.composed, points), strict=True):
             swept, code = [o for o in overrides if o not in fixed], digest(job.config)
             if code in jobs:
                 raise InputError(" ".join(swept), "is the same run as another job of the grid")
