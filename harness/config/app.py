@@ -159,18 +159,17 @@ class App:
     def jobs(self, composed: DictConfig, points: Iterable[Sequence[str]]) -> Iterator[Job]:
         """The job of each point of a grid. Composing is slow, so points that choose the same
         options are composed once."""
-        searched = [
-            o for o in as_typed(composed.hydra.overrides.hydra) if key_of(o) == "hydra.searchpath"
-        ]
+        own = as_typed(composed.hydra.overrides.hydra)
+        searched = [override for override in own if key_of(override) == "hydra.searchpath"]
         bases: dict[tuple[str, ...], DictConfig] = {}
         for point in points:
             options = tuple(override for override in point if self._is_group(override))
             if options not in bases:
                 bases[options] = self.compose([*searched, *options])
-            own = copy.deepcopy(bases[options])
-            self._apply([override for override in point if override not in options], own)
-            own.hydra.overrides.task = list(point)
-            yield self.job(own)
+            node = copy.deepcopy(bases[options])
+            self._apply([override for override in point if override not in options], node)
+            node.hydra.overrides.task = list(point)
+            yield self.job(node)
 
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
         """A stored config with overrides applied. Choosing an option replaces that part of it."""
