@@ -34,6 +34,8 @@ def main(arguments: Sequence[str]) -> int:
         status: int = import_module(f"harness.cli.{name.replace('-', '_')}").run(rest)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `| head`
+        return 1
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             traceback.print_exc()

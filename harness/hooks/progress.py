@@ -41,7 +41,8 @@ class Progress(Hook):
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
         loss = sum(record["loss"] for record in records) / len(records)
         self._latest = f"lr {records[-1].get('lr', 0):.2e}  loss {loss:.4f}"
-        if time.monotonic() - self._shown >= (0.1 if self._bar else self.seconds):
+        due = time.monotonic() - self._shown >= (0.1 if self._bar else self.seconds)
+        if due and (self._bar or not engine.finished):
             self._show(engine)
 
     def on_fit_end(self, engine: Engine) -> None:
