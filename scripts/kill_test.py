@@ -48,7 +48,8 @@ RUN = [
 def start(folder: Path) -> int:
     if pid := os.fork():
         return pid
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     os._exit(main([*RUN, f"hydra.run.dir={folder}"]))
 
 
