@@ -53,9 +53,8 @@ class Run:
                 if head_start:
                     head_start(self)
                 engine.fit(engine.timetable.stop_at)
-                test = (
-                    engine.score("test") if engine.finished and engine.feed.info.has_test else None
-                )
+                is_due = engine.finished and engine.feed.info.has_test
+                test = engine.score("test") if is_due else None
                 result = self._result("finished" if engine.finished else "stopped", test=test)
             except Diverged as error:
                 result = self._result("diverged", error=str(error))
@@ -106,9 +105,8 @@ class Run:
             refuse_changes(self.folder, self.folder.config(), config, overrides)
         state = self.checkpoints.newest()
         if state:
-            refuse_changes(
-                self.folder, state["config"], config, overrides
-            )  # config.yaml may be edited
+            # Against the checkpoint's config too, since config.yaml may have been edited.
+            refuse_changes(self.folder, state["config"], config, overrides)
             refuse_changed_inputs(state["inputs"], self.inputs)
             self.checkpoints.set_aside_after(state["step"])
         elif config.get("parent"):
@@ -166,9 +164,9 @@ class Run:
             parts.model, parts.task, parts.feed, "val", parts.trainer, self.world, batches=1
         )
         wanted = {"trainer.monitor": self.engine.monitor.metric}
-        for key, name in (
-            wanted | ({"scheduler.monitor": plateau.monitor} if plateau else {})
-        ).items():
+        if plateau:
+            wanted["scheduler.monitor"] = plateau.monitor
+        for key, name in wanted.items():
             if name not in known:
                 raise FullKeyError(
                     key, f"the task has no metric {name}. {suggest(str(name), known)}"

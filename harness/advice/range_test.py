@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
 _SETTLING = 10
-_MARGIN = 5
+_MARGIN = 10
 
 
 class UntilDivergence(Hook):

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.plugins import Plugins
 from hydra.types import RunMode
@@ -46,9 +46,9 @@ class Sweep:
 
     def __post_init__(self) -> None:
         hydra = self.composed.hydra
-        if OmegaConf.to_container(hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload,index]
+        if cast(Config, OmegaConf.to_container(hydra.sweep))["subdir"] != "${hydra.job.num}":
             raise InputError(
-                "hydra.sweep.subdir", "is not yours to set: a restart finds jobs by their names"
+                "hydra.sweep.subdir", "can't be set: a restart finds jobs by their names"
             )
         if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             raise InputError("-m", "torchrun trains one run. For a sweep use hydra/launcher=joblib")
@@ -212,6 +212,7 @@ def _share_out_cores(launcher: DictConfig, jobs: int) -> None:
     from joblib import cpu_count
 
     with read_write(launcher):
-        launcher.batch_size = "1"
+        if launcher.batch_size == "auto":  # it would queue several jobs behind one worker
+            launcher.batch_size = "1"
         if launcher.n_jobs == -1:  # at 1, joblib would run jobs in this process
             launcher.n_jobs = max(2, min(cpu_count(), jobs))

@@ -115,6 +115,6 @@ def test_the_shootout_runs_every_contender_at_each_peak():
         )
 
 
-def test_the_suggestion_is_a_fifth_of_the_rate_at_which_the_loss_leaves_its_valley():
+def test_the_suggestion_is_a_tenth_of_the_rate_at_which_the_loss_leaves_its_valley():
     losses = [3.0] * 10 + [1.0] * 20 + [1.1] * 10 + [2.0] * 10
-    assert suggest_peak([k / 100 for k in range(50)], losses, losses, 50) == 0.08
+    assert suggest_peak([k / 100 for k in range(50)], losses, losses, 50) == 0.04
