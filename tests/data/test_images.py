@@ -19,7 +19,7 @@ from torchvision.transforms import functional as reference
 from harness import InputError
 from harness.data import Arrays, Digits, Download, ImageFolder, downloads, image_folder
 from harness.engine.protocols import Share
-from tests.support import assert_same_run, result
+from tests.support import essence, result
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(1, 256, size=(12, 6, 5, 3), dtype=np.uint8)
@@ -207,7 +207,9 @@ def test_streaming_through_workers_equals_the_tuned_path_across_a_resume(cli, tr
         train("streamed", *common, "data.memory_gb=0", "trainer.stop_at=4"),
         "data.workers=1",
     )
-    assert_same_run("streamed", train("resident", *common))
+    streamed, resident = essence("streamed"), essence(train("resident", *common))
+    del streamed["result"]["inputs"], resident["result"]["inputs"]  # each has its kind of checksum
+    assert streamed == resident
 
 
 def test_a_resume_does_not_read_the_epochs_earlier_images(folder, monkeypatch):

@@ -126,7 +126,8 @@ def test_gpt_learns_a_text_for_a_length_in_tokens(cli):
         "hydra.run.dir=run",
     )
     metrics = result("run")["metrics"]
-    assert len(column("run", "lr")) == 64
+    # 512 windows are an epoch of 313, in 40 updates, and 199 more in 25.
+    assert len(column("run", "lr")) == 65
     assert metrics["val_loss"] < 1 and metrics["val_perplexity"] == math.exp(metrics["val_loss"])
 
 
