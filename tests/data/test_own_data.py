@@ -122,7 +122,7 @@ def test_gpt_learns_a_text_for_a_length_in_tokens(cli):
         "data.context=16",
         "data.batch_size=8",
         "trainer.duration=8192tokens",
-        "optimizer.lr=0.03",
+        "optimizer.lr=0.01",
         "hydra.run.dir=run",
     )
     metrics = result("run")["metrics"]
