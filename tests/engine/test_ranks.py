@@ -79,7 +79,8 @@ def test_ranks_diverge_together():
     assert result("run")["status"] == "diverged"
 
 
-def test_two_agents_carry_on_after_a_rank_is_killed():
+def test_two_agents_carry_on_after_a_rank_is_killed(monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/scaling.md advises
     overrides = [
         *TINY,
         *NOISY,
