@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,9 +95,33 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     ours = not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=_unused_part(store, rank, size), rank=rank, world_size=size
+        )
     try:
         yield World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A prefix of the store that only the ranks now alive have seen.
+
+    torchrun keeps its store through a restart, so a rank that came back first would read the
+    address of a dead one. Its restart count won't do as a prefix, since agents count differently.
+    So each rank asks under a random name, and rank 0 answers until all have taken its own.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"harness/asks/{rank}", name)
+        name = store.get(f"harness/answer/{name}").decode()
+        store.add(f"{name}/taken", 1)
+    else:
+        while store.add(f"{name}/taken", 0) < size - 1:
+            for asked in store.multi_get([f"harness/asks/{other}" for other in range(1, size)]):
+                store.set(f"harness/answer/{asked.decode()}", name)
+            time.sleep(0.02)
+    return dist.PrefixStore(name, store)

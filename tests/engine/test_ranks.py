@@ -1,9 +1,11 @@
+import os
 import socket
 from pathlib import Path
 
 import pytest
 
 from harness.engine.protocols import Share
+from tests.loopback import TCPStore
 from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, result, spawn
 
 UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
@@ -22,7 +24,7 @@ def _loopback(monkeypatch):
 def torchrun(*arguments, status=0):
     launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return finish(
-        spawn(*launcher, "-m", "harness", *arguments, module="torch.distributed.run"), status
+        spawn(*launcher, "-m", "harness", *arguments, module="tests.loopback"), status
     )
 
 
@@ -79,8 +81,36 @@ def test_ranks_diverge_together():
     assert result("run")["status"] == "diverged"
 
 
-def test_two_agents_carry_on_after_a_rank_is_killed(monkeypatch):
-    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/scaling.md advises
+JOIN = """
+import os, time
+from harness.engine.world import joined
+
+for late in "010":
+    time.sleep(0.5 * (os.environ["RANK"] == late))
+    with joined("cpu") as world:
+        print(world.gather(world.rank))
+"""
+
+
+def test_ranks_meet_again_in_a_store_that_holds_their_old_addresses():
+    """torchrun keeps one store through its restarts. Either rank may be the first one back."""
+    store = TCPStore("127.0.0.1", 0, is_master=True)
+    shared = os.environ | {
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": "2",
+    }
+    Path("join.py").write_text(JOIN)
+    ranks = [spawn(module="join", env=shared | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [finish(rank).count("[0, 1]") for rank in ranks] == [3, 3]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_two_agents_carry_on_after_a_rank_is_killed():
     overrides = [
         *TINY,
         *NOISY,
@@ -105,7 +135,7 @@ def test_two_agents_carry_on_after_a_rank_is_killed(monkeypatch):
         "harness",
         *overrides,
     ]
-    agents = [spawn(*launcher, module="torch.distributed.run") for _ in range(2)]
+    agents = [spawn(*launcher, module="tests.loopback") for _ in range(2)]
     try:
         said = "".join(finish(agent) for agent in agents)
     finally:
