@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -107,12 +108,17 @@ class Plan:
         width = None if width is None else whole("model.width", width)
         return Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
 
+    @cached_property
+    def _fitted(self) -> Scheduler:
+        """Fitting can be slow: a torch class is replayed, and a rates file is read."""
+        frame = self.frame
+        with blamed_on("scheduler"):
+            return Scheduler(self.schedule, frame)
+
     def scheduler(self, chosen: Collection[str] = ()) -> Scheduler:
         """A fresh scheduler. `chosen` are the keys the user set, which it may not override."""
-        frame, fields = self.frame, self.frame.optimizer
-        with blamed_on("scheduler"):
-            scheduler = Scheduler(self.schedule, frame)
-        curve = scheduler.curve
+        scheduler = copy.copy(self._fitted)
+        curve, fields = scheduler.curve, self.frame.optimizer
         if "lr" not in fields and not curve.absolute:
             raise InputError("optimizer.lr", "is required: it is this schedule's peak")
         if "lr" in fields and curve.absolute and "optimizer.lr" in chosen:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import platform
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -15,9 +14,9 @@ import torch
 
 from harness import saved
 from harness.engine import checkpoint
-from harness.engine.evaluate import score
 from harness.engine.loop import Diverged, Progress
-from harness.errors import FullKeyError, InputError, RunError, describe, suggest
+from harness.engine.preflight import preflight
+from harness.errors import InputError, RunError
 from harness.hooks.csv_log import CsvLog
 from harness.parts import Parts
 from harness.runs.folder import Result, RunFolder, locked
@@ -60,11 +59,8 @@ class Run:
                 result = self._result("diverged", error=str(error))
             except Exception as error:
                 with suppress(RunError, OSError):  # the disk may be what failed
-                    self._write(self._result("failed", error=describe(error)))
                     if not self.world.rank:
-                        (self.folder.path / "traceback.txt").write_text(
-                            traceback.format_exc(), "utf-8"
-                        )
+                        self.folder.write_failure(self._result("failed"), error)
                 raise
             if not self.world.rank:
                 draw_curves(self.folder.path, engine.step, engine.monitor.metric)
@@ -136,7 +132,10 @@ class Run:
                 saved.load_weights(engine.model, *saved.find(Path(config["init_from"])))
             except InputError as error:
                 raise InputError("init_from", str(error)) from error
-        self._check_metrics()
+        watched = {"trainer.monitor": engine.monitor.metric}
+        if plateau := self.parts.scheduler.plateau:
+            watched["scheduler.monitor"] = plateau.monitor
+        preflight(engine, watched)
         if self.world.on_first(self._prepare_folder):
             self.save()  # from here on a branch needs nothing of its parent
         elif state:
@@ -150,27 +149,12 @@ class Run:
         """Returns whether this is the start of a branch."""
         if is_blank(self.folder):
             self.folder.create(self.config, self.launch)
-        (self.folder.path / "traceback.txt").unlink(missing_ok=True)
+        self.folder.traceback.unlink(missing_ok=True)
         parent = self.config.get("parent")
         if not parent or self.checkpoints.steps():
             return False
         self.take_logs(Path(parent["checkpoint"]).parent.parent, self.engine.step)
         return True
-
-    def _check_metrics(self) -> None:
-        """Score one batch, so that a misnamed metric is refused now and not an epoch later."""
-        parts, plateau = self.parts, self.parts.scheduler.plateau
-        known = score(
-            parts.model, parts.task, parts.feed, "val", parts.trainer, self.world, batches=1
-        )
-        wanted = {"trainer.monitor": self.engine.monitor.metric}
-        if plateau:
-            wanted["scheduler.monitor"] = plateau.monitor
-        for key, name in wanted.items():
-            if name not in known:
-                raise FullKeyError(
-                    key, f"the task has no metric {name}. {suggest(str(name), known)}"
-                )
 
     def _result(self, status: str, **more: Any) -> Result:
         engine, info = self.engine, self.parts.feed.info

@@ -25,7 +25,7 @@ def settled(plan: Plan, folder: Path, overrides: list[str]) -> Result | None:
         return None
     stored, result = run.config(), run.result()
     refuse_changes(run, stored, plan.config, overrides)
-    if not (result and result.over):
+    if not result.over:
         return None
     refuse_changed_inputs(result.inputs, plan.files())
     # Data at another path has to be loaded before it can be told from the run's own.

@@ -8,11 +8,11 @@ from typing import Any
 from harness.build import Plan
 from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
 from harness.cli.train import in_run_dir
-from harness.config.overrides import key_of
+from harness.config.overrides import key_of, parted
 from harness.errors import InputError
 from harness.process import as_launched, load_torch
 from harness.runs.folder import Config, RunFolder
-from harness.runs.reopen import can_branch
+from harness.runs.reopen import can_branch, unpaused
 from harness.runs.settings import differences, shown
 from harness.schedules import Frame, Plateau, Schedule
 from harness.shell import command, short
@@ -35,10 +35,9 @@ def run(arguments: list[str]) -> int:
     parent = RunFolder(file.parent.parent)
     launch = parent.launch()
     app = app_for(args, launch)
-    hydra = [o for o in args.overrides if key_of(o).startswith("hydra")]
-    own = [o for o in args.overrides if o not in hydra]
+    own, hydra = parted(args.overrides)
     keys = {key_of(override) for override in own}
-    stored = {**state["config"], "trainer": {**state["config"]["trainer"], "stop_at": None}}
+    stored = unpaused(state["config"])
     config = app.amend(stored, own) | {"parent": {"checkpoint": str(file), "step": state["step"]}}
     _refuse_what_the_state_cannot_follow(stored, config, short(file))
     composed = app.compose(hydra)

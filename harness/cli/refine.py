@@ -10,7 +10,7 @@ import shlex
 from harness.cli.arguments import Parser, path
 from harness.errors import InputError
 from harness.files import replacing
-from harness.runs.folder import NOT_RUN, RunFolder
+from harness.runs.folder import RunFolder
 from harness.runs.tables import STEPS
 from harness.shell import short
 
@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--out", type=path, required=True, metavar="FILE", help="the CSV to write")
     args = parser.parse_args(arguments)
     folder = RunFolder(args.folder)
-    optimizer, status = folder.config()["optimizer"], (folder.result() or NOT_RUN).status
+    optimizer, status = folder.config()["optimizer"], folder.result().status
     if status != "finished":
         raise InputError(args.folder, f"is {status}, and a pilot must have finished")
     if args.out.is_relative_to(args.folder) and args.out.name in ("steps.csv", "evals.csv"):

@@ -36,7 +36,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import CONF
 from harness.config.files import YamlFolder
-from harness.config.overrides import as_typed, key_of, parse
+from harness.config.overrides import as_typed, is_hydras, key_of, parse, parted
 from harness.config.resolve import editable, resolved
 from harness.errors import InputError
 from harness.runs.folder import Config
@@ -99,7 +99,7 @@ class App:
         flags = [
             f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items() if value
         ]
-        own = [override for override in overrides if not key_of(override).startswith("hydra")]
+        own, _ = parted(overrides)
         return {
             "cwd": str(Path.cwd()),
             "flags": self.flags,
@@ -130,9 +130,7 @@ class App:
             chosen |= {f"optimizer.{k}" for k, v in now.items() if before.get(k, v) != v}
         # An experiment that is a sweep needs --run to train one of its points alone.
         alone = [*overrides, "--run"] if composed.hydra.sweeper.get("params") else None
-        choices = {
-            k: v for k, v in composed.hydra.runtime.choices.items() if not k.startswith("hydra")
-        }
+        choices = {k: v for k, v in composed.hydra.runtime.choices.items() if not is_hydras(k)}
         choices = {group: option for group, option in choices.items() if isinstance(option, str)}
         own = sorted(key for key in chosen if key.startswith("optimizer."))
         return Job(
@@ -218,7 +216,7 @@ class App:
                 if node is None:
                     node = self.compose([o for o in overrides if self._is_group(o)])
                 keys = [k for k, _ in flatten(OmegaConf.to_container(node))]
-                own = [k for k in keys if k.startswith("hydra") == unknown[1].startswith("hydra")]
+                own = [k for k in keys if is_hydras(k) == is_hydras(unknown[1])]
                 refusal = unknown_key(unknown[1], own)
                 if "Did you mean" not in refusal.cause:
                     refusal.cause += f" To add it, write +{unknown[1]}=..."

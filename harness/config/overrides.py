@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -33,6 +33,16 @@ def as_typed(overrides: object) -> list[str]:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def is_hydras(key: str) -> bool:
+    return re.match(r"hydra\b", key) is not None
+
+
+def parted(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The overrides of the run, and those of Hydra itself."""
+    hydras = [override for override in overrides if is_hydras(key_of(override))]
+    return [override for override in overrides if override not in hydras], hydras
 
 
 def parse(overrides: Iterable[str]) -> list[Override]:

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from harness.errors import FullKeyError, InputError, RunError
 
@@ -95,7 +97,7 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     ours = not dist.is_initialized()
     if ours:
-        store, rank, size = next(dist.rendezvous("env://"))
+        store, rank, size = next(rendezvous("env://"))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=_unused_part(store, rank, size), rank=rank, world_size=size
@@ -107,7 +109,7 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
             dist.destroy_process_group()
 
 
-def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+def _unused_part(store: Store, rank: int, size: int) -> Store:
     """A prefix of the store that only the ranks now alive have seen.
 
     torchrun keeps its store through a restart, so a rank that came back first would read the
@@ -124,4 +126,4 @@ def _unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
             for asked in store.multi_get([f"harness/asks/{other}" for other in range(1, size)]):
                 store.set(f"harness/answer/{asked.decode()}", name)
             time.sleep(0.02)
-    return dist.PrefixStore(name, store)
+    return PrefixStore(name, store)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from harness.errors import InputError
+from harness.errors import InputError, describe
 from harness.files import replacing
 
 FORMAT = 1
@@ -51,7 +52,7 @@ class Result:
 
 
 NOT_RUN = Result(status="stopped")
-"""Stands in for the result of a job that has not begun."""
+"""The result of a folder that has none yet."""
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -106,6 +107,10 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def traceback(self) -> Path:
+        return self.path / "traceback.txt"
+
     def exists(self) -> bool:
         return (self.path / "config.yaml").is_file()
 
@@ -134,14 +139,20 @@ class RunFolder:
         with replacing(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
 
-    def result(self) -> Result | None:
+    def result(self) -> Result:
         content = read_json(self.path / "result.json")
         if content is None:
-            return None
+            return NOT_RUN
         return Result(**{f.name: content[f.name] for f in fields(Result) if f.name in content})
 
     def write_result(self, result: Result) -> None:
         write_json(self.path / "result.json", _strict(asdict(result)))
+
+    def write_failure(self, reached: Result, cause: Exception | str) -> None:
+        error = cause if isinstance(cause, str) else describe(cause)
+        self.write_result(replace(reached, status="failed", error=error))
+        if isinstance(cause, Exception):
+            self.traceback.write_text("".join(traceback.format_exception(cause)), "utf-8")
 
 
 def _strict(value: Any) -> Any:

@@ -22,12 +22,16 @@ def can_branch(key: str) -> bool:
     )
 
 
+def unpaused(config: Config) -> Config:
+    """A stored config without its `trainer.stop_at`, which held for one invocation."""
+    return {**config, "trainer": {**config["trainer"], "stop_at": None}}
+
+
 def is_blank(folder: RunFolder) -> bool:
     """True if the folder holds no run, or one that failed before it had saved anything."""
     if not folder.exists():
         return True
-    result = folder.result()
-    return result is not None and result.status == "failed" and not folder.has_checkpoints()
+    return folder.result().status == "failed" and not folder.has_checkpoints()
 
 
 def refuse_changes(folder: RunFolder, stored: Config, config: Config, overrides: list[str]) -> None:

@@ -35,6 +35,9 @@ class SweepFolder:
     def record(self, launch: Mapping[str, Any]) -> None:
         write_json(self.path / "sweep.json", launch)
 
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.path / name)
+
     def runs(self) -> list[RunFolder]:
         return [RunFolder(config.parent) for config in sorted(self.path.glob("*/config.yaml"))]
 

@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,9 +20,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from harness.build import Plan
-from harness.errors import describe
 from harness.process import as_launched, load_torch, show_messages
-from harness.runs.folder import NOT_RUN, Config, FolderInUse, Result, RunFolder, locked
+from harness.runs.folder import Config, FolderInUse, Result, RunFolder, locked
 from harness.runs.settings import digest
 from harness.signals import STOPPING, StopRequest
 from harness.sweeps.folder import SweepFolder
@@ -41,12 +39,6 @@ class Interrupted(BaseException):
 def family(config: Config) -> str:
     """Equal for jobs that differ only in schedule and length."""
     return digest(config, but=("scheduler", "trainer.duration"))
-
-
-def mark_failed(folder: RunFolder, cause: str) -> Result:
-    result = replace(folder.result() or NOT_RUN, status="failed", error=cause)
-    folder.write_result(result)
-    return result
 
 
 @dataclass(frozen=True)
@@ -85,11 +77,11 @@ class Jobs:
             return int(self.sweep.stop_marker.read_text("ascii"))
         return 0
 
-    def run(self, name: str, config: Config) -> Result | None:
+    def run(self, name: str, config: Config) -> Result:
         """Train one job, unless it is over. Its failure is written in its folder, never raised."""
-        folder = RunFolder(self.sweep.path / name)
+        folder = self.sweep.run(name)
         result = folder.result()
-        if result and result.over:
+        if result.over:
             return result
         with self._stop_request() as stop:
             if stop.number:
@@ -99,10 +91,10 @@ class Jobs:
                     result = self._train(folder, config, stop)
             except FolderInUse as error:
                 log.warning("%s", error)
-                return None
+                return result
             except Exception as error:
-                result = mark_failed(folder, describe(error))
-                (folder.path / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
+                folder.write_failure(folder.result(), error)  # it may have failed before training
+                result = folder.result()
             print(f"{name}: {outcome(result)}", flush=True)
         gc.collect()  # an engine refers to itself, and would keep its model while the next is built
         return result
@@ -110,8 +102,7 @@ class Jobs:
     def _train(self, folder: RunFolder, config: Config, stop: StopRequest) -> Result:
         # Written first, so that a job that kills its worker can be told from one that never began.
         with locked(folder.path):
-            before = folder.result() or NOT_RUN
-            folder.write_result(replace(before, status="stopped", error=None))
+            folder.write_result(replace(folder.result(), status="stopped", error=None))
         load_torch()
         from harness.engine.world import joined
         from harness.run import Run
@@ -180,9 +171,9 @@ class Jobs:
             self.sweep.stop_marker.write_text(str(number), "ascii")
 
 
-def objective(result: Result | None, rank_by: str = "last") -> float:
+def objective(result: Result, rank_by: str = "last") -> float:
     """The value that a finished run is ranked by; NaN for any other."""
-    if result is None or result.status != "finished" or result.monitor is None:
+    if result.status != "finished" or result.monitor is None:
         return math.nan
     value = result.metrics.get(result.monitor.partition(":")[0])
     if rank_by == "best":

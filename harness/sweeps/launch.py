@@ -22,12 +22,12 @@ from harness.build import Plan
 from harness.config.app import App, Job
 from harness.config.overrides import as_typed, key_of, literal, quoted
 from harness.errors import InputError, one_of
-from harness.runs.folder import NOT_RUN, Config, RunFolder, locked
+from harness.runs.folder import NOT_RUN, Config, Result, RunFolder, locked
 from harness.runs.reopen import refuse_changed_inputs
 from harness.runs.settings import digest
 from harness.shell import short
 from harness.sweeps.folder import SweepFolder
-from harness.sweeps.jobs import Interrupted, Jobs, family, mark_failed
+from harness.sweeps.jobs import Interrupted, Jobs, family
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +92,8 @@ class Sweep:
             except InputError as error:
                 refusals[name] = error
                 continue
-            if (result := RunFolder(self.folder.path / name).result()) and result.inputs:
-                refuse_changed_inputs(result.inputs, plan.files())
+            if inputs := self.folder.run(name).result().inputs:
+                refuse_changed_inputs(inputs, plan.files())
         if len(refusals) == len(jobs):
             raise next(iter(refusals.values()))
         if tune := job.config["sweep"].get("tune"):
@@ -102,8 +102,8 @@ class Sweep:
         with self.held(launch):
             for name, job in jobs.values():
                 folder = self._created(name, job)
-                if name in refusals and not (folder.result() or NOT_RUN).over:
-                    mark_failed(folder, str(refusals[name]))
+                if name in refusals and not folder.result().over:
+                    folder.write_failure(folder.result(), str(refusals[name]))
                     log.warning("%s will not run: %s", name, refusals[name])
             self._launch(
                 {name: job.config for name, job in jobs.values() if name not in refusals}, launch
@@ -114,7 +114,7 @@ class Sweep:
             self._launch(configs, launch)
 
     def _created(self, name: str, job: Job) -> RunFolder:
-        folder = RunFolder(self.folder.path / name)
+        folder = self.folder.run(name)
         if not folder.exists():
             folder.path.mkdir(exist_ok=True)
             folder.create(job.config, job.launch)
@@ -129,7 +129,7 @@ class Sweep:
                 config=self.composed, config_name=self.app.name
             )
             yield
-            if all((run.result() or NOT_RUN).status != "stopped" for run in self.folder.runs()):
+            if all(run.result().status != "stopped" for run in self.folder.runs()):
                 shutil.rmtree(self.folder.scratch)
 
     def jobs(self, configs: Mapping[str, Config], launch: Mapping[str, Any]) -> Jobs:
@@ -150,11 +150,10 @@ class Sweep:
             yield
         self.signal = stop.number or jobs.signalled()
 
-    def _pending(self, names: Collection[str]) -> list[str]:
-        return [n for n in names if not (RunFolder(self.folder.path / n).result() or NOT_RUN).over]
-
     def _launch(self, configs: Mapping[str, Config], launch: Mapping[str, Any]) -> None:
-        jobs, pending = self.jobs(configs, launch), self._pending(configs)
+        jobs = self.jobs(configs, launch)
+        before = {name: self.folder.run(name).result() for name in configs}
+        pending = [name for name, result in before.items() if not result.over]
         self.settings = next(iter(configs.values()), {}).get("sweep")
         log.info(
             "%d jobs, %d of them to run, in %s", len(configs), len(pending), short(self.folder.path)
@@ -172,23 +171,19 @@ class Sweep:
                 try:
                     self._send(jobs, batch)
                 except BrokenExecutor:
-                    batches[:0] = self._after_a_death(batch)
+                    batches[:0] = self._after_a_death(batch, before)
 
-    def _after_a_death(self, batch: list[str]) -> list[list[str]]:
+    def _after_a_death(self, batch: list[str], before: Mapping[str, Result]) -> list[list[str]]:
         """A dead worker takes joblib's pool with it. Any job it may have had is tried alone."""
-        results = {name: RunFolder(self.folder.path / name).result() for name in batch}
+        now = {name: self.folder.run(name).result() for name in batch}
         if len(batch) == 1:
-            if not (results[batch[0]] or NOT_RUN).over:
-                mark_failed(
-                    RunFolder(self.folder.path / batch[0]),
-                    "its worker died, perhaps for lack of memory",
-                )
+            if not (result := now[batch[0]]).over:
+                cause = "its worker died, perhaps for lack of memory"
+                self.folder.run(batch[0]).write_failure(result, cause)
             return []
         log.warning("a worker died. Starting the others again")
-        waiting = [name for name, result in results.items() if result is None]
-        suspects = [
-            name for name, result in results.items() if result and result.status == "stopped"
-        ]
+        suspects = [n for n in batch if now[n].status == "stopped" and now[n] is not NOT_RUN]
+        waiting = [n for n in batch if n not in suspects and now[n] == before[n]]
         if len(waiting) == len(batch):
             suspects, waiting = waiting[:1], waiting[1:]
         return [*([name] for name in suspects), *([waiting] if waiting else [])]
@@ -200,7 +195,7 @@ class Sweep:
         launcher = Plugins.instance().instantiate_launcher(
             config=composed, hydra_context=self.context, task_function=jobs
         )
-        folders = [RunFolder(self.folder.path / name) for name in names]
+        folders = [self.folder.run(name) for name in names]
         overrides = [
             [*f.launch()["overrides"], f"hydra.sweep.subdir={quoted(f.path.name)}"] for f in folders
         ]

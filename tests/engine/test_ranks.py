@@ -23,9 +23,7 @@ def _loopback(monkeypatch):
 
 def torchrun(*arguments, status=0):
     launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return finish(
-        spawn(*launcher, "-m", "harness", *arguments, module="tests.loopback"), status
-    )
+    return finish(spawn(*launcher, "-m", "harness", *arguments, module="tests.loopback"), status)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64])

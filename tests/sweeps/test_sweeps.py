@@ -1,11 +1,13 @@
 import shlex
 import signal
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from harness.sweeps.launch import Sweep
 from tests.support import (
     NOISY,
     TINY,
@@ -192,6 +194,23 @@ def test_a_dead_worker_costs_one_job():
     )
     assert [result(job)["status"] for job in jobs()] == ["finished", "finished", "failed"]
     assert "its worker died" in result(jobs()[2])["error"]
+
+
+def test_a_dead_worker_does_not_cost_failed_jobs_their_retry(sweep):
+    grid = [*TINY, "seed=0,1,2"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.run.Run.train", lambda *args: 1 / 0)
+        sweep(*grid, status=1)
+    send = Sweep._send
+
+    def dies_once(*args):
+        patch.setattr(Sweep, "_send", send)
+        raise BrokenExecutor
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sweep, "_send", dies_once)
+        sweep(*grid)
+    assert [result(job)["status"] for job in jobs()] == ["finished"] * 3
 
 
 def test_optuna_searches_in_the_monitors_direction_and_survives_bad_trials(sweep):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.runs.folder import NOT_RUN, Config, Result, RunFolder
+from harness.runs.folder import Config, Result, RunFolder
 from harness.runs.settings import decisive, flatten, shown
 
 
@@ -55,7 +55,7 @@ def read_entries(folders: Iterable[Path]) -> list[Entry]:
     entries = []
     for run in map(RunFolder, found):
         try:
-            result = run.result() or NOT_RUN
+            result = run.result()
         except InputError as error:  # one damaged file must not cost the report on the rest
             result = Result(status="failed", error=str(error))
         entries.append(Entry(run.path, run.config(), run.launch(), result))

@@ -21,3 +21,8 @@ trainer:
   duration: 20
   eval_every: 25%
   grad_clip: 1.0
+
+hydra:
+  job_logging:
+    loggers:
+      httpx: {level: WARNING}  # or each request to the hub is printed

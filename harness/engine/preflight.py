@@ -1,0 +1,62 @@
+"""Try the model on one batch, so that what would fail an epoch later is refused now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from harness.engine.evaluate import score
+from harness.engine.loop import Engine
+from harness.errors import FullKeyError, suggest
+
+
+def preflight(engine: Engine, metrics: Mapping[str, str]) -> None:
+    """`metrics` are the ones that settings name, by key."""
+    with _norms_over_examples_alone(engine.model) as norms:
+        known = score(
+            engine.model, engine.task, engine.feed, "val", engine.trainer, engine.world, batches=1
+        )
+    for key, name in metrics.items():
+        if name not in known:
+            raise FullKeyError(key, f"the task has no metric {name}. {suggest(str(name), known)}")
+    if any(engine.world.gather(bool(norms))):
+        _refuse_a_lone_example(engine)
+
+
+@contextmanager
+def _norms_over_examples_alone(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Collects the training batch norms that get one value a channel from each example."""
+    found: list[nn.Module] = []
+
+    def look(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0].shape[2:].numel() == 1:
+            found.append(norm)
+
+    with ExitStack() as hooks:
+        for module in model.train().modules():
+            own = isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+            if own and module.training:
+                hooks.enter_context(module.register_forward_pre_hook(look))
+        yield found
+
+
+def _refuse_a_lone_example(engine: Engine) -> None:
+    clock, share = engine.clock, engine.share
+    if not (clock.examples and clock.batch_size):  # a stream
+        return
+    sizes = {"a batch": min(clock.batch_size, clock.examples)}
+    if clock.total >= clock.epoch_length("") and clock.examples % clock.batch_size:
+        sizes["an epoch's last batch"] = clock.examples % clock.batch_size
+    for which, size in sizes.items():
+        cuts = (cut for r in range(share.ranks) for cut in replace(share, rank=r).cuts(size))
+        if any(cut.stop - cut.start == 1 for cut in cuts):
+            split = size > 1 and (share.micro_batch_size or size) < size
+            raise FullKeyError(
+                "trainer.micro_batch_size" if split else "data.batch_size",
+                f"{which}, {size} of the {clock.examples:,} examples, leaves one alone in a "
+                "forward pass, and the model's batch norm needs two. Choose another size",
+            )
