@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
@@ -48,9 +49,11 @@ def main(arguments: Sequence[str]) -> int:
 
 def console() -> None:
     collect_less_often()
-    if (
-        str(Path.cwd()) not in sys.path
-    ):  # as under `python -m`, so that `_target_` finds local modules
-        sys.path.insert(0, str(Path.cwd()))
+    here = str(Path.cwd())
+    if here not in sys.path:  # as under `python -m`, so that `_target_` finds local modules
+        sys.path.insert(0, here)
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="surrogateescape")
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    if "torch" not in sys.modules:  # nothing ran that could have left a file open
+        gc.freeze()  # spare Python taking every module apart on its way out
+    sys.exit(status)

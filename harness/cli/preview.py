@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import csv
 import logging
-import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +12,7 @@ from hydra.types import RunMode
 
 from harness.build import Plan
 from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
+from harness.cli.chart import chart
 from harness.clock import Clock, NeedsData
 from harness.config.app import Job
 from harness.errors import InputError, whole
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 MAX_CURVES = 64
 MAX_CSV_ROWS = 10**7
-_COLOURS = ("blue", "red", "green", "magenta", "yellow", "cyan")
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,9 @@ def run(arguments: list[str]) -> int:
             raise InputError(file, "is a folder" if file.is_dir() else "its folder does not exist")
         if file:
             write(curves, file)
-    print(_chart(curves))
+    tables = {curve.label: curve.columns(400) for curve in curves}
+    lines = {label: list(zip(t["step"], t["lr"], strict=True)) for label, t in tables.items()}
+    print(chart(lines, max(curve.survey.total for curve in curves)))
     for curve in curves:
         _list_landmarks(curve)
     for file in filter(None, (args.csv, args.plot)):
@@ -105,26 +105,6 @@ def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
             found = replace(units, tokens_per_example=found.tokens_per_example)
         scheduler = Plan(job.config, found).scheduler(job.chosen)
     return Previewed(label, scheduler, Survey.of(scheduler.curve, scheduler.clock.total))
-
-
-def _chart(curves: list[Previewed]) -> str:
-    import plotille
-
-    figure = plotille.Figure()
-    figure.width, figure.height = max(20, min(shutil.get_terminal_size().columns, 110) - 26), 12
-    figure.width -= figure.width % 10
-    figure.with_colors, figure.origin = sys.stdout.isatty(), False
-    figure.x_label, figure.y_label = "update", "lr"
-    figure.x_ticks_fkt = lambda value, _: f"{round(value):.6g}"
-    figure.y_ticks_fkt = lambda value, _: f"{value:.3g}"
-    figure.set_x_limits(0, max(curve.survey.total for curve in curves))
-    figure.set_y_limits(0, 1.0001 * max(max(curve.survey.rates) for curve in curves) or 1)
-    for i, curve in enumerate(curves):
-        columns = curve.columns(4 * figure.width)
-        figure.plot(
-            columns["step"], columns["lr"], lc=_COLOURS[i % len(_COLOURS)], label=curve.label
-        )
-    return str(figure.show(legend=len(curves) > 1 and figure.with_colors))
 
 
 def _list_landmarks(curve: Previewed) -> None:

@@ -47,9 +47,8 @@ def run(arguments: list[str]) -> int:
 
     from harness.advice.refine import refine
 
-    largest = max(
-        filter(math.isfinite, norms), default=1.0
-    )  # fp16 overflows are logged as they were
+    # fp16 overflows are logged as they were.
+    largest = max(filter(math.isfinite, norms), default=1.0)
     refined = refine([norm if math.isfinite(norm) else largest for norm in norms], power)
     if refined.fell_back:
         log.warning(

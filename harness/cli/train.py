@@ -81,9 +81,8 @@ def in_run_dir(app: App, composed: DictConfig, plan: Plan, launch: Mapping[str, 
     context.callbacks.on_run_start(config=composed, config_name=app.name)
     returned = run_job(task, composed, "hydra.run.dir", None, context)
     context.callbacks.on_run_end(config=composed, config_name=app.name, job_return=returned)
-    outcome = (
-        returned._return_value
-    )  # the public property prints a line of Hydra's before it raises
+    # The public property prints a line of Hydra's before it raises.
+    outcome = returned._return_value
     if isinstance(outcome, Result):
         return summary.close(outcome, folder)
     if is_new and not RunFolder(folder).exists():  # refused: only Hydra's own files are in it

@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,7 +110,7 @@ class App:
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         """With its `hydra` node. Overrides that sweep are left unapplied."""
-        with self._explained(overrides):
+        with self._explained():
             return self.loader.load_configuration(
                 self.name, list(overrides), RunMode.MULTIRUN, validate_sweep_overrides=False
             )
@@ -140,7 +141,7 @@ class App:
     def grid(self, composed: DictConfig) -> list[list[str]]:
         """The overrides of each job of a sweep."""
         params = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
-        with self._explained([]):
+        with self._explained():
             parsed = OverridesParser.create(self.loader).parse_overrides(
                 [*params, *as_typed(composed.hydra.overrides.task)]
             )
@@ -193,16 +194,14 @@ class App:
         return resolved(node, known=stored)
 
     def _apply(self, overrides: Sequence[str], node: DictConfig) -> None:
-        with self._explained(overrides, node):
+        with self._explained():
             ConfigLoaderImpl._apply_overrides_to_config(parse(overrides), node)
 
     def _is_group(self, override: str) -> bool:
         return self.loader.repository.group_exists(key_of(override).partition("@")[0])
 
     @contextmanager
-    def _explained(
-        self, overrides: Sequence[str], node: DictConfig | None = None
-    ) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         """Reword Hydra's refusals, with the nearest valid name."""
         try:
             yield
@@ -213,9 +212,9 @@ class App:
             raise unknown_option(group, name, self.loader.get_group_options(group)) from error
         except HydraException as error:
             if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
-                if node is None:
-                    node = self.compose([o for o in overrides if self._is_group(o)])
-                keys = [k for k, _ in flatten(OmegaConf.to_container(node))]
+                # Hydra raised this with the config in hand, and composing it again is slow.
+                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+                keys = [k for k, _ in flatten(OmegaConf.to_container(frame.f_locals["cfg"]))]
                 own = [k for k in keys if is_hydras(k) == is_hydras(unknown[1])]
                 refusal = unknown_key(unknown[1], own)
                 if "Did you mean" not in refusal.cause:

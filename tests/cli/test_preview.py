@@ -20,6 +20,15 @@ def test_landmarks_are_listed_under_a_chart(cli):
     assert any("\u2801" <= character <= "\u28ff" for character in said.out) and not said.err
 
 
+@pytest.mark.parametrize(("final_ratio", "row"), [(1, 0), (0, -1)])
+def test_the_chart_draws_a_hold_at_the_peak_and_at_zero(cli, final_ratio, row):
+    said = cli("preview", "scheduler.decay_steps=50%", f"scheduler.final_ratio={final_ratio}")
+    rows = [line.split(" |") for line in said.out.splitlines() if " |" in line]
+    label, dots = rows[row]
+    assert float(label) == 0.003 * final_ratio
+    assert set(dots[-10:]) == {"⠉" if final_ratio else "⣀"}
+
+
 @pytest.mark.parametrize(
     ("typed", "warning"),
     [
