@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 
 from harness.engine.direct_step import DirectStep
 from harness.engine.protocols import Task
@@ -41,6 +42,7 @@ class Updater:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
+        self._plain = trainer.precision == "fp32" and not trainer.compile
         self._unsynced: Any = nullcontext
         if world.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the
@@ -90,7 +92,20 @@ class Updater:
         weight *= self.world.size
         if weight != 1 or self.trainer.compile:  # a graph's own output is overwritten next time
             loss = loss * weight
-        self.scaler.scale(loss).backward()
+        if self._plain and type(loss) is Tensor and not loss.ndim:
+            # What `backward()` comes to, without the checks that cost a small model a twentieth.
+            ones = (torch.ones_like(loss),)
+            _engine_run_backward(
+                (loss,),
+                ones,
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
+        else:
+            self.scaler.scale(loss).backward()
         return loss.detach() if earlier is None else earlier + loss.detach()
 
     def _measure_and_clip(self, record: dict[str, Any]) -> None:

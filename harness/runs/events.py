@@ -1,11 +1,13 @@
 """TensorBoard event files.
 
 torch's SummaryWriter sends each scalar through a queue and a thread, which costs as much as a small
-model's whole update. This writes TensorBoard's own records directly, one for each step.
+model's whole update. This writes one record for each step, directly: TensorBoard's own record
+writer computes its checksums in Python.
 """
 
 from __future__ import annotations
 
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,30 +22,34 @@ def remove_events(folder: Path) -> None:
 
 class EventFile:
     def __init__(self, folder: Path) -> None:
+        import google_crc32c
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder.mkdir(parents=True, exist_ok=True)
-        self._event = Event
-        self._records = RecordWriter(
-            (folder / f"events.out.tfevents.{time.time_ns()}.harness").open("wb")
-        )
-        self._records.write(
-            Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-        )
+        self._event, self._crc = Event, google_crc32c.value
+        self._file = (folder / f"events.out.tfevents.{time.time_ns()}.harness").open("wb")
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def scalars(self, values: Mapping[str, float], step: int, when: float) -> None:
         event = self._event(wall_time=when, step=step)
         add = event.summary.value.add
         for tag, value in values.items():
             add(tag=tag, simple_value=value)
-        self._records.write(event.SerializeToString())
+        self._write(event)
 
     def summary(self, summary: Any) -> None:
-        self._records.write(self._event(wall_time=time.time(), summary=summary).SerializeToString())
+        self._write(self._event(wall_time=time.time(), summary=summary))
 
     def flush(self) -> None:
-        self._records.flush()
+        self._file.flush()
 
     def close(self) -> None:
-        self._records.close()
+        self._file.close()
+
+    def _write(self, event: Any) -> None:
+        """A TFRecord is a length and then the content, each followed by its masked CRC-32C."""
+        content = event.SerializeToString()
+        for part in (struct.pack("<Q", len(content)), content):
+            crc = self._crc(part)
+            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+            self._file.write(part + struct.pack("<I", masked))
