@@ -97,18 +97,18 @@ def random_data(folder: Path, shape: tuple[int, ...]) -> Path:
     return file
 
 
-def ours(
-    overrides: list[str], file: Path, skip: int, duration: object = "1ep"
-) -> Callable[[], Measured]:
-    data = ["data=arrays", f"data.path={file}", f"trainer.duration={duration}"]
+def ours(overrides: list[str], file: Path, skip: int, updates: int) -> Callable[[], Measured]:
+    data = ["data=arrays", f"data.path={file}", f"trainer.duration={updates}"]
     return partial(measure, *HARNESS, *overrides, *data, skip=skip)
 
 
-def peers(file: Path, skip: int, channels_last: bool) -> dict[str, Callable[[], Measured]]:
+def peers(
+    file: Path, skip: int, updates: int, channels_last: bool
+) -> dict[str, Callable[[], Measured]]:
     """Each at the worker count that a trial finds best for it."""
     found: dict[str, Callable[[], Measured]] = {}
     for name in ("plain", "ignite", "lightning"):
-        run = partial(measure, "-m", "scripts.benchmark.peers", name, file, skip=skip)
+        run = partial(measure, "-m", "scripts.benchmark.peers", name, file, updates, skip=skip)
         workers = min(WORKERS, key=lambda count, run=run: run(f"--workers={count}").seconds)  # type: ignore[misc]
         found[f"{name}, {workers} workers"] = partial(run, f"--workers={workers}")
         if channels_last:
@@ -121,21 +121,27 @@ def peers(file: Path, skip: int, channels_last: bool) -> dict[str, Callable[[], 
 def resnet(folder: Path, rounds: int) -> None:
     import torch
 
-    skip, timed = (20, 170) if torch.cuda.is_available() else (4, 6)
-    file = random_data(folder, (256 * (skip + timed), 32, 32, 3))
+    skip, updates = (20, 170) if torch.cuda.is_available() else (3, 15)
+    # Workers load ahead, so they would idle through the last updates of a whole epoch.
+    file = random_data(folder, (256 * (updates + 2 * max(WORKERS)), 32, 32, 3))
     race(
         "ResNet-20, an update",
-        {"harness": ours(RESNET, file, skip), **peers(file, skip, True)},
+        {"harness": ours(RESNET, file, skip, updates), **peers(file, skip, updates, True)},
         rounds,
     )
 
 
 def mlp(folder: Path, rounds: int) -> None:
-    file = random_data(folder, (64 * 2000, 64))
-    bare = partial(measure, "-m", "scripts.benchmark.peers", "bare", file, skip=100)
+    skip, updates = 100, 4000
+    file = random_data(folder, (64 * updates, 64))
+    bare = partial(measure, "-m", "scripts.benchmark.peers", "bare", file, updates, skip=skip)
     race(
         "MLP, an update",
-        {"harness": ours(MLP, file, 100), "bare fused loop": bare, **peers(file, 100, False)},
+        {
+            "harness": ours(MLP, file, skip, updates),
+            "bare fused loop": bare,
+            **peers(file, skip, updates, False),
+        },
         rounds,
     )
 

@@ -6,6 +6,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,14 @@ class Pictures(Dataset[Any]):
 
 
 class Work:
-    """One epoch of a model on a file, with a time stamp after each update."""
+    """Some updates of a model on a file, with a time stamp after each."""
 
-    def __init__(self, file: str, workers: int, channels_last: bool, fused: bool) -> None:
+    def __init__(
+        self, file: str, updates: int, workers: int, channels_last: bool, fused: bool
+    ) -> None:
         arrays = np.load(file)
         x, y = arrays["x_train"], arrays["y_train"]
-        self.channels_last, self.stamps = channels_last, list[float]()
+        self.updates, self.channels_last, self.stamps = updates, channels_last, list[float]()
         self.optimizer: torch.optim.Optimizer
         self.model: nn.Module
         if x.ndim == 4:
@@ -66,7 +69,7 @@ class Work:
             num_workers=workers,
             pin_memory=DEVICE == "cuda",
         )
-        self.scheduler = CosineAnnealingLR(self.optimizer, len(self.loader))
+        self.scheduler = CosineAnnealingLR(self.optimizer, updates)
 
     def placed(self, batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
         layout = torch.channels_last if self.channels_last else torch.preserve_format
@@ -77,7 +80,7 @@ class Work:
 
 
 def plain(work: Work) -> None:
-    for batch in work.loader:
+    for batch in islice(work.loader, work.updates):
         x, y = work.placed(batch)
         work.optimizer.zero_grad()
         loss = F.cross_entropy(work.model(x), y)
@@ -90,7 +93,7 @@ def plain(work: Work) -> None:
 
 def bare(work: Work) -> None:
     """The floor: batches made beforehand, a fused optimizer, and nothing else."""
-    for x, y in [work.placed(batch) for batch in work.loader]:
+    for x, y in [work.placed(batch) for batch in islice(work.loader, work.updates)]:
         work.optimizer.zero_grad()
         F.cross_entropy(work.model(x), y).backward()
         work.optimizer.step()
@@ -106,7 +109,7 @@ def ignite(work: Work) -> None:
     )
     trainer.add_event_handler(Events.ITERATION_STARTED, LRScheduler(work.scheduler))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, work.stamp)
-    trainer.run(work.loader, max_epochs=1)
+    trainer.run(work.loader, max_epochs=1, epoch_length=work.updates)
 
 
 def lightning(work: Work) -> None:
@@ -129,7 +132,7 @@ def lightning(work: Work) -> None:
         def configure_optimizers(self) -> Any:
             return [work.optimizer], [{"scheduler": work.scheduler, "interval": "step"}]
 
-    L.Trainer(max_epochs=1, accelerator=DEVICE, devices=1).fit(Module(), work.loader)
+    L.Trainer(max_steps=work.updates, accelerator=DEVICE, devices=1).fit(Module(), work.loader)
 
 
 PEERS: dict[str, Callable[[Work], None]] = {
@@ -143,9 +146,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("file")
+    parser.add_argument("updates", type=int)
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--channels-last", action="store_true")
     args = parser.parse_args()
-    job = Work(args.file, args.workers, args.channels_last, fused=args.peer == "bare")
+    job = Work(args.file, args.updates, args.workers, args.channels_last, fused=args.peer == "bare")
     PEERS[args.peer](job)
     Path("stamps.json").write_text(json.dumps(job.stamps))
