@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import logging
+import mmap
 import platform
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
 
 
 def collect_less_often() -> None:
@@ -25,11 +26,7 @@ def collect_less_often() -> None:
 def load_torch() -> None:
     """Import torch, with memory set up for training."""
     if platform.libc_ver()[0] == "glibc":
-        # By default each large activation is mapped, faulted in page by page and handed back, at
-        # every update. Keep that memory in the heap.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _keep_memory_in_the_heap()
     # The import makes a million objects that never die, which the collector would walk many times.
     collect_less_often()
     gc.disable()
@@ -38,6 +35,19 @@ def load_torch() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _keep_memory_in_the_heap() -> None:
+    """By default glibc maps each large activation, faults it in and hands it back, every update."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # Ask for huge pages on the heap's next stretch, which takes no memory until it is used.
+    size, libc.malloc.restype = 2**31 - 2**26, ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 class _Messages(logging.Handler):
