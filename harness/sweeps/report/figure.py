@@ -46,8 +46,9 @@ def draw(ranking: Ranking, path: Path) -> None:
             )
 
 
-def _short(text: str, width: int = 50) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
+def _short(text: str, width: int) -> str:
+    """Cut in the middle, since labels tend to differ at their ends."""
+    return text if len(text) <= width else f"{text[: width // 3]}…{text[-2 * width // 3 + 1 :]}"
 
 
 def _numeric(rows: Sequence[Row], key: str) -> dict[str, float] | None:
@@ -154,7 +155,7 @@ def _curves(rate: Any, loss: Any, rows: Sequence[Row]) -> None:
         steps = row.entries[0].result.step
         seeds = [entry for entry in row.entries if entry.result.step == steps][:_MOST_SEEDS]
         exact = binned(STEPS.rows(seeds[0].path), max(1, steps // 1000))
-        rate.plot(*exact["lr"], label=_short(row.label()))
+        rate.plot(*exact["lr"], label=textwrap.fill(_short(row.label(), 160), 60))
         smooth = [binned(STEPS.rows(e.path), max(1, steps // 60))["loss"] for e in seeds]
         means = [
             sum(own) / len(own) for own in zip(*(values for _, values in smooth), strict=False)
