@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,18 +12,19 @@ from torch import nn
 from harness import saved
 from harness.build import build_model
 from harness.data.source import Source
+from harness.describe import described
 from harness.engine.hook import Hook
 from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
 from harness.engine.world import joined
-from harness.errors import InputError, whole, within
+from harness.errors import InputError, instance, whole, within
 from harness.hooks import Progress, TensorBoard
 from harness.hooks.scheduler import Scheduler
 from harness.parts import Parts, place
 from harness.run import Run
 from harness.runs.folder import Result
 from harness.schedules import Frame, Schedule
-from harness.schedules.fields import numeric_fields
+from harness.schedules.fields import peaks
 from harness.signals import StopRequest
 
 
@@ -47,32 +45,32 @@ def fit(
     `hooks` adds to `progress` and `tensorboard`; None under either name removes it. After a signal
     the state is saved and the signal is raised again.
     """
+    instance("hooks", hooks or {}, Mapping, "{'name': MyHook()}")
     named = {"progress": Progress(), "tensorboard": TensorBoard(), **(hooks or {})}
     active = {name: hook for name, hook in named.items() if hook is not None}
-    settings, seed = numeric_fields(optimizer.defaults), whole("seed", seed, 0)
+    for name, hook in active.items():
+        instance(f"hooks.{name}", hook, Hook, "MyHook(), whose class extends harness.Hook")
+    instance("schedule", schedule, Schedule, "harness.schedules.Cosine()")
+    instance("data", data, Source, "harness.data.Datasets(train=..., val=...)")
+    instance("task", task, Task, "harness.tasks.Classification()")
+    instance("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')")
+    if set(model.parameters()).isdisjoint(p for g in optimizer.param_groups for p in g["params"]):
+        raise InputError("optimizer", "holds none of the model's parameters")
+    settings, seed = peaks(optimizer), whole("seed", seed, 0)
     with within("data"):
         units = data.units()
     with within("trainer"):
         timetable = trainer.timetable(units)
     with within("scheduler"):
         scheduler = Scheduler(schedule, Frame(timetable.clock, settings["lr"], optimizer=settings))
-    described = {
-        "trainer": trainer,
-        "scheduler": schedule,
-        "data": data,
-        "task": task,
-        "model": model,
-    }
-    config = {
-        "seed": seed,
-        **_described(described),
-        "optimizer": {**_described(optimizer), **settings},
-        "hooks": _described(active),
-    }
+        scheduler.attach(optimizer)
+    given = {"trainer": trainer, "scheduler": schedule, "data": data, "task": task, "model": model}
+    config = described({"seed": seed, **given, "optimizer": optimizer, "hooks": active})
     with joined(trainer.device) as world:
         with within("data"):
             feed = data.load(seed, world.device)
         place(model, feed, world.device)
+        _move_state_with_parameters(optimizer)
         parts = Parts(
             model=model,
             optimizer=optimizer,
@@ -111,26 +109,9 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
     return into.eval()
 
 
-def _described(value: Any) -> Any:
-    """Plain data that stands for an argument, so that a change to it is noticed on resume."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, Mapping):
-        return {str(key): _described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
-    if isinstance(value, partial):
-        return {**_described(value.func), **_described(value.keywords)}
-    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
-        return float(value)
-    description = {"class": getattr(value, "__name__", type(value).__name__)}
-    if isinstance(value, Schedule | Trainer | Source | Task) and is_dataclass(value):
-        examples = ("train", "val", "test")  # these are fingerprinted
-        return description | {
-            f.name: _described(getattr(value, f.name))
-            for f in fields(value)
-            if f.name not in examples
-        }
-    return description
+def _move_state_with_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """State that it has already, as Adagrad does, must take their new device and layout."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -139,6 +139,8 @@ class Plan:
                     f"optimizer.{name}",
                     "has no effect: the schedule sets it (see its cycle_momentum)",
                 )
+        groups = self.config["optimizer"].get("groups")
+        scheduler.check_groups(["default", *(groups if isinstance(groups, Mapping) else ())])
         return scheduler
 
     def check(self, chosen: Collection[str] = ()) -> None:
@@ -208,7 +210,8 @@ def _optimizer(node: Mapping[str, Any], model: nn.Module) -> torch.optim.Optimiz
 
     from harness.optim.groups import parameter_groups
 
-    accepted = parameters(target(node, "optimizer"))
+    kind = target(node, "optimizer")
+    accepted = parameters(kind)
     settings = list(accepted)[1:]
     for key in node.keys() & accepted.keys():
         if isinstance(accepted[key].default, bool):
@@ -221,5 +224,8 @@ def _optimizer(node: Mapping[str, Any], model: nn.Module) -> torch.optim.Optimiz
         options["betas"] = tuple(map(float, options["betas"]))
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     real = all(p.is_floating_point() for group in groups for p in group["params"])
-    fusable = real and not sparse and not options.get("foreach")
+    # Not SGD: fused, its momentum is uninitialised memory if the first update overflows, and it
+    # fails on a parameter whose first gradient comes late.
+    adam = kind in (torch.optim.Adam, torch.optim.AdamW)
+    fusable = adam and real and not sparse and not options.get("foreach")
     return _built(torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None)

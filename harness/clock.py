@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -116,3 +118,12 @@ class Clock:
         # Each epoch ends on a short batch, so whole epochs are counted first.
         epochs, rest = divmod(amount, self.examples)
         return epochs * self.epoch_length(key) + rest / self.batch_size
+
+
+@contextmanager
+def epochs_from_argument(steps_per_epoch: int | None) -> Iterator[Clock]:
+    """A clock for Python callers, who have no data to measure and give an epoch's length."""
+    try:
+        yield Clock(steps_per_epoch=steps_per_epoch)
+    except NeedsData as error:
+        raise InputError(error.key, "count in updates, or pass steps_per_epoch for ep") from error

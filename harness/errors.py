@@ -79,6 +79,12 @@ def flag(key: str, value: Any) -> bool:
     return value
 
 
+def instance(key: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        given = "a class: call it" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise InputError(key, f"must be like {example}, and is {given}")
+
+
 def items(key: str, value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple) or not value:
         raise InputError(key, f"must be a list with at least one item, not {value!r}")

@@ -50,6 +50,12 @@ class Parts:
             )
         if taken := {"scheduler", *first} & set(self.hooks):
             raise InputError(f"hooks.{taken.pop()}", "that name is taken by a built-in hook")
+        events = [name for name in vars(Hook) if name.startswith("on_")]
+        for name, hook in self.hooks.items():
+            for method in set(dir(type(hook))) - set(events):
+                if method.startswith("on_"):
+                    cause = f"{method} would never be called. The events are {', '.join(events)}"
+                    raise InputError(f"hooks.{name}", cause)
         with within("scheduler"):
             self.scheduler.attach(self.optimizer)
         return Engine(

@@ -16,7 +16,7 @@ from harness import saved
 from harness.engine import checkpoint
 from harness.engine.loop import Diverged, Progress
 from harness.engine.preflight import preflight
-from harness.errors import InputError, RunError
+from harness.errors import RunError
 from harness.hooks.csv_log import CsvLog
 from harness.parts import Parts
 from harness.runs.folder import Result, RunFolder, locked
@@ -128,21 +128,19 @@ class Run:
         if state:
             engine.load_state_dict(state)
         elif config.get("init_from"):
-            try:
-                saved.load_weights(engine.model, *saved.find(Path(config["init_from"])))
-            except InputError as error:
-                raise InputError("init_from", str(error)) from error
+            saved.init_from(config["init_from"], engine.model)
         watched = {"trainer.monitor": engine.monitor.metric}
         if plateau := self.parts.scheduler.plateau:
             watched["scheduler.monitor"] = plateau.monitor
         preflight(engine, watched)
+        survey = Survey.of(self.parts.scheduler.curve, engine.clock.total)
         if self.world.on_first(self._prepare_folder):
             self.save()  # from here on a branch needs nothing of its parent
         elif state:
             self.world.on_first(self.prune)
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
-        for warning in Survey.of(self.parts.scheduler.curve, engine.clock.total).warnings():
+        for warning in survey.warnings():
             log.warning("%s", warning)
 
     def _prepare_folder(self) -> bool:

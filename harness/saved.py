@@ -46,3 +46,10 @@ def load_weights(model: nn.Module, path: Path, state: dict[str, Any]) -> None:
     except (RuntimeError, TypeError) as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(path, f"does not fit the model. {cause}") from error
+
+
+def init_from(where: str, model: nn.Module) -> None:
+    try:
+        load_weights(model, *find(Path(where)))
+    except InputError as error:
+        raise InputError("init_from", str(error)) from error

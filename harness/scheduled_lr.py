@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness.clock import Clock, Duration
-from harness.errors import InputError, whole
+from harness.clock import Duration, epochs_from_argument
+from harness.errors import InputError, instance, whole
 from harness.hooks.scheduler import Scheduler
 from harness.runs.folder import read_json, write_json
 from harness.schedules import Frame, Schedule
-from harness.schedules.fields import numeric_fields
+from harness.schedules.fields import peaks
 
 
 class ScheduledLR(LRScheduler):
@@ -28,16 +29,29 @@ class ScheduledLR(LRScheduler):
         *,
         steps_per_epoch: int | None = None,
     ) -> None:
+        instance("schedule", schedule, Schedule, "harness.schedules.Cosine()")
         if steps_per_epoch is not None:
             steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
-        clock = Clock(steps_per_epoch=steps_per_epoch).lasting("duration", duration)
-        fields = numeric_fields(optimizer.defaults)
-        self._scheduler = Scheduler(schedule, Frame(clock, fields["lr"], optimizer=fields))
+        fields = peaks(optimizer)
+        with epochs_from_argument(steps_per_epoch) as units:
+            frame = Frame(units.lasting("duration", duration), fields["lr"], optimizer=fields)
+            self._scheduler = Scheduler(schedule, frame)
         self._scheduler.attach(optimizer)
+        self._build = partial(type(self), steps_per_epoch=steps_per_epoch)
+        self._arguments = (optimizer, schedule, duration)
         super().__init__(optimizer)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A fitted curve is made of closures, so a pickle holds what it was fitted from."""
+        return self._build, self._arguments, self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
     def step(self, epoch: int | None = None) -> None:
-        self.set_step(self.last_epoch + 1 if epoch is None else epoch)
+        if epoch is not None:
+            raise InputError("step", "takes no argument: see observe(metric) and set_step(k)")
+        self.set_step(self.last_epoch + 1)
 
     def set_step(self, step: int) -> None:
         """Set the values for update number `step`, counted from 0."""

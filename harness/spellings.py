@@ -64,6 +64,8 @@ _SCHEDULERS = {
 def unknown_key(key: str, known: Collection[str]) -> InputError:
     """A refusal that offers the nearest of the `known` dotted keys."""
     section, _, name = key.lower().rpartition(".")
+    if key == "data.path":
+        return InputError(key, "this data takes none. Choose data=image_folder, arrays or text")
     same = [k for k, names in _KEYS.items() if name in names.split() and k in known]
     same += [k for k in known if k.rpartition(".")[2] == name]
     if same:

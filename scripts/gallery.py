@@ -28,7 +28,8 @@ REMARKS = {
 }
 
 if __name__ == "__main__":
-    app, names = App(), sorted(path.stem for path in (CONF / "scheduler").glob("*.yaml"))
+    app, options = App(), {path.stem for path in (CONF / "scheduler").glob("*.yaml")}
+    names = sorted(options - {"custom"})
     with picture(Path(__file__).parents[1] / "docs/images/gallery.png", 12, 9, dpi=90) as figure:
         panels = figure.subplots(-(-len(names) // 5), 5).flatten()
         for axes, name in zip(panels, names, strict=False):

@@ -22,6 +22,7 @@ TINY = [
 NOISY = ["model.dropout=0.2", "model.batch_norm=true", "data.crop_pad=1", "data.flip=true"]
 
 NEEDED = {
+    "custom": ["scheduler._target_=tests.user_code.Harmonic"],
     "explicit": ["scheduler.phases=[[0.01,3],[0.02,50%],[0.001,1]]"],
     "torch": [
         "scheduler.factory._target_=torch.optim.lr_scheduler.CosineAnnealingLR",
@@ -33,6 +34,19 @@ SCHEDULERS = sorted(path.stem for path in (ROOT / "conf/scheduler").glob("*.yaml
 
 def option(name):
     return [f"scheduler={name}", *NEEDED.get(name, [])]
+
+
+def own(train="Line,size:22", val="Line,size:9", duration=14):
+    return [
+        "data=dataset",
+        f"data.train={{_target_:tests.user_code.{train}}}",
+        f"data.val={{_target_:tests.user_code.{val}}}",
+        "data.num_classes=1",
+        "data.batch_size=4",
+        f"trainer.duration={duration}",
+        "trainer.eval_every=5",
+        "optimizer.lr=0.05",
+    ]
 
 
 class Outcome(NamedTuple):

@@ -1,36 +1,36 @@
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
 import harness
-from harness.data import Digits
-from harness.models import MLP
-from harness.schedules import Cosine, Plateau
+from harness.data import Datasets, Digits
+from harness.hooks import WeightAverage
+from harness.models import MLP, ResNet
+from harness.schedules import Cosine, Explicit, Plateau
 from harness.tasks import Classification
 from tests.support import assert_same_run, column
 from tests.user_code import Signal
 
 
-def fit(folder, lr=0.1, stop_at=None, **more):
+def call(model, optimizer, folder="run", stop_at=None, **more):
+    trainer = harness.Trainer(duration=100, stop_at=stop_at, device="cpu")
+    usual = {"schedule": Cosine(), "data": Digits(), "task": Classification(), "trainer": trainer}
+    return harness.fit(model=model, optimizer=optimizer, folder=folder, **usual | more)
+
+
+def fit(folder, lr=0.1, stop_at=None, head=None, nesterov=False, **more):
     torch.manual_seed(0)
     model = MLP((1, 8, 8), 10, width=4, dropout=0.1)
-    optimizer = torch.optim.SGD(
-        [{"params": model[1].parameters()}, {"params": model.head.parameters(), "lr": lr / 100}], lr
-    )
-    trainer = harness.Trainer(duration=100, stop_at=stop_at, device="cpu")
-    outcome = harness.fit(
-        model=model,
-        optimizer=optimizer,
-        schedule=Cosine(),
-        data=Digits(),
-        task=Classification(),
-        trainer=trainer,
-        folder=folder,
-        **more,
-    )
-    return outcome, model, optimizer
+    groups = [
+        {"params": model[1].parameters()},
+        {"params": model.head.parameters(), "lr": lr / 100},
+    ]
+    groups[1].update(head or {})
+    optimizer = torch.optim.SGD(groups, lr, momentum=0.5, nesterov=nesterov)
+    return call(model, optimizer, folder, stop_at, **more), model, optimizer
 
 
 def test_calling_fit_again_resumes_and_a_finished_run_gives_its_weights():
@@ -49,6 +49,65 @@ def test_fit_refuses_a_changed_setting(cli):
     assert "continued by its script" in cli("resume", "run", status=2).err
 
 
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({"head": {"lr": 0.5}}, "optimizer.groups.1.lr_scale"),
+        ({"head": {"weight_decay": 0.1}}, "optimizer.groups.1.weight_decay"),
+        ({"nesterov": True}, "optimizer.nesterov"),
+        ({"hooks": {"mean": WeightAverage(0.5)}}, "hooks.mean.decay"),
+    ],
+)
+def test_fit_notices_groups_flags_and_hooks(change, key):
+    fit("run", stop_at=2, hooks={"mean": WeightAverage()})
+    with pytest.raises(harness.InputError, match=key):
+        fit("run", **{"hooks": {"mean": WeightAverage()}, **change})
+
+
+def test_the_same_objects_may_be_passed_again():
+    _, model, optimizer = fit("run", stop_at=50, schedule=Cosine(fields={"momentum": Cosine()}))
+    call(model, optimizer, schedule=Cosine(fields={"momentum": Cosine()}))
+    assert column("run", "lr")[50] == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "said"),
+    [
+        ({"hooks": [WeightAverage()]}, "hooks: must be like {'name'"),
+        ({"hooks": {"mean": print}}, "hooks.mean: must be like"),
+        ({"schedule": Cosine}, "schedule: .* is a class: call it"),
+        ({"data": torch.utils.data.DataLoader([1])}, "data: .* is a DataLoader"),
+        ({"task": "classification"}, "task: .* is a str"),
+        ({}, "optimizer: holds none of the model's parameters"),
+    ],
+)
+def test_first_mistakes_in_python_are_named(mistake, said):
+    with pytest.raises(harness.InputError, match=said):
+        call(MLP((64,), 10), torch.optim.SGD([torch.zeros(1)]), **mistake)
+
+
+def test_a_loader_is_no_dataset():
+    with pytest.raises(harness.InputError, match="train: is a DataLoader"):
+        Datasets(train=torch.utils.data.DataLoader([1]))
+
+
+def test_a_default_rate_that_no_group_has_scales_nothing():
+    def fresh():
+        return torch.optim.AdamW([{"params": [torch.zeros(1)], "lr": 0.01}])
+
+    first, restored = fresh(), fresh()
+    assert harness.ScheduledLR(first, Explicit(rates=[0.002]), 9).get_last_lr() == [0.002]
+    restored.load_state_dict(first.state_dict())
+    assert harness.ScheduledLR(restored, Cosine(), 9).get_last_lr() == [0.01]
+
+
+def test_state_that_an_optimizer_has_already_follows_its_parameters_layout():
+    model = ResNet((1, 8, 8), 10, depth=8, width=2)
+    optimizer = torch.optim.Adagrad(model.parameters(), fused=True)
+    call(model, optimizer, stop_at=1)
+    assert all(state["sum"].stride() == p.stride() for p, state in optimizer.state.items())
+
+
 def test_ctrl_c_saves_and_then_interrupts_the_script():
     Path("armed").touch()
     with pytest.raises(KeyboardInterrupt):
@@ -60,16 +119,7 @@ def test_a_tensor_rate_stays_the_same_tensor_and_the_peak_is_unharmed():
     for stop_at in (50, None):
         rate, model = torch.tensor(0.125), MLP((1, 8, 8), 10)
         optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
-        trainer = harness.Trainer(duration=100, stop_at=stop_at, device="cpu")
-        harness.fit(
-            model=model,
-            optimizer=optimizer,
-            schedule=Cosine(),
-            data=Digits(),
-            task=Classification(),
-            trainer=trainer,
-            folder="run",
-        )
+        call(model, optimizer, stop_at=stop_at)
         assert optimizer.param_groups[0]["lr"] is rate and optimizer.defaults["lr"] == 0.125
     assert column("run", "lr")[50] == pytest.approx(0.0625)
 
@@ -102,3 +152,25 @@ def test_a_schedulers_state_goes_through_a_json_file():
     assert [group["lr"] for group in second.optimizer.param_groups] == pytest.approx(
         [0.025, 0.00025]
     )
+
+
+def test_a_scheduler_pickles_with_its_optimizer():
+    scheduler = scheduled(Cosine())
+    scheduler.set_step(49)
+    twin = pickle.loads(pickle.dumps(scheduler))
+    twin.step()
+    assert [group["lr"] for group in twin.optimizer.param_groups] == pytest.approx([0.05, 0.0005])
+
+
+def test_plateau_wants_an_accuracy_to_rise_and_is_not_stepped_with_it():
+    scheduler = scheduled(Plateau(monitor="val_accuracy", patience=0))
+    for accuracy in (0.5, 0.7, 0.9, 0.9):
+        scheduler.observe(accuracy)
+    assert scheduler.get_last_lr()[0] == 0.05
+    with pytest.raises(harness.InputError, match="observe"):
+        scheduler.step(1.0)
+
+
+def test_epochs_ask_for_their_length():
+    with pytest.raises(harness.InputError, match="pass steps_per_epoch"):
+        harness.ScheduledLR(torch.optim.SGD([torch.zeros(1)]), Cosine(), "10ep")

@@ -217,3 +217,36 @@ class Unreadable(Line):
         if torch.utils.data.get_worker_info() and index == 5:
             raise OSError("row 5 is gone")
         return super().__getitem__(index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sinking(Schedule):
+    def define(self, frame):
+        return Curve(lambda k: frame.peak * (1 - k / 20))
+
+
+class Misnamed(Hook):
+    def on_train_batch_end(self, engine): ...
+
+
+class Record(Hook):
+    """Records a tensor that changes in place, or else `value`."""
+
+    def __init__(self, value=None):
+        self.count, self.value = torch.zeros(()), value
+
+    def on_step_start(self, engine):
+        engine.record["before"] = self.value or self.count
+
+    def on_step_end(self, engine):
+        engine.record["after"] = self.count.add_(1)
+
+
+class Thaw(Hook):
+    """The head's bias is in the optimizer all along, and gets gradients from update 5."""
+
+    def on_step_start(self, engine):
+        engine.model.head.bias.requires_grad_(engine.step >= 5)
+
+    def on_fit_start(self, engine):
+        self.on_step_start(engine)

@@ -4,7 +4,7 @@ warmup_steps: 0
 interval: step
 offset: 0
 monitor: val_loss
-mode: min
+mode: null  # min, or max for an accuracy
 factor: 0.5
 threshold: 0.01  # relative
 patience: 5  # evaluations

@@ -39,7 +39,11 @@ def run(arguments: list[str]) -> int:
     keys = {key_of(override) for override in own}
     stored = unpaused(state["config"])
     config = app.amend(stored, own) | {"parent": {"checkpoint": str(file), "step": state["step"]}}
-    _refuse_what_the_state_cannot_follow(stored, config, short(file))
+    inherited = [o for o in launch.get("overrides", []) if key_of(o) not in keys]
+    afresh = [o for o in (*inherited, *own) if key_of(o) not in ("trainer.stop_at", "init_from")]
+    _refuse_what_the_state_cannot_follow(
+        stored, config, app.launch_record([*afresh, f"init_from={short(file)}"])["command"]
+    )
     composed = app.compose(hydra)
     if path(str(composed.hydra.run.dir)) == parent.path:
         raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
@@ -55,20 +59,22 @@ def run(arguments: list[str]) -> int:
             key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
             raise InputError(key, f"must be past the checkpoint's step, {state['step']}")
         _report_the_rate(plan, state)
-        inherited = [o for o in launch.get("overrides", []) if key_of(o) not in keys]
         record = app.launch_record([*inherited, *own], ["branch", str(file), *own])
     return in_run_dir(app, composed, plan, {**record, "choices": launch.get("choices", {})})
 
 
-def _refuse_what_the_state_cannot_follow(stored: Config, config: Config, source: str) -> None:
+def _refuse_what_the_state_cannot_follow(stored: Config, config: Config, afresh: list[str]) -> None:
+    optimizer = stored["optimizer"].get("_target_", "")
     for key, (old, new) in differences(stored, config).items():
-        if not (can_branch(key) or key.startswith("parent.")):
+        # SGD starts a momentum buffer when it first needs one. RMSprop does not.
+        needs_a_buffer = key == "optimizer.momentum" and not old and "RMSprop" in optimizer
+        if needs_a_buffer or not (can_branch(key) or key.startswith("parent.")):
             raise InputError(
                 key,
                 f"is {shown(old)} in the checkpoint, and a branch "
                 f"can't make it {shown(new)}: its data "
                 "position and optimizer state go on. To start from the weights alone:\n  "
-                + command(f"init_from={source}"),
+                + command(*afresh),
             )
 
 

@@ -48,6 +48,7 @@ def run(arguments: list[str]) -> int:
 
     from harness import saved
     from harness.engine.evaluate import score
+    from harness.engine.preflight import blamed_on_the_model
     from harness.engine.randomness import reseed
     from harness.engine.world import joined
     from harness.instantiate import blamed_on
@@ -78,7 +79,8 @@ def run(arguments: list[str]) -> int:
             place(model, feed, world.device)
             for split in ("val", "test") if feed.info.has_test else ("val",):
                 reseed(plan.seed, split, device=world.device)
-                metrics |= score(model, task, feed, split, plan.trainer, world)
+                with blamed_on_the_model():
+                    metrics |= score(model, task, feed, split, plan.trainer, world)
     if not world.rank:
         print(json.dumps(metrics) if args.json else f"{short(file)}\n{metrics_line(metrics)}")
     return 0

@@ -75,15 +75,18 @@ def _range_test(plan: Plan, steps: int, folder: Path) -> UntilDivergence:
 
     from harness import saved
     from harness.engine.loop import Diverged
+    from harness.engine.preflight import preflight
     from harness.engine.world import World, choose_device
 
     torch.set_num_threads(plan.trainer.threads or torch.get_num_threads())
     parts, seen = plan.parts(World(choose_device(plan.trainer.device))), UntilDivergence()
     if weights := plan.config["init_from"]:
-        saved.load_weights(parts.model, *saved.find(Path(weights)))
+        saved.init_from(weights, parts.model)
+    engine = parts.engine(folder, lambda: None, StopRequest(), range_test=seen)
+    preflight(engine, {})
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(BlownUp, Diverged):
-        parts.engine(folder, lambda: None, StopRequest(), range_test=seen).fit(steps)
+        engine.fit(steps)
     return seen
 
 

@@ -18,7 +18,7 @@ from harness.build import Plan
 from harness.cli import summary
 from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
 from harness.config.app import App
-from harness.config.overrides import literal
+from harness.config.overrides import key_of, literal
 from harness.errors import InputError
 from harness.process import as_launched
 from harness.runs.folder import Result, RunFolder
@@ -45,7 +45,12 @@ def run(arguments: list[str]) -> int:
     composed = app.compose(args.overrides)
     if args.cfg or args.info or args.hydra_help:
         return _show(app, args)
-    if args.multirun or (composed.hydra.mode == RunMode.MULTIRUN and not args.run):
+    sweeping = args.multirun or (composed.hydra.mode == RunMode.MULTIRUN and not args.run)
+    own, other = ("sweep", "run") if sweeping else ("run", "sweep")
+    typed = set(map(key_of, args.overrides))
+    if f"hydra.{other}.dir" in typed and f"hydra.{own}.dir" not in typed:
+        raise InputError(f"hydra.{other}.dir", f"has no effect on a {own}: set hydra.{own}.dir")
+    if sweeping:
         from harness.cli.sweep import sweep
 
         return sweep(app, args.overrides, composed)

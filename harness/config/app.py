@@ -217,7 +217,10 @@ class App:
                 keys = [k for k, _ in flatten(OmegaConf.to_container(frame.f_locals["cfg"]))]
                 own = [k for k in keys if is_hydras(k) == is_hydras(unknown[1])]
                 refusal = unknown_key(unknown[1], own)
-                if "Did you mean" not in refusal.cause:
+                if (
+                    refusal.cause.startswith(("unknown", "there is"))
+                    and "Did you mean" not in refusal.cause
+                ):
                     refusal.cause += f" To add it, write +{unknown[1]}=..."
                 raise refusal from error
             cause = str(error.__cause__ or "").partition("\n")[0]

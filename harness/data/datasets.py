@@ -41,6 +41,8 @@ class Datasets(Source):
             dataset = getattr(self, key)
             if key != "train" and dataset is None:
                 continue
+            if hasattr(dataset, "batch_sampler"):
+                raise InputError(key, "is a DataLoader. Give its dataset: batches are made here")
             indexed = hasattr(dataset, "__len__") and not isinstance(dataset, str | dict)
             if not (indexed or _is_stream(dataset)):
                 raise InputError(

@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
@@ -18,26 +17,22 @@ class DirectStep:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._eligible = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        self._state: object = None
-        self._tensors: list[tuple[list[Tensor], ...]] = []
+        self._checked = 0
 
     def __call__(self) -> None:
         optimizer = self._optimizer
-        groups = optimizer.param_groups
-        gradients: list[Any] = [[p.grad for p in group["params"]] for group in groups]
-        if not (self._eligible and self._is_ordinary(gradients)):
+        tensors = self._tensors() if self._eligible and not _is_watched(optimizer) else None
+        if tensors is None:
             optimizer.step()
-            if self._eligible:
-                self._collect()
             return
-        for group, grads, (params, means, squares, steps) in zip(
-            groups, gradients, self._tensors, strict=True
-        ):
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-            with torch.no_grad():
+        with torch.no_grad():
+            for group, (grads, means, squares, steps) in zip(
+                optimizer.param_groups, tensors, strict=True
+            ):
+                decoupled = group["decoupled_weight_decay"]
                 torch._foreach_add_(steps, 1)
-                kernel(
-                    params,
+                (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+                    group["params"],
                     grads,
                     means,
                     squares,
@@ -52,29 +47,33 @@ class DirectStep:
                     maximize=group["maximize"],
                 )
 
-    def _is_ordinary(self, gradients: list[list[Tensor | None]]) -> bool:
-        optimizer = self._optimizer
-        return (
-            optimizer.state is self._state  # loading a checkpoint replaces it
-            and len(optimizer.state) == sum(map(len, gradients))
-            and len(gradients) == len(self._tensors)
-            and all(gradient is not None for group in gradients for gradient in group)
-            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-            and "step" not in vars(optimizer)
-        )
+    def _tensors(self) -> list[list[Any]] | None:
+        """Each group's arguments to the kernel. They are looked up anew: a hook may swap them."""
+        groups, state, found = self._optimizer.param_groups, self._optimizer.state, []
+        if len(groups) != self._checked:
+            self._eligible, self._checked = all(map(_takes_one_call, groups)), len(groups)
+        for group in groups:
+            rows = [
+                (p.grad, own["exp_avg"], own["exp_avg_sq"], own["step"])
+                for p in group["params"]
+                if p.grad is not None and (own := state.get(p))
+            ]
+            if not self._eligible or len(rows) < len(group["params"]):
+                return None
+            found.append(list(zip(*rows, strict=True)))
+        return found
 
-    def _collect(self) -> None:
-        optimizer, self._tensors = self._optimizer, []
-        for group in optimizer.param_groups:
-            params, states = group["params"], [optimizer.state.get(p) for p in group["params"]]
-            uniform = len({(p.device, p.dtype) for p in params}) == 1
-            if not (group["fused"] and uniform and all(states)) or group["amsgrad"]:
-                self._eligible = False
-                return
-            columns = (
-                [state[key] for state in states if state]
-                for key in ("exp_avg", "exp_avg_sq", "step")
-            )
-            self._tensors.append((list(params), *columns))
-        self._state = optimizer.state
+
+def _takes_one_call(group: dict[str, Any]) -> bool:
+    uniform = len({(p.device, p.dtype) for p in group["params"]}) == 1
+    return uniform and bool(group["fused"]) and not group["amsgrad"]
+
+
+def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or "step" in vars(optimizer)
+    )

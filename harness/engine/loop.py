@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from harness.engine.evaluate import all_finite, score
 from harness.engine.hook import Hook
 from harness.engine.protocols import Feed, Share, Task, Update
 from harness.engine.randomness import reseed
+from harness.engine.records import hold_values, make_plain
 from harness.engine.trainer import Monitor, Timetable, Trainer
 from harness.engine.update import Updater
 from harness.engine.world import World
@@ -181,6 +182,7 @@ class Engine:
     def _emit(self, event: str, *details: object) -> None:
         for listener in self._listeners[event]:
             listener(self, *details)
+            hold_values(self.record)
 
     def _count_update(self) -> None:
         self.step += 1
@@ -205,7 +207,7 @@ class Engine:
         records, self._pending, self._logged_at = self._pending, [], time.perf_counter()
         if not records:
             return
-        _make_plain(records, self.world.device)
+        make_plain(records, self.world.device)
         ranks = self.world.gather([record["loss"] for record in records])
         for i, record in enumerate(records):
             record["loss"] = sum(losses[i] for losses in ranks) / len(ranks)
@@ -246,14 +248,3 @@ class Engine:
 
 def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
-
-
-def _make_plain(records: list[dict[str, Any]], device: torch.device) -> None:
-    """Replace each tensor, and whatever else a hook recorded, by a Python number."""
-    cells = [(r, key) for r in records for key, v in r.items() if type(v) not in (float, int)]
-    tensors = [(record, key) for record, key in cells if isinstance(record[key], Tensor)]
-    stacked = torch.stack([record[key].detach().to(device).reshape(()) for record, key in tensors])
-    for (record, key), value in zip(tensors, stacked.tolist(), strict=True):
-        record[key] = value
-    for record, key in cells:
-        record[key] = float(record[key])

@@ -11,12 +11,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.engine.evaluate import score
 from harness.engine.loop import Engine
-from harness.errors import FullKeyError, suggest
+from harness.errors import FullKeyError, describe, suggest
 
 
 def preflight(engine: Engine, metrics: Mapping[str, str]) -> None:
     """`metrics` are the ones that settings name, by key."""
-    with _norms_over_examples_alone(engine.model) as norms:
+    with _norms_over_examples_alone(engine.model) as norms, blamed_on_the_model():
         known = score(
             engine.model, engine.task, engine.feed, "val", engine.trainer, engine.world, batches=1
         )
@@ -25,6 +25,15 @@ def preflight(engine: Engine, metrics: Mapping[str, str]) -> None:
             raise FullKeyError(key, f"the task has no metric {name}. {suggest(str(name), known)}")
     if any(engine.world.gather(bool(norms))):
         _refuse_a_lone_example(engine)
+
+
+@contextmanager
+def blamed_on_the_model() -> Iterator[None]:
+    """torch's own message on a wrong shape or type doesn't say where to look."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise FullKeyError("model", f"fails on a batch of this data. {describe(error)}") from error
 
 
 @contextmanager

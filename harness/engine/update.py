@@ -43,22 +43,26 @@ class Updater:
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
         self._plain = trainer.precision == "fp32" and not trainer.compile
+        self._bare, self._step = model, DirectStep(optimizer)
+        self._wrap()
+        if trainer.compile:
+            _hold_rates_in_tensors(optimizer, world.device)
+
+    def _wrap(self) -> None:
+        model, world = self._bare, self.world
+        self._trainable = [parameter.requires_grad for parameter in self.parameters]
         self._unsynced: Any = nullcontext
         if world.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the
             # first update, which would make a resumed run round its sums differently.
             model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
             self._unsynced = model.no_sync
-        if trainer.compile:
+        if self.trainer.compile:
             # A CUDA graph reuses its gradient buffers, so it can't accumulate into them.
-            graphs = (
-                world.device.type == "cuda" and world.size == 1 and not trainer.micro_batch_size
-            )
-            model = cast(
-                nn.Module, torch.compile(model, mode="reduce-overhead" if graphs else None)
-            )
-            _hold_rates_in_tensors(optimizer, world.device)
-        self._model, self._step = model, DirectStep(optimizer)
+            whole = world.size == 1 and not self.trainer.micro_batch_size
+            mode = "reduce-overhead" if whole and world.device.type == "cuda" else None
+            model = cast(nn.Module, torch.compile(model, mode=mode))
+        self._model = model
 
     @property
     def skipped(self) -> int:
@@ -66,6 +70,8 @@ class Updater:
         return int(self._skipped)
 
     def __call__(self, pieces: Sequence[tuple[Any, float]], record: dict[str, Any]) -> None:
+        if self.world.size > 1 and self._trainable != [p.requires_grad for p in self.parameters]:
+            self._wrap()  # DDP sums only the gradients that were required when it was built
         for parameter in self.parameters:
             parameter.grad = None
         if self.trainer.compile:

@@ -94,6 +94,8 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
         return
     if device_name == "auto" and not torch.cuda.is_available():
         device_name = "cpu"  # MPS has no collectives
+    if ":" in device_name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise FullKeyError("trainer.device", f"every rank would share {device_name}: write cuda")
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     ours = not dist.is_initialized()
     if ours:

@@ -71,6 +71,9 @@ class ScheduleFreeWeights(Hook):
         optimizer: Any = engine.optimizer
         if not hasattr(optimizer, "train"):
             raise FullKeyError("hooks.schedule_free", "needs optimizer=schedule_free")
+        for name, hook in engine.hooks.items():
+            if isinstance(hook, WeightAverage):
+                raise FullKeyError(f"hooks.{name}", "schedule_free evaluates an average of its own")
         optimizer.train()
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:

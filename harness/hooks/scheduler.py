@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import Hook
-from harness.errors import InputError, suggest
+from harness.errors import FullKeyError, InputError, suggest
 from harness.schedules import Frame, Plateau, Schedule
 from harness.schedules.fields import assign, numeric_fields
 from harness.schedules.plateau import PlateauState
+from harness.schedules.survey import check_rate
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -36,18 +37,17 @@ class Scheduler(Hook):
             values[name] = rule(step)
         return values
 
+    def check_groups(self, names: Collection[str]) -> None:
+        for name in self.curve.groups.keys() - set(names):
+            cause = f"the optimizer has no group of that name. {suggest(name, names)}"
+            raise FullKeyError(f"scheduler.groups.{name}", cause)
+
     def attach(self, optimizer: Optimizer) -> None:
         """Work out what each group takes: a value, times its share of the optimizer's own."""
         groups, defaults = optimizer.param_groups, numeric_fields(optimizer.defaults)
-        names = [str(group["name"]) for group in groups if "name" in group]
-        for name in self.curve.groups:
-            if name not in names:
-                cause = f"the optimizer has no group of that name. {suggest(name, names)}"
-                raise InputError(f"groups.{name}", cause)
-        if "lr" in defaults:
-            optimizer.defaults["lr"] = defaults[
-                "lr"
-            ]  # a tensor would be overwritten with the group's
+        self.check_groups([str(group["name"]) for group in groups if "name" in group])
+        if "lr" in defaults:  # a tensor there would be overwritten with the group's
+            optimizer.defaults["lr"] = defaults["lr"]
         self._targets = []
         for group in groups:
             own, targets = numeric_fields(group), []
@@ -70,6 +70,8 @@ class Scheduler(Hook):
         if len(optimizer.param_groups) != len(self._targets):  # a group was added: unfreezing
             self.attach(optimizer)
         values = self.values(step)
+        for name in self._rates:
+            check_rate(step, values[name])
         for group, targets in zip(optimizer.param_groups, self._targets, strict=True):
             for field, column, scale in targets:
                 assign(group, field, values[column] * scale)
@@ -91,7 +93,7 @@ class Scheduler(Hook):
     def state_dict(self) -> dict[str, Any]:
         if not self.plateau:
             return {"plateau": None}
-        watching = f"{self.plateau.monitor}:{self.plateau.mode}"
+        watching = f"{self.plateau.monitor}:{self.plateau.direction}"
         return {"plateau": {**asdict(self._state), "watching": watching}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

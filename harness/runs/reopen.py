@@ -17,7 +17,7 @@ def can_branch(key: str) -> bool:
     regroups = key.startswith("optimizer.groups.") and key.endswith(".match")
     return (
         key.startswith(_BRANCHABLE)
-        and key not in ("optimizer._target_", "optimizer.amsgrad")
+        and key not in ("optimizer._target_", "optimizer.amsgrad", "optimizer.centered")
         and not regroups
     )
 

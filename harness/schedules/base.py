@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from harness.clock import Clock, Duration
+from harness.clock import Clock, Duration, epochs_from_argument
 from harness.errors import InputError, number, one_of, suggest, within
 
 MAX_NESTING = 20
@@ -102,8 +102,8 @@ class Schedule(ABC):
         self, duration: Duration, *, peak: float = 1.0, steps_per_epoch: int | None = None
     ) -> Curve:
         """The function from update to value, in a run of the given length."""
-        clock = Clock(steps_per_epoch=steps_per_epoch).lasting("duration", duration)
-        return self.curve(Frame(clock, number("peak", peak)))
+        with epochs_from_argument(steps_per_epoch) as units:
+            return self.curve(Frame(units.lasting("duration", duration), number("peak", peak)))
 
     def curve(self, frame: Frame) -> Curve:
         """Fit the schedule to `frame`, refusing by key whatever doesn't fit."""

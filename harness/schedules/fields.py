@@ -23,6 +23,16 @@ def numeric_fields(group: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
+def peaks(optimizer: Any) -> dict[str, float]:
+    """An optimizer's numeric settings. If no group has its default rate, the first's stands in."""
+    fields, groups = numeric_fields(optimizer.defaults), optimizer.param_groups
+    rates = [float(group["lr"]) for group in groups]
+    if any(rates) and fields["lr"] not in rates and not any("lr_scale" in g for g in groups):
+        groups[0]["peak_lr"] = next(filter(None, rates))  # there, it is saved with the scales
+    optimizer.defaults["lr"] = fields["lr"] = groups[0].get("peak_lr", fields["lr"])
+    return fields
+
+
 def packed(fields: Mapping[str, float]) -> dict[str, Any]:
     """The inverse of `numeric_fields`."""
     group: dict[str, Any] = {name: value for name, value in fields.items() if name not in _BETAS}

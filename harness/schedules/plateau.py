@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from harness.errors import number, one_of, whole
 from harness.schedules.base import Curve, Frame, Schedule, member
@@ -25,7 +25,7 @@ class Plateau(Schedule):
 
     schedule: Schedule | None = None
     monitor: str = "val_loss"
-    mode: str = "min"
+    mode: str | None = None
     factor: float = 0.5
     threshold: float = 0.01
     patience: int = 5
@@ -35,18 +35,20 @@ class Plateau(Schedule):
     def is_fixed(self) -> bool:
         return False
 
+    @property
+    def direction(self) -> str:
+        """`mode`, or else the way that the metric's name suggests."""
+        usual = "max" if str(self.monitor).endswith("accuracy") else "min"
+        return one_of("mode", usual if self.mode is None else self.mode, ("min", "max"))
+
     def define(self, frame: Frame) -> Curve:
-        mode = one_of("mode", self.mode, ("min", "max"))
+        one_of("mode", self.direction, ("min", "max"))
         number("factor", self.factor, 0, 1, strict=True)
         number("threshold", self.threshold, 0, 1)
         number("final_ratio", self.final_ratio, 0, 1)
         whole("patience", self.patience, 0)
         whole("cooldown", self.cooldown, 0)
-        curve = member("schedule", Constant() if self.schedule is None else self.schedule, frame)
-        if mode == "min" and str(self.monitor).endswith("accuracy"):
-            note = f"plateau waits for {self.monitor} to fall. Did you mean scheduler.mode=max?"
-            return replace(curve, notes=(*curve.notes, note))
-        return curve
+        return member("schedule", Constant() if self.schedule is None else self.schedule, frame)
 
     def observe(self, state: PlateauState, value: float, peak: float) -> PlateauState:
         """The state after one more evaluation."""
@@ -62,6 +64,6 @@ class Plateau(Schedule):
         return PlateauState(cut if worthwhile else factor, best, 0, self.cooldown)
 
     def _improves(self, value: float, best: float | None) -> bool:
-        if self.mode.lower() == "min":
+        if self.direction == "min":
             return value < (float("inf") if best is None else best * (1 - self.threshold))
         return value > (float("-inf") if best is None else best * (1 + self.threshold))

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from harness.errors import FullKeyError
 from harness.schedules.base import Curve
 
 _SAMPLES = 20_000
+
+
+def check_rate(step: int, rate: float) -> float:
+    if not 0 <= rate < math.inf:
+        cause = (
+            f"gives update {step:,} the rate {rate:.4g}, and a rate must be finite and at least 0"
+        )
+        raise FullKeyError("scheduler", cause)
+    return rate
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class Survey:
         steps = sorted(
             {*range(0, total, -(-total // _SAMPLES)), *(k for k in near if 0 <= k < total)}
         )
-        return cls(curve, total, steps, [curve(k) for k in steps])
+        return cls(curve, total, steps, [check_rate(k, curve(k)) for k in steps])
 
     def landmarks(self) -> list[tuple[int, str]]:
         curve, last = self.curve, self.total - 1

@@ -55,7 +55,8 @@ class Classification(Supervised):
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
         logits, target = self.predict(model, batch)
         correct = (logits.argmax(1) == target).view(len(target), -1).float().mean(1)
-        return {"loss": F.cross_entropy(logits, target), "accuracy": correct}
+        counted = (target != -100).sum().clamp(min=1) / target.numel()  # as the loss skips padding
+        return {"loss": F.cross_entropy(logits, target), "accuracy": correct / counted}
 
 
 @dataclass(frozen=True, kw_only=True)

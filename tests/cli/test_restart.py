@@ -253,3 +253,16 @@ def test_other_peoples_event_files_are_left_alone(train):
     theirs.touch()
     train("run")
     assert theirs.exists()
+
+
+def test_the_command_offered_in_place_of_a_branch_works(cli, train):
+    run = train("run", "trainer.stop_at=10")
+    offered = cli("branch", run, "seed=3", status=2).err.splitlines()[-1]
+    cli(*shlex.split(offered)[3:], "hydra.run.dir=fresh")
+    assert (result("fresh")["step"], last("fresh")["config"]["seed"]) == (20, 3)
+
+
+def test_a_branch_cannot_give_rmsprop_a_momentum_that_it_never_had(cli, train):
+    run = train("run", "optimizer=custom", "optimizer._target_=torch.optim.RMSprop")
+    said = cli("branch", run, "++optimizer.momentum=0.9", "trainer.duration=30", status=2)
+    assert "optimizer.momentum: is null in the checkpoint" in said.err

@@ -48,7 +48,9 @@ def test_every_optimizer_learns(train, optimizer):
         "loss",
     )
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
-    assert last("run")["optimizer"]["param_groups"][0].get("fused", True) is True
+    assert last("run")["optimizer"]["param_groups"][0].get("fused") is (
+        optimizer.startswith("adam") or None
+    )
 
 
 def test_any_torch_optimizer_plugs_in(train):

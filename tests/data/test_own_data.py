@@ -9,21 +9,7 @@ import torch
 from harness.data import Text
 from harness.engine.protocols import Share
 from tests import user_code
-from tests.support import assert_same_run, column, finish, hook, result, spawn
-
-
-def own(train="Line,size:22", val="Line,size:9", duration=14):
-    return [
-        "data=dataset",
-        f"data.train={{_target_:tests.user_code.{train}}}",
-        f"data.val={{_target_:tests.user_code.{val}}}",
-        "data.num_classes=1",
-        "data.batch_size=4",
-        f"trainer.duration={duration}",
-        "trainer.eval_every=5",
-        "optimizer.lr=0.05",
-    ]
-
+from tests.support import assert_same_run, column, finish, hook, own, result, spawn
 
 MLP = ["task=regression", "model=mlp", "model.dropout=0.1"]
 

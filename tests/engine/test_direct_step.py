@@ -25,9 +25,11 @@ def test_it_equals_torchs_step_bit_for_bit(kind, options, monkeypatch):
             optimizer.param_groups[0].update(lr=0.1 / (k + 1), betas=(0.9 - k / 99, 0.99))
             if k == 8:
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            if k == 10:
+                optimizer.state[weights[0]]["exp_avg"] = torch.zeros(37)
             step()
         return plain([weights, optimizer.state_dict()]), calls.count(optimizer)
 
     (ours, slow_steps), (theirs, _) = trained(True), trained(False)
     assert ours == theirs
-    assert slow_steps == (12 if {"amsgrad", "fused"} & set(options) else 3)
+    assert slow_steps == (12 if {"amsgrad", "fused"} & set(options) else 2)

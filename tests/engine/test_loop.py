@@ -8,7 +8,7 @@ from torch import nn
 import harness
 from harness.data import Datasets
 from harness.schedules import Linear
-from harness.tasks import Regression
+from harness.tasks import Classification, Regression
 from tests import user_code
 from tests.support import NOISY, checkpoints, column, hook, last, plain, result, scalars
 
@@ -220,3 +220,30 @@ def test_cuda_follows_the_cpu_across_a_resume(cli, train, extra):
 
 def test_micro_batches_are_even_so_that_batch_norm_can_train(train):
     assert result(train("run", *NOISY, "trainer.micro_batch_size=3"))["status"] == "finished"
+
+
+def test_a_recorded_tensor_is_logged_as_it_was_then(train):
+    run = train("run", hook("Record"))
+    assert (column(run, "before"), column(run, "after")) == ([*range(20)], [*range(1, 21)])
+
+
+def test_a_record_that_is_no_number_is_named(train):
+    train("run", hook("Record", value="hi"), status=1)
+    assert "record['before'] must be one number, not 'hi'" in train.said.err
+
+
+def test_sgd_momentum_starts_from_the_first_gradient_that_fits_fp16(train):
+    """So until then there is none, where the fused kernel would leave uninitialised memory."""
+    overflowing = ["optimizer=sgd", "trainer.precision=fp16", "data.std=0.01"]
+    run = train("run", *overflowing, "trainer.stop_at=1")
+    assert result(run)["skipped_steps"] == 1 and last(run)["optimizer"]["state"] == {}
+
+
+def test_sgd_takes_a_parameter_whose_first_gradient_comes_late(train):
+    assert result(train("run", "optimizer=sgd", hook("Thaw")))["status"] == "finished"
+
+
+def test_accuracy_leaves_out_padding():
+    logits, labels = torch.eye(4), torch.tensor([0, 1, 0, -100])
+    metrics = Classification().metrics(torch.nn.Identity(), (logits, labels))
+    assert float(metrics["accuracy"].mean()) == pytest.approx(2 / 3)

@@ -6,7 +6,7 @@ import pytest
 
 from harness.engine.protocols import Share
 from tests.loopback import TCPStore
-from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, result, spawn
+from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, own, result, spawn
 
 UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
 
@@ -51,6 +51,20 @@ def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
         assert column(run, name, "evals.csv") == pytest.approx(
             column(alone, name, "evals.csv"), rel=1e-4
         )
+
+
+def test_a_parameter_that_is_unfrozen_is_summed_over_ranks(cli):
+    overrides = [*own(), "task=regression", "model=custom", hook("Unfreeze")]
+    overrides += ["model._target_=tests.user_code.Frozen", "trainer.device=cpu"]
+    torchrun(*overrides, "hydra.run.dir=two")
+    cli(*overrides, "hydra.run.dir=one")
+    assert column("two", "loss") == pytest.approx(column("one", "loss"), rel=1e-4)
+
+
+def test_ranks_may_not_share_one_gpu(cli, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert "every rank would share cuda:1" in cli("trainer.device=cuda:1", status=2).err
 
 
 def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():

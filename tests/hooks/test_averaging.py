@@ -88,3 +88,8 @@ def test_how_often_it_is_evaluated_never_changes_its_training(train, rival):
     )
     for key in ("model", "evaluated_model", "optimizer"):
         assert plain(often[key]) == plain(once[key])
+
+
+def test_schedule_free_refuses_a_second_average(train):
+    train("run", "optimizer=schedule_free", "hooks=average", status=2)
+    assert "hooks.average: schedule_free evaluates" in train.said.err

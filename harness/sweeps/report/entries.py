@@ -77,6 +77,7 @@ def varying(entries: Sequence[Entry]) -> list[str]:
     So `scheduler=noam,cosine` is one column, and not one for each key that the two files differ in.
     """
     typed = dict.fromkeys(key for entry in entries for key in entry.typed)
+    typed.pop("trainer.stop_at", None)  # it held only until the run was resumed
     keys = [key for key in typed if len({entry.setting(key) for entry in entries}) > 1]
     cells = [tuple(entry.setting(key) for key in keys) for entry in entries]
     for key in dict.fromkeys(key for entry in entries for key in decisive(entry.config)):

@@ -145,7 +145,7 @@ def _dots(axes: Any, ranking: Ranking) -> None:
     axes.set(
         ylim=(len(rows) - 0.5, -0.5),
         title=ranking.heading,
-        ylabel=_short(", ".join(ranking.columns), 60),
+        ylabel=textwrap.fill(_short(", ".join(ranking.columns), 120), 45),
     )
 
 

@@ -1,0 +1,31 @@
+"""An update's record. Its tensors stay on the device until many records are fetched together."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.errors import RunError
+
+
+def hold_values(record: dict[str, Any]) -> None:
+    """Copy the tensors that a hook has recorded, since they may change before they are fetched."""
+    for key, value in record.items():
+        if type(value) not in (float, int) and key != "loss" and isinstance(value, Tensor):
+            record[key] = value.detach().clone()
+
+
+def make_plain(records: list[dict[str, Any]], device: torch.device) -> None:
+    """Replace each tensor, and whatever else a hook recorded, by a Python number."""
+    cells = [(r, key) for r in records for key, v in r.items() if type(v) not in (float, int)]
+    tensors = [(r, key) for r, key in cells if isinstance(r[key], Tensor) and r[key].numel() == 1]
+    stacked = torch.stack([record[key].detach().to(device).reshape(()) for record, key in tensors])
+    for (record, key), value in zip(tensors, stacked.tolist(), strict=True):
+        record[key] = value
+    for record, key in cells:
+        try:
+            record[key] = float(record[key])
+        except (TypeError, ValueError, RuntimeError):
+            raise RunError(f"record[{key!r}] must be one number, not {record[key]!r:.80}") from None
