@@ -52,7 +52,9 @@ class Plan:
         """`units` stands in for the data's size, which is otherwise looked up when first needed."""
         if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
             raise InputError(
-                "model", "has no _target_. A run that harness.fit began is continued by its script"
+                "model",
+                "has no _target_. A run that harness.fit began is continued by its script, "
+                "and opened by harness.load_model(folder, into=model)",
             )
         for key in ("trainer", "scheduler", "optimizer", "model", "data", "task", "hooks", "sweep"):
             if not isinstance(config.get(key), Mapping):

@@ -76,3 +76,24 @@ def test_code_in_the_docs_is_that_of_the_examples():
             assert " ".join(code.split()) in " ".join((ROOT / name).read_text().split()), name
             quoted += 1
     assert quoted >= 5
+
+
+def snippet(page, word):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (found,) = (block for block in blocks if word in block)
+    return found
+
+
+def test_the_documented_task_hook_and_schedule_plug_in_as_their_comments_say(train, monkeypatch):
+    code = snippet("your-own.md", "class Harmonic")
+    Path("mine.py").write_text(code)
+    monkeypatch.syspath_prepend(Path.cwd())
+    run = train("run", *" ".join(re.findall(r"^class .*# (.*)", code, re.MULTILINE)).split())
+    assert column(run, "lr")[:3] == pytest.approx([0.003, 0.0015, 0.001])
+    assert min(column(run, "head_norm")) > 0 and set(result(run)["metrics"]) == {"val_loss"}
+
+
+def test_the_documented_library_use_runs():
+    names = {}
+    exec(snippet("schedules.md", "ScheduledLR"), names)
+    assert names["scheduler"].last_epoch == 500

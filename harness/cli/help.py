@@ -23,7 +23,7 @@ Lengths are 500 (updates), 2ep or 5%. Common keys:
 
 {options}
 
---cfg job lists every key, --config-dir DIR adds your own options, COMMAND --help says more."""
+--cfg job lists the keys, --config-dir DIR adds your own options, COMMAND --help says more."""
 
 
 def run(arguments: list[str]) -> int:

@@ -52,7 +52,7 @@ def run(arguments: list[str]) -> int:
     )
     parser.add_argument("--csv", type=path, metavar="FILE", help="write every update's values")
     parser.add_argument(
-        "--plot", type=path, metavar="FILE", help="write a picture: .png, .svg or .pdf"
+        "--plot", type=path, metavar="FILE", help="write a picture, such as .png or .pdf"
     )
     args = parser.with_overrides(arguments)
     if args.steps_per_epoch is not None:
