@@ -14,13 +14,14 @@ from harness.build import build_model
 from harness.data.source import Source
 from harness.describe import described
 from harness.engine.hook import Hook
+from harness.engine.layout import place
 from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
 from harness.engine.world import joined
 from harness.errors import InputError, instance, whole, within
 from harness.hooks import Progress, TensorBoard
 from harness.hooks.scheduler import Scheduler
-from harness.parts import Parts, place
+from harness.parts import Parts
 from harness.run import Run
 from harness.runs.folder import Result
 from harness.schedules import Frame, Schedule

@@ -171,8 +171,9 @@ class Plan:
         }
 
     def parts(self, world: World, scratch: Path | None = None) -> Parts:
+        from harness.engine.layout import place
         from harness.engine.randomness import reseed
-        from harness.parts import Parts, place
+        from harness.parts import Parts
 
         scheduler, task = self.scheduler(), self.task()
         source = self.source

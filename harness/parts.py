@@ -72,14 +72,3 @@ class Parts:
             save=save,
             stop=stop,
         )
-
-
-def place(model: nn.Module, feed: Feed, device: torch.device) -> None:
-    """Move the model to the device, in the memory layout of the data."""
-    model.to(device)
-    if feed.info.channels_last:
-        for parameter in model.parameters():
-            if not nn.parameter.is_lazy(parameter) and parameter.ndim == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic

@@ -48,11 +48,11 @@ def run(arguments: list[str]) -> int:
 
     from harness import saved
     from harness.engine.evaluate import score
+    from harness.engine.layout import place
     from harness.engine.preflight import blamed_on_the_model
     from harness.engine.randomness import reseed
     from harness.engine.world import joined
     from harness.instantiate import blamed_on
-    from harness.parts import place
 
     file, state = saved.of_a_run(args.source, args.best)
     launch, trained_on = RunFolder(file.parent.parent).launch(), state["data"]
