@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from harness.engine.hook import Hook
+from harness.engine.hook import EVENTS, Hook
 from harness.engine.loop import Engine
 from harness.engine.protocols import Feed, Task
 from harness.engine.trainer import Timetable, Trainer
@@ -50,11 +50,10 @@ class Parts:
             )
         if taken := {"scheduler", *first} & set(self.hooks):
             raise InputError(f"hooks.{taken.pop()}", "that name is taken by a built-in hook")
-        events = [name for name in vars(Hook) if name.startswith("on_")]
         for name, hook in self.hooks.items():
-            for method in set(dir(type(hook))) - set(events):
+            for method in set(dir(type(hook))) - set(EVENTS):
                 if method.startswith("on_"):
-                    cause = f"{method} would never be called. The events are {', '.join(events)}"
+                    cause = f"{method} would never be called. The events are {', '.join(EVENTS)}"
                     raise InputError(f"hooks.{name}", cause)
         with within("scheduler"):
             self.scheduler.attach(self.optimizer)

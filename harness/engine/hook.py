@@ -51,3 +51,6 @@ class Hook:
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from harness.engine.evaluate import all_finite, score
-from harness.engine.hook import Hook
+from harness.engine.hook import EVENTS, Hook
 from harness.engine.protocols import Feed, Share, Task, Update
 from harness.engine.randomness import reseed
 from harness.engine.records import hold_values, make_plain
@@ -155,10 +155,11 @@ class Engine:
     def _fitting(self) -> Iterator[Iterator[Update]]:
         self._listeners = {
             event: [
-                getattr(h, event) for h in self._active if getattr(type(h), event) is not default
+                getattr(h, event)
+                for h in self._active
+                if getattr(type(h), event) is not vars(Hook)[event]
             ]
-            for event, default in vars(Hook).items()
-            if event.startswith("on_")
+            for event in EVENTS
         }
         self._logged_at = self._saved_at = time.perf_counter()
         self._started_at = self._saved_at - self.elapsed
