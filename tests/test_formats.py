@@ -9,6 +9,7 @@ import torch
 
 import harness
 from harness.schedules import Plateau
+from tests.formats import code
 from tests.support import column, result, table
 
 # How the run and the sweep of format 1 were started.
@@ -61,3 +62,28 @@ def test_a_saved_scheduler_loads():
     scheduler = harness.ScheduledLR(torch.optim.SGD([torch.zeros(1)], 0.1), Plateau(), 100)
     scheduler.load("scheduler.json")
     assert (scheduler.last_epoch, scheduler.get_last_lr()) == (7, [0.05])
+
+
+def old_losses(name):
+    """Those of the straight run, as the release that stored the folder computed them."""
+    return pytest.approx(json.loads(Path("losses.json").read_text())[name], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["averaged", "stream", "branch", "thawed", "frozen", "muon", "padded"]
+)
+def test_a_paused_run_ends_as_its_own_release_would_have_ended_it(cli, name):
+    assert "resuming at step 6" in cli("resume", name).out
+    assert column(name, "loss") == old_losses(name)
+
+
+def test_a_folder_of_fit_continues():
+    assert code.fit("fit").computed_steps == 12
+    assert column("fit", "loss") == old_losses("fit")
+
+
+def test_a_sweep_takes_up_its_fork(cli):
+    cli("resume", "forks")
+    jobs = ["forks/milestones-3-c0f9135c98", "forks/milestones-5-f232567953"]
+    assert [column(job, "loss") for job in jobs] == [old_losses(job) for job in jobs]
+    assert [result(job)["computed_steps"] for job in jobs] == [12, 9]

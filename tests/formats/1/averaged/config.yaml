@@ -1,0 +1,72 @@
+seed: 0
+init_from: null
+trainer:
+  duration: 12
+  stop_at: 6
+  monitor: null
+  eval_every: 2
+  checkpoint_every: null
+  checkpoint_minutes: 2
+  keep_checkpoints: 1
+  micro_batch_size: null
+  grad_clip: null
+  log_grad_norm: false
+  device: cpu
+  precision: fp32
+  compile: false
+  threads: 1
+hooks:
+  progress:
+    _target_: harness.hooks.Progress
+    seconds: 10
+  tensorboard: null
+  average:
+    _target_: harness.hooks.WeightAverage
+    decay: 0.99
+    refresh_batches: 20
+sweep:
+  share_prefixes: true
+  rank_by: last
+  tune: null
+task:
+  _target_: harness.tasks.Classification
+  label_smoothing: 0.0
+  target_key: labels
+model:
+  _target_: harness.models.MLP
+  width: 2
+  depth: 1
+  dropout: 0.0
+  batch_norm: true
+scheduler:
+  _target_: harness.schedules.Plateau
+  warmup_steps: 0
+  interval: step
+  offset: 0
+  monitor: val_loss
+  mode: null
+  factor: 0.5
+  threshold: 0.5
+  patience: 0
+  cooldown: 0
+  final_ratio: 0.0
+  schedule: null
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.01
+  groups: {}
+data:
+  _target_: harness.data.Digits
+  batch_size: 4
+  limit: 16
+  val_fraction: 0.0
+  crop_pad: 0
+  flip: false
+  mean: null
+  std: null
+  channels_last: true

@@ -1,0 +1,79 @@
+"""The user's code that the stored runs name. Like them, it never changes."""
+
+import torch
+from torch import nn
+
+import harness
+from harness.data import Digits
+from harness.hooks import WeightAverage
+from harness.models import MLP
+from harness.schedules import Explicit
+from harness.tasks import Classification
+
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 7, 1 - index / 3]), torch.tensor(index / 5)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Points()[i] for i in range(7))
+
+
+class HalfFrozen(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+
+
+class ThawAndAdd(harness.Hook):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, engine):
+        if engine.step == self.step:
+            group = {"params": list(engine.model[0].requires_grad_().parameters()), "lr": 0.01}
+            engine.optimizer.add_param_group(group)
+
+
+class Padded(torch.utils.data.Dataset):
+    """Row i has 1 + i % 4 real targets, and a name."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        tokens = (torch.arange(4) + index) % 5
+        return {
+            "tokens": tokens,
+            "labels": tokens.roll(1).masked_fill(torch.arange(4) > index % 4, -100),
+            "name": f"row {index}",
+        }
+
+
+class Bigram(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wte, self.mix, self.out = nn.Embedding(5, 3), nn.Linear(3, 3), nn.Linear(3, 5)
+
+    def forward(self, tokens, name):
+        return self.out(self.mix(self.wte(tokens)))
+
+
+def fit(folder, stop_at=None):
+    torch.manual_seed(0)
+    model = MLP((1, 8, 8), 10, width=2)
+    groups = [{"params": model[1].parameters()}, {"params": model.head.parameters(), "lr": 0.5}]
+    return harness.fit(
+        model=model,
+        optimizer=torch.optim.SGD(groups, 0.1, momentum=0.5),
+        schedule=Explicit(file="rates.csv"),
+        data=Digits(limit=16, batch_size=4),
+        task=Classification(),
+        trainer=harness.Trainer(duration=12, stop_at=stop_at, device="cpu", keep_checkpoints=1),
+        folder=folder,
+        hooks={"tensorboard": None, "mean": WeightAverage(0.5)},
+    )
