@@ -14,8 +14,8 @@ from harness.errors import InputError
 if TYPE_CHECKING:
     from harness.api import fit, load_model
     from harness.engine.loop import Engine
-    from harness.runs.folder import Result
     from harness.scheduled_lr import ScheduledLR
+    from harness.store.schema import Result
 
 __all__ = [
     "Engine",
@@ -31,7 +31,7 @@ __all__ = [
 
 _LAZY = {
     "Engine": "harness.engine.loop",
-    "Result": "harness.runs.folder",
+    "Result": "harness.store.schema",
     "ScheduledLR": "harness.scheduled_lr",
     "fit": "harness.api",
     "load_model": "harness.api",

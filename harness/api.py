@@ -9,24 +9,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from harness import saved
-from harness.build import build_model
+from harness.config.describe import described
+from harness.config.plan import Plan
 from harness.data.source import Source
-from harness.describe import described
 from harness.engine.hook import Hook
-from harness.engine.layout import place
 from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
-from harness.engine.world import joined
-from harness.errors import InputError, instance, whole, within
+from harness.errors import InputError, instance, within
 from harness.hooks import Progress, TensorBoard
-from harness.hooks.scheduler import Scheduler
-from harness.parts import Parts
-from harness.run import Run
-from harness.runs.folder import Result
-from harness.schedules import Frame, Schedule
-from harness.schedules.fields import peaks
-from harness.signals import StopRequest
+from harness.run.saved import Saved
+from harness.run.start import Host, train
+from harness.schedules import Schedule
+from harness.store.schema import Launch, Result
 
 
 def fit(
@@ -51,44 +45,23 @@ def fit(
     active = {name: hook for name, hook in named.items() if hook is not None}
     for name, hook in active.items():
         instance(f"hooks.{name}", hook, Hook, "MyHook(), whose class extends harness.Hook")
-    instance("schedule", schedule, Schedule, "harness.schedules.Cosine()")
-    instance("data", data, Source, "harness.data.Datasets(train=..., val=...)")
-    instance("task", task, Task, "harness.tasks.Classification()")
-    instance("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')")
-    if set(model.parameters()).isdisjoint(p for g in optimizer.param_groups for p in g["params"]):
-        raise InputError("optimizer", "holds none of the model's parameters")
-    settings, seed = peaks(optimizer), whole("seed", seed, 0)
-    with within("data"):
-        units = data.units()
-    with within("trainer"):
-        timetable = trainer.timetable(units)
+    given = {
+        "trainer": instance("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
+        "scheduler": instance("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
+        "data": instance("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
+        "task": instance("task", task, Task, "harness.tasks.Classification()"),
+        "model": instance("model", model, nn.Module),
+        "optimizer": instance("optimizer", optimizer, torch.optim.Optimizer),
+        "hooks": active,
+    }
+    plan, host = Plan({"seed": seed}, given=given), Host()
+    scheduler = plan.scheduler()
     with within("scheduler"):
-        scheduler = Scheduler(schedule, Frame(timetable.clock, settings["lr"], optimizer=settings))
-        scheduler.attach(optimizer)
-    given = {"trainer": trainer, "scheduler": schedule, "data": data, "task": task, "model": model}
-    config = described({"seed": seed, **given, "optimizer": optimizer, "hooks": active})
-    with joined(trainer.device) as world:
-        with within("data"):
-            feed = data.load(seed, world.device)
-        place(model, feed, world.device)
-        _move_state_with_parameters(optimizer)
-        parts = Parts(
-            model=model,
-            optimizer=optimizer,
-            task=task,
-            feed=feed,
-            scheduler=scheduler,
-            hooks=active,
-            trainer=trainer,
-            timetable=timetable,
-            seed=seed,
-            world=world,
-            config=config,
-        )
-        with StopRequest().listening() as stop:
-            result = Run(parts, Path(folder).expanduser().absolute(), {}, stop).train()
-    if stop.number:
-        signal.raise_signal(stop.number)
+        scheduler.attach(optimizer)  # first, since a group is described by its scales
+    plan.config = described({"seed": plan.seed, **given})
+    result, _ = train(plan, Path(folder).expanduser().absolute(), Launch(), host)
+    if host.stop.number:
+        signal.raise_signal(host.stop.number)
     return result
 
 
@@ -98,21 +71,11 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
     It is built from the run's config, which names code to run. With `into`, the weights go into
     that module and nothing else is run.
     """
-    file, state = saved.of_a_run(Path(path).expanduser(), best)
+    saved = Saved.find(Path(path).expanduser(), best)
     if into is None:
-        if "_target_" not in state["config"]["model"]:
+        if "_target_" not in saved.checkpoint.config["model"]:
             raise InputError(path, "was trained by harness.fit: pass its model as `into`")
         with torch.random.fork_rng(devices=[]):
-            into = build_model(
-                state["config"], state["data"]["input_shape"], state["data"]["num_classes"]
-            )
-    saved.load_weights(into, file, state)
+            into = Plan(saved.checkpoint.config).model(saved.checkpoint.data)
+    saved.load_into(into)
     return into.eval()
-
-
-def _move_state_with_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """State that it has already, as Adagrad does, must take their new device and layout."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

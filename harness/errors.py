@@ -7,7 +7,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -79,10 +81,12 @@ def flag(key: str, value: Any) -> bool:
     return value
 
 
-def instance(key: str, value: object, kind: type, example: str) -> None:
+def instance(key: str, value: object, kind: type[T], example: str = "") -> T:
     if not isinstance(value, kind):
+        wanted = f"like {example}" if example else f"a {kind.__name__}"
         given = "a class: call it" if isinstance(value, type) else f"a {type(value).__name__}"
-        raise InputError(key, f"must be like {example}, and is {given}")
+        raise InputError(key, f"must be {wanted}, and is {given}")
+    return value
 
 
 def items(key: str, value: Any) -> Sequence[Any]:

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from harness.clock import Duration, epochs_from_argument
 from harness.errors import InputError, instance, whole
 from harness.hooks.scheduler import Scheduler
-from harness.runs.folder import read_json, write_json
 from harness.schedules import Frame, Schedule
 from harness.schedules.fields import peaks
+from harness.store.documents import read_json, write_json
 
 
 class ScheduledLR(LRScheduler):

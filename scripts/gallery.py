@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.build import Plan
 from harness.config import CONF
 from harness.config.app import App
-from harness.runs.plot import picture
+from harness.store.plot import picture
 
 SHOWN_WITH = {
     "cifar_explicit": "trainer.duration=400ep",
@@ -33,11 +32,8 @@ if __name__ == "__main__":
     with picture(Path(__file__).parents[1] / "docs/images/gallery.png", 12, 9, dpi=90) as figure:
         panels = figure.subplots(-(-len(names) // 5), 5).flatten()
         for axes, name in zip(panels, names, strict=False):
-            plan = Plan(
-                app.job(
-                    app.compose([f"scheduler={name}", *SHOWN_WITH.get(name, "").split()])
-                ).config
-            )
+            overrides = [f"scheduler={name}", *SHOWN_WITH.get(name, "").split()]
+            plan = app.job(app.compose(overrides)).plan()
             scheduler, rates = plan.scheduler(), []
             for k in range(scheduler.clock.total):
                 if k and k % plan.units.epoch_length("") == 0:

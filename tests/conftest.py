@@ -23,8 +23,8 @@ def pytest_configure(config):
 def _scratch_directory(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("pictures"):  # drawing takes longer than a tiny run
-        monkeypatch.setattr("harness.run.draw_curves", lambda *args: None)
-        monkeypatch.setattr("harness.sweeps.report.write.draw", lambda _, path: path.touch())
+        monkeypatch.setattr("harness.run.lifecycle.draw_curves", lambda *args: None)
+        monkeypatch.setattr("harness.report.write.draw", lambda _, path: path.touch())
 
 
 @pytest.fixture

@@ -16,16 +16,70 @@ from harness.schedules import Curve, Schedule
 
 
 class Spy(Hook):
-    """Logs what the optimizer holds at the moment that it steps."""
+    """Logs what each group held for the update. It leaves `optimizer.step` as users have it."""
+
+    def on_step_end(self, engine):
+        for group in engine.optimizer.param_groups:
+            seen = {"lr": group["lr"], "decay": group["weight_decay"]}
+            seen["momentum"] = group["betas"][0] if "betas" in group else group["momentum"]
+            engine.record.update({f"{group['name']}_{k}": float(v) for k, v in seen.items()})
+
+
+class Moved(Hook):
+    """Logs the rate that explains how far AdamW moved the head's bias."""
+
+    def on_step_start(self, engine):
+        self.before = engine.model.head.bias.detach().double()
+
+    def on_step_end(self, engine):
+        bias = engine.model.head.bias
+        (group,), state = engine.optimizer.param_groups, engine.optimizer.state[bias]
+        mean, square = (
+            state[name].double() / (1 - beta**engine.step)
+            for name, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True)
+        )
+        way = mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * self.before
+        engine.record["moved"] = (self.before - bias.detach()) @ way / (way @ way)
+
+
+class CompiledSGD(torch.optim.Optimizer):
+    """Its rate goes into a compiled function."""
+
+    def __init__(self, params, lr, fused=True):
+        super().__init__(params, {"lr": lr, "fused": fused})
+        self.change = torch.compile(lambda gradient, rate: gradient * rate, mode=None)
+
+    def step(self):
+        (group,) = self.param_groups
+        change = self.change(torch.cat([p.grad.flatten() for p in group["params"]]), group["lr"])
+        sizes = [p.numel() for p in group["params"]]
+        for p, own in zip(group["params"], change.split(sizes), strict=True):
+            p.data -= own.view_as(p)
+
+
+class Sizes(Hook):
+    """Logs the fewest and the most examples in an update's forward passes."""
 
     def on_fit_start(self, engine):
-        def look(optimizer, args, kwargs):
-            for group in optimizer.param_groups:
-                seen = {"lr": group["lr"], "decay": group["weight_decay"]}
-                seen["momentum"] = group["betas"][0] if "betas" in group else group["momentum"]
-                engine.record.update({f"{group['name']}_{k}": float(v) for k, v in seen.items()})
+        self.seen = []
+        engine.model.register_forward_pre_hook(lambda _, x: self.seen.append(len(x[0])))
 
-        engine.optimizer.register_step_pre_hook(look)
+    def on_step_start(self, engine):
+        self.seen.clear()
+
+    def on_step_end(self, engine):
+        engine.record.update(fewest=min(self.seen), most=max(self.seen))
+
+
+class Meddle(Hook):
+    """Runs a line of Python during update `step`, with `folder` as the run's."""
+
+    def __init__(self, step, file):
+        self.step, self.file = step, file
+
+    def on_step_start(self, engine):
+        if engine.step == self.step and Path(self.file).exists():
+            exec(Path(self.file).read_text(), {"folder": engine.folder})
 
 
 class Signal(Hook):

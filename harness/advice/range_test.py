@@ -24,7 +24,7 @@ class UntilDivergence(Hook):
         self.losses: list[float] = []
 
     def on_step_end(self, engine: Engine) -> None:
-        loss = float(engine.record["loss"])
+        loss = statistics.fmean(engine.world.gather(float(engine.record["loss"])))
         if math.isfinite(loss):
             self.rates.append(engine.record["lr"])
             self.losses.append(loss)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from harness.config.app import App
 from harness.config.overrides import normalized, parse
 from harness.errors import InputError
 
@@ -34,16 +32,6 @@ class Parser(argparse.ArgumentParser):
 
 def path(text: str) -> Path:
     return Path(text).expanduser().absolute()
-
-
-def app_for(args: argparse.Namespace, launch: Mapping[str, Any] | None = None) -> App:
-    """With the config folders given now, or else those of a stored `launch` that still exist."""
-    flags = dict((launch or {}).get("flags", {}))
-    for name in ("config_dir", "config_path"):
-        if flags.get(name) and not Path(flags[name]).is_dir():
-            flags[name] = None
-    given = {name: getattr(args, name) for name in ("config_dir", "config_path", "config_name")}
-    return App(**{name: value or flags.get(name) for name, value in given.items()})
 
 
 def refuse_sweeps(overrides: list[str], advice: str = "this command takes one value") -> None:

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import cast
 
 from harness.errors import InputError, RunError, describe, suggest
-from harness.process import collect_less_often, show_messages
+from harness.system.process import collect_less_often, is_first_rank, show_messages
 
 COMMANDS = ("preview", "resume", "branch", "evaluate", "report", "find-lr", "refine")
 
 
 def main(arguments: Sequence[str]) -> int:
     """0: done or paused. 2: refused input. 128+n: signal n, state saved. 1: any other failure."""
-    show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    show_messages(logging.INFO if is_first_rank() else logging.ERROR)
     name, rest = "train", list(arguments)
     try:
         if rest and rest[0] in (*COMMANDS, "train"):

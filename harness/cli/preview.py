@@ -10,17 +10,17 @@ from pathlib import Path
 
 from hydra.types import RunMode
 
-from harness.build import Plan
-from harness.cli.arguments import Parser, app_for, path, refuse_sweeps
+from harness.cli.arguments import Parser, path, refuse_sweeps
 from harness.cli.chart import chart
 from harness.clock import Clock, NeedsData
-from harness.config.app import Job
+from harness.config.app import App, Job
 from harness.errors import InputError, whole
-from harness.files import replacing
 from harness.hooks.scheduler import Scheduler
-from harness.runs.plot import picture
 from harness.schedules.survey import Survey
-from harness.shell import short
+from harness.store.folder import check_output
+from harness.store.plot import picture
+from harness.system.files import replacing
+from harness.system.shell import short
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> int:
     args = parser.with_overrides(arguments)
     if args.steps_per_epoch is not None:
         whole("--steps-per-epoch", args.steps_per_epoch)
-    app = app_for(args)
+    app = App(vars(args))
     composed = app.compose(args.overrides)
     if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
         points = list(
@@ -74,10 +74,9 @@ def run(arguments: list[str]) -> int:
         refuse_sweeps(args.overrides, "add -m to overlay them")
         jobs = {"": app.job(composed)}
     curves = [_previewed(label, job, args.steps_per_epoch) for label, job in jobs.items()]
-    for file, write in ((args.csv, _write_csv), (args.plot, _draw)):
-        if file and (file.is_dir() or not file.parent.is_dir()):
-            raise InputError(file, "is a folder" if file.is_dir() else "its folder does not exist")
+    for flag, file, write in (("--csv", args.csv, _write_csv), ("--plot", args.plot, _draw)):
         if file:
+            check_output(flag, file, (job.config for job in jobs.values()))
             write(curves, file)
     tables = {curve.label: curve.columns(400) for curve in curves}
     lines = {label: list(zip(t["step"], t["lr"], strict=True)) for label, t in tables.items()}
@@ -95,15 +94,15 @@ def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
         size = whole("data.batch_size", job.config["data"].get("batch_size", 1))
         units = Clock(0, steps_per_epoch, size, steps_per_epoch * size)
     try:
-        scheduler = Plan(job.config, units).scheduler(job.chosen)
+        scheduler = job.plan(units).scheduler()
     except NeedsData:  # only now is the data looked at
         try:
-            found = Plan(job.config).units
+            found = job.plan().units
         except InputError as error:
             raise InputError(error.key, f"{error.cause}. Or give --steps-per-epoch") from error
         if steps_per_epoch:
             found = replace(units, tokens_per_example=found.tokens_per_example)
-        scheduler = Plan(job.config, found).scheduler(job.chosen)
+        scheduler = job.plan(found).scheduler()
     return Previewed(label, scheduler, Survey.of(scheduler.curve, scheduler.clock.total))
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from harness.cli.arguments import Parser, path
-from harness.sweeps.folder import SweepFolder
-from harness.sweeps.report.entries import read_entries
-from harness.sweeps.report.ranking import Ranking
-from harness.sweeps.report.write import write_report
+from harness.report.entries import read_entries
+from harness.report.ranking import Ranking
+from harness.report.write import write_report
+from harness.store.sweep import SweepFolder
 
 
 def run(arguments: list[str]) -> int:
@@ -24,6 +24,6 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--tune", metavar="KEY", help="rank everything else at its own best KEY")
     args = parser.parse_intermixed_args(arguments)
     ranking = Ranking(read_entries(args.folders), args.metric, args.best, args.tune)
-    is_sweep = len(args.folders) == 1 and SweepFolder(args.folders[0]).launch() is not None
+    is_sweep = len(args.folders) == 1 and SweepFolder(args.folders[0]).exists()
     write_report(ranking, args.out or (args.folders[0] if is_sweep else path("report")))
     return 0

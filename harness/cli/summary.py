@@ -7,9 +7,13 @@ import shlex
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from harness.runs.folder import Result
-from harness.shell import command, short
+from harness.run.start import Outcome
+from harness.system.shell import command, short
+
+if TYPE_CHECKING:
+    from harness.sweeps.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +24,9 @@ def metrics_line(metrics: Mapping[str, float | None]) -> str:
     )
 
 
-def close(result: Result, folder: Path, again: Sequence[str] = (), *, already: bool = False) -> int:
+def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
     """Print the summary, and return the exit status. `again` are overrides that a resume needs."""
+    result, already = outcome
     where, reached = short(folder), f"step {result.step:,} of {result.total_steps:,}"
     if result.status == "diverged":
         headline = (
@@ -54,3 +59,12 @@ def close(result: Result, folder: Path, again: Sequence[str] = (), *, already: b
     if result.status == "stopped" and result.signal:
         return 128 + result.signal
     return 1 if result.status == "diverged" else 0
+
+
+def close_sweep(sweep: Sweep) -> int:
+    """Returns the exit status. A diverged job is a result, not a failure."""
+    statuses = sweep.statuses()
+    if "stopped" in statuses:
+        again = command("resume", short(sweep.folder.path))
+        print(f"Some jobs are unfinished. Go on with:\n  {again}")
+    return 128 + sweep.signal if sweep.signal else int("failed" in statuses)

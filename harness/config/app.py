@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import math
 import os
 import re
 import secrets
 import sys
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import islice, product
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
@@ -35,17 +35,20 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from harness.clock import Clock
 from harness.config import CONF
 from harness.config.files import YamlFolder
 from harness.config.overrides import as_typed, is_hydras, key_of, parse, parted
+from harness.config.plan import Plan
 from harness.config.resolve import editable, resolved
+from harness.config.spellings import unknown_key, unknown_option
 from harness.errors import InputError
-from harness.runs.folder import Config
-from harness.runs.settings import flatten
 from harness.schedules.fields import numeric_fields
-from harness.spellings import unknown_key, unknown_option
+from harness.store.schema import Config, Launch
+from harness.store.settings import flatten
 
 MAX_JOBS = 10_000
+FLAGS = ("config_dir", "config_path", "config_name")
 
 
 @dataclass(frozen=True)
@@ -53,27 +56,25 @@ class Job:
     """One composed run."""
 
     config: Config
-    launch: dict[str, Any]
+    launch: Launch
 
-    @property
-    def chosen(self) -> set[str]:
-        """The optimizer keys that the user set, on the command line or in an experiment."""
-        return set(self.launch["chosen"])
+    def plan(self, units: Clock | None = None) -> Plan:
+        return Plan(self.config, units, self.launch.chosen)
 
 
 class App:
+    """Composes configs from the shipped options and the user's."""
+
     def __init__(
-        self,
-        config_dir: str | None = None,
-        config_path: str | None = None,
-        config_name: str | None = None,
+        self, flags: Mapping[str, str | None] | None = None, earlier: Launch | None = None
     ) -> None:
-        self.flags = {
-            "config_dir": config_dir,
-            "config_path": config_path,
-            "config_name": config_name,
-        }
-        self.name = config_name or "config"
+        """A flag that is not given now is that of the `earlier` launch, if its folder is there."""
+        self.flags: dict[str, str | None] = {}
+        for flag in FLAGS:
+            old = earlier.flags.get(flag) if earlier else None
+            usable = old if flag == "config_name" or (old and Path(old).is_dir()) else None
+            self.flags[flag] = (flags or {}).get(flag) or usable
+        self.name = self.flags["config_name"] or "config"
         version.setbase("1.3")
         SourcesRegistry.instance().register(YamlFolder)
         search = create_config_search_path(f"yaml://{CONF}")
@@ -93,24 +94,22 @@ class App:
         self.hydra = Hydra.create_main_hydra2("harness", search)
         self.loader = cast(ConfigLoaderImpl, self.hydra.config_loader)
 
-    def launch_record(
-        self, overrides: Sequence[str], command: Sequence[str] | None = None
-    ) -> dict[str, Any]:
-        """What a run's launch.json holds."""
+    def launch(self, overrides: Sequence[str], command: Sequence[str] | None = None) -> Launch:
+        """The record of starting here with these overrides. `command` defaults to them."""
         flags = [
             f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items() if value
         ]
         own, _ = parted(overrides)
-        return {
-            "cwd": str(Path.cwd()),
-            "flags": self.flags,
-            "overrides": own,
-            "command": [*(command or own), *flags],
-        }
+        again = [*(command or own), *flags]
+        return Launch(cwd=str(Path.cwd()), flags=self.flags, overrides=own, command=again)
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         """With its `hydra` node. Overrides that sweep are left unapplied."""
-        with self._explained():
+
+        def without(key: str) -> DictConfig:
+            return self.compose([o for o in overrides if self._adds_keys(o) and key_of(o) != key])
+
+        with self._explained(without):
             return self.loader.load_configuration(
                 self.name, list(overrides), RunMode.MULTIRUN, validate_sweep_overrides=False
             )
@@ -121,39 +120,45 @@ class App:
     def job(self, composed: DictConfig) -> Job:
         HydraConfig.instance().set_config(composed)
         overrides, config = as_typed(composed.hydra.overrides.task), resolved(composed)
-        chosen = {key_of(override) for override in overrides}
+        set_by_user = {key_of(override) for override in overrides}
         option = self.loader.repository.load_config(
             f"optimizer/{composed.hydra.runtime.choices.get('optimizer')}"
         )
         if option and isinstance(config.get("optimizer"), dict):
             shipped = cast(Config, OmegaConf.to_container(option.config))
             before, now = numeric_fields(shipped), numeric_fields(config["optimizer"])
-            chosen |= {f"optimizer.{k}" for k, v in now.items() if before.get(k, v) != v}
+            set_by_user |= {f"optimizer.{k}" for k, v in now.items() if before.get(k, v) != v}
         # An experiment that is a sweep needs --run to train one of its points alone.
         alone = [*overrides, "--run"] if composed.hydra.sweeper.get("params") else None
         choices = {k: v for k, v in composed.hydra.runtime.choices.items() if not is_hydras(k)}
         choices = {group: option for group, option in choices.items() if isinstance(option, str)}
-        own = sorted(key for key in chosen if key.startswith("optimizer."))
-        return Job(
-            config, {**self.launch_record(overrides, alone), "choices": choices, "chosen": own}
-        )
+        own = sorted(key for key in set_by_user if key.startswith("optimizer."))
+        return Job(config, replace(self.launch(overrides, alone), choices=choices, chosen=own))
 
     def grid(self, composed: DictConfig) -> list[list[str]]:
         """The overrides of each job of a sweep."""
         params = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
-        with self._explained():
+        with self._explained(lambda key: composed):
             parsed = OverridesParser.create(self.loader).parse_overrides(
                 [*params, *as_typed(composed.hydra.overrides.task)]
             )
-            count = 1
-            for override in parsed:
-                if override.is_discrete_sweep():
-                    count *= sum(
-                        1 for _ in zip(override.sweep_iterator(), range(MAX_JOBS + 1), strict=False)
-                    )
-            if count > MAX_JOBS:
-                raise InputError("-m", f"the grid is past the limit of {MAX_JOBS:,} jobs")
-            return BasicSweeper.split_arguments(parsed, None)[0]
+        axes = {}  # by key, so that an override replaces an experiment's axis
+        for override in parsed:
+            key = override.get_key_element()
+            if override.is_sweep_override() and not override.is_discrete_sweep():
+                cause = "a grid needs a list or a range. To search, add hydra/sweeper=optuna"
+                raise InputError(override.input_line, cause)
+            values = (
+                islice(override.sweep_string_iterator(), MAX_JOBS + 1)
+                if override.is_sweep_override()
+                else [override.get_value_element_as_str()]
+            )
+            axes[key] = [f"{key}={value}" for value in values]
+            if not axes[key]:
+                raise InputError(override.input_line, "has no values")
+        if math.prod(map(len, axes.values())) > MAX_JOBS:
+            raise InputError("-m", f"the grid is past the limit of {MAX_JOBS:,} jobs")
+        return [list(point) for point in product(*axes.values())]
 
     def jobs(self, composed: DictConfig, points: Iterable[Sequence[str]]) -> Iterator[Job]:
         """The job of each point of a grid. Composing is slow, so points that choose the same
@@ -194,15 +199,18 @@ class App:
         return resolved(node, known=stored)
 
     def _apply(self, overrides: Sequence[str], node: DictConfig) -> None:
-        with self._explained():
+        with self._explained(lambda key: node):
             ConfigLoaderImpl._apply_overrides_to_config(parse(overrides), node)
+
+    def _adds_keys(self, override: str) -> bool:
+        return override.startswith(("+", "hydra.searchpath=")) or self._is_group(override)
 
     def _is_group(self, override: str) -> bool:
         return self.loader.repository.group_exists(key_of(override).partition("@")[0])
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Reword Hydra's refusals, with the nearest valid name."""
+    def _explained(self, config: Callable[[str], DictConfig]) -> Iterator[None]:
+        """Reword Hydra's refusals, with the nearest valid name in `config(unknown key)`."""
         try:
             yield
         except MissingConfigException as error:
@@ -212,9 +220,7 @@ class App:
             raise unknown_option(group, name, self.loader.get_group_options(group)) from error
         except HydraException as error:
             if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
-                # Hydra raised this with the config in hand, and composing it again is slow.
-                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-                keys = [k for k, _ in flatten(OmegaConf.to_container(frame.f_locals["cfg"]))]
+                keys = [k for k, _ in flatten(OmegaConf.to_container(config(unknown[1])))]
                 own = [k for k in keys if is_hydras(k) == is_hydras(unknown[1])]
                 refusal = unknown_key(unknown[1], own)
                 if (

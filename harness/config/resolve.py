@@ -11,10 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.config.overrides import literal
+from harness.config.spellings import unknown_key
 from harness.errors import InputError
-from harness.runs.folder import Config
-from harness.runs.settings import flatten, is_location
-from harness.spellings import unknown_key
+from harness.store.schema import Config
+from harness.store.settings import flatten, is_location
 
 _SECTIONS = (
     "seed",

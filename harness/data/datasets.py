@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source
-from harness.engine.protocols import DataInfo, Feed
+from harness.engine.protocols import Feed
 from harness.errors import InputError, whole
+from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from harness.engine.protocols import DataInfo, Share, Update
+from harness.engine.protocols import Portion, Update
 from harness.errors import FullKeyError, InputError
-from harness.signals import ignore_stopping_signals
+from harness.store.schema import DataInfo
+from harness.system.signals import ignore_stopping_signals
 
 Rows = NDArray[np.int64]
 
@@ -37,15 +39,13 @@ def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
-@contextmanager
-def running(loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
-    """A loader's batches. Its workers ignore SIGTERM, so they must be told when to end."""
-    batches = iter(loader)
+def batches_of(loader: Iterable[Any]) -> Generator[Any, None, None]:
+    """Its workers ignore SIGTERM and end when the iterator is freed: no traceback may hold it."""
     try:
-        yield batches
-    finally:
-        if hasattr(batches, "_shutdown_workers"):
-            batches._shutdown_workers()
+        yield from loader
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def unchanged(value: Any) -> Any:
@@ -63,22 +63,22 @@ class _Indexed:
     def _epoch_length(self) -> int:
         return -(-self.sizes["train"] // self.batch_size)
 
-    def _train_requests(self, step: int, share: Share) -> Iterator[Request]:
+    def _train_requests(self, step: int, portion: Portion) -> Iterator[Request]:
         first_epoch, first = divmod(step, self._epoch_length)
-        whole = share.weighted(self.batch_size)
+        whole = portion.weighted(self.batch_size)
         for epoch in count(first_epoch):
             order = np.random.default_rng([self.seed, epoch, 0]).permutation(self.sizes["train"])
             for batch in range(first if epoch == first_epoch else 0, self._epoch_length):
                 rows = order[batch * self.batch_size : (batch + 1) * self.batch_size]
-                cuts = whole if len(rows) == self.batch_size else share.weighted(len(rows))
+                cuts = whole if len(rows) == self.batch_size else portion.weighted(len(rows))
                 yield Request(
                     "train", epoch, batch, [rows[c] for c, _ in cuts], [w for _, w in cuts]
                 )
 
-    def _eval_requests(self, split: str, share: Share) -> Iterator[Request]:
+    def _eval_requests(self, split: str, portion: Portion) -> Iterator[Request]:
         for batch, start in enumerate(range(0, self.sizes[split], self.batch_size)):
             rows = np.arange(start, min(start + self.batch_size, self.sizes[split]))
-            if pieces := [rows[cut] for cut in share.cuts(len(rows))]:
+            if pieces := [rows[cut] for cut in portion.cuts(len(rows))]:
                 yield Request(split, 0, batch, pieces, [len(piece) for piece in pieces])
 
 
@@ -89,16 +89,16 @@ class MemoryFeed(_Indexed):
     fetch: Callable[[str, int, Rows], tuple[Tensor, Tensor]]
     """(split, epoch, rows) to (inputs, targets)."""
 
-    def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
+    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
         # Start from the chunk's first batch, as a straight run did: where a batch lies in memory
         # can change how a BLAS rounds.
         skip = step % self._epoch_length % self._chunk
-        for i, pieces in enumerate(self._fetched(self._train_requests(step - skip, share))):
+        for i, pieces in enumerate(self._fetched(self._train_requests(step - skip, portion))):
             if i >= skip:
                 yield Update(pieces)
 
-    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._fetched(self._eval_requests(split, share)):
+    def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
+        for pieces in self._fetched(self._eval_requests(split, portion)):
             yield from pieces
 
     @property
@@ -144,12 +144,12 @@ class WorkerFeed(_Indexed):
     workers: int
     pin_memory: bool
 
-    def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
-        for pieces in self._loaded(self._train_requests(step, share)):
+    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
+        for pieces in self._loaded(self._train_requests(step, portion)):
             yield Update(pieces)
 
-    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._loaded(self._eval_requests(split, share)):
+    def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
+        for pieces in self._loaded(self._eval_requests(split, portion)):
             yield from pieces
 
     def _loaded(self, requests: Iterable[Request]) -> Iterator[list[tuple[Any, Any]]]:
@@ -163,7 +163,7 @@ class WorkerFeed(_Indexed):
             worker_init_fn=ignore_stopping_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        with running(loader) as items:
+        with closing(batches_of(loader)) as items:
             for item in items:
                 if isinstance(item, InputError):
                     raise FullKeyError(f"data.{item.key}", item.cause)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, Splits, checksum
-from harness.engine.protocols import DataInfo, Feed
+from harness.engine.protocols import Feed
 from harness.errors import InputError, flag, items, number, whole
+from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.data.examples import moved
-from harness.data.feeds import WorkerFeed, running, unchanged
-from harness.engine.protocols import Share, Update
+from harness.data.feeds import WorkerFeed, batches_of, unchanged
+from harness.engine.protocols import Portion, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
-from harness.signals import ignore_stopping_signals
+from harness.system.signals import ignore_stopping_signals
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
 
@@ -34,7 +35,7 @@ class StreamFeed:
     def __post_init__(self) -> None:
         self.info, self.evaluate = self.held_out.info, self.held_out.evaluate
 
-    def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
+    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
         seed = self.held_out.seed
         loader = StatefulDataLoader(
             _Endless(self.stream, seed),
@@ -46,10 +47,10 @@ class StreamFeed:
         )
         if position is not None:
             loader.load_state_dict(position)
-        with running(loader) as batches:
+        with closing(batches_of(loader)) as batches:
             for k, examples in enumerate(batches, step):
                 reseed(seed, "collate", k)
-                cuts = share.weighted(len(examples))
+                cuts = portion.weighted(len(examples))
                 pieces = [(moved(self.collate(examples[cut]), self.device), w) for cut, w in cuts]
                 yield Update(pieces, loader.state_dict)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.data.source import Source, checksum, existing
-from harness.engine.protocols import DataInfo, Feed
+from harness.engine.protocols import Feed
 from harness.errors import InputError, number, whole
+from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch

@@ -7,16 +7,21 @@ result is too, bit for bit. Whatever is out of the ordinary goes through `step()
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_REGISTRY = import_module("torch.optim.optimizer")
 
 
 class DirectStep:
+    """Call it in place of `optimizer.step()`. It alone may use private names of torch."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._eligible = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        known = all(hasattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_"))
+        self._eligible = known and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         self._checked = 0
 
     def __call__(self) -> None:
@@ -70,10 +75,14 @@ def _takes_one_call(group: dict[str, Any]) -> bool:
 
 
 def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or "step" in vars(optimizer)
-    )
+    """Whether anything hooks into `step`. If torch has moved these names, it may be."""
+    try:
+        return bool(
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _REGISTRY._global_optimizer_pre_hooks
+            or _REGISTRY._global_optimizer_post_hooks
+            or "step" in vars(optimizer)
+        )
+    except AttributeError:
+        return True

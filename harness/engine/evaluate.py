@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from harness.engine.protocols import Feed, Share, Task
+from harness.engine.protocols import Feed, Portion, Task
 from harness.engine.trainer import Trainer
 from harness.engine.update import autocast
 from harness.engine.world import World
@@ -31,11 +31,11 @@ def score(
     model.eval()
     sums: defaultdict[str, list[Tensor]] = defaultdict(list)
     count = 0
-    share = Share(world.rank, world.size, trainer.micro_batch_size)
+    portion = Portion(world.rank, world.size, trainer.micro_batch_size)
     with (
         torch.no_grad(),
         autocast(trainer, world.device),
-        closing(feed.evaluate(split, share)) as own,
+        closing(feed.evaluate(split, portion)) as own,
     ):
         for batch, size in islice(own, batches):
             count += size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -54,3 +54,17 @@ class Hook:
 
 
 EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))
+
+
+def listeners(hooks: Iterable[Hook], rank: int) -> dict[str, list[Callable[..., Any]]]:
+    """What this rank calls at each event, in order. Methods that were not overridden are left out,
+    except that `on_fit_start` and `on_fit_end` come in pairs."""
+    active = [hook for hook in hooks if hook.every_rank or not rank]
+    return {
+        name: [
+            method
+            for method in (getattr(hook, name) for hook in active)
+            if "fit" in name or getattr(method, "__func__", None) is not vars(Hook)[name]
+        ]
+        for name in (*EVENTS, "model_to_evaluate")
+    }

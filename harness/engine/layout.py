@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,21 @@ def place(model: nn.Module, feed: Feed, device: torch.device) -> None:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
+
+
+def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """State that it has already, as Adagrad does, must take their new device and layout."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def batch_norms(model: nn.Module) -> list[nn.BatchNorm1d]:
+    """Those of any dimension, lazy or synchronised, that are in train mode."""
+    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    kinds = (*plain, nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
+    return [cast(nn.BatchNorm1d, m) for m in model.modules() if isinstance(m, kinds) and m.training]
 
 
 def _breaks_in_channels_last(module: nn.Module) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,22 @@ import torch
 from torch import nn
 
 from harness.engine.evaluate import all_finite, score
-from harness.engine.hook import EVENTS, Hook
-from harness.engine.protocols import Feed, Share, Task, Update
+from harness.engine.protocols import Feed, Portion, Stateful, Task, Update
 from harness.engine.randomness import reseed
 from harness.engine.records import hold_values, make_plain
-from harness.engine.trainer import Monitor, Timetable, Trainer
+from harness.engine.trainer import Timetable, Trainer
 from harness.engine.update import Updater
 from harness.engine.world import World
 from harness.errors import RunError
-from harness.signals import StopRequest
+from harness.monitor import Monitor
+from harness.store.schema import Cost, Evaluations, State
+from harness.system.signals import StopRequest
 
 _LOG_SECONDS = 0.25
 
 
 class Diverged(RunError):
     """The loss or the weights stopped being finite."""
-
-
-@dataclass
-class Progress:
-    """What evaluations have found so far."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    best: dict[str, Any] | None = None
-    stopped_early: bool = False
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,7 +40,9 @@ class Engine:
     optimizer: torch.optim.Optimizer
     task: Task
     feed: Feed
-    hooks: Mapping[str, Hook]
+    hooks: Mapping[str, Stateful]
+    listeners: Mapping[str, Sequence[Callable[..., Any]]]
+    """The hooks' methods that this rank calls, by name."""
     trainer: Trainer
     timetable: Timetable
     seed: int
@@ -60,23 +54,21 @@ class Engine:
     def __post_init__(self) -> None:
         self.clock = self.timetable.clock
         self.monitor = Monitor.parse("trainer.monitor", self.trainer.monitor or self.task.monitor)
-        self.share = Share(self.world.rank, self.world.size, self.trainer.micro_batch_size)
+        self.portion = Portion(self.world.rank, self.world.size, self.trainer.micro_batch_size)
         self.updater = Updater(self.model, self.optimizer, self.task, self.trainer, self.world)
-        self.step, self.progress = 0, Progress()
+        self.step, self.evaluations, self.cost = 0, Evaluations(), Cost()
         self.record: dict[str, Any] = {}
         self.signal = 0
         """The signal that every rank has agreed to stop for."""
-        self.elapsed, self.computed_steps = 0.0, 0
         self._position: Callable[[], Any] | None = None
         self._pending: list[dict[str, Any]] = []
         self._evaluated: tuple[int, nn.Module] | None = None
-        self._active = [h for h in self.hooks.values() if h.every_rank or not self.world.rank]
 
     def fit(self, until: int) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
         epoch = self.clock.steps_per_epoch
         with self._fitting() as updates:
-            while self.step < until and not (self.progress.stopped_early or self.signal):
+            while self.step < until and not (self.evaluations.stopped_early or self.signal):
                 pieces, self._position = next(updates)
                 reseed(self.seed, self.step, self.world.rank, device=self.world.device)
                 self.record = {"step": self.step, "epoch": self.clock.epoch(self.step)}
@@ -99,11 +91,11 @@ class Engine:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.clock.total or self.progress.stopped_early
+        return self.step >= self.clock.total or self.evaluations.stopped_early
 
     def stop_early(self) -> None:
         """End the run after this update, as finished. Every rank must call it alike."""
-        self.progress.stopped_early = True
+        self.evaluations.stopped_early = True
 
     def score(self, split: str) -> dict[str, float]:
         model = self.evaluated_model()
@@ -114,62 +106,52 @@ class Engine:
         """The model that metrics describe: the trained one, unless a hook swaps in another."""
         if self._evaluated is None or self._evaluated[0] != self.step:
             model = self.model
-            for hook in self._active:
-                model = hook.model_to_evaluate(self, model)
+            for swap in self.listeners["model_to_evaluate"]:
+                model = swap(self, model)
             self._evaluated = (self.step, model)
         return self._evaluated[1]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state(self) -> State:
         evaluated = self.evaluated_model()
-        return {
-            "step": self.step,
-            "lr": self.record.get("lr"),
-            "model": self.model.state_dict(),
-            "evaluated_model": None if evaluated is self.model else evaluated.state_dict(),
-            **self.updater.state_dict(),
-            "hooks": {
-                name: state for name, hook in self.hooks.items() if (state := hook.state_dict())
-            },
-            "rng": {"seed": self.seed},  # with `step`, this is all of it: see randomness.py
-            "data_position": self._position() if self._position else None,
-            "progress": asdict(self.progress),
-            "cost": {"elapsed": self.elapsed, "computed_steps": self.computed_steps},
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.updater.load_state_dict(state)
-        for name, hook in self.hooks.items():
-            if name in state["hooks"]:
-                hook.load_state_dict(state["hooks"][name])
-        position = state["data_position"]
-        self.step, self._position = state["step"], lambda: position
-        self.progress, self.record = Progress(**state["progress"]), {"lr": state["lr"]}
-        self._evaluated = None
-        self.elapsed, self.computed_steps = (
-            state["cost"]["elapsed"],
-            state["cost"]["computed_steps"],
+        return State(
+            step=self.step,
+            lr=self.record.get("lr"),
+            model=self.model.state_dict(),
+            evaluated_model=None if evaluated is self.model else evaluated.state_dict(),
+            optimizer=self.optimizer.state_dict(),
+            groups=self.updater.groups(),
+            scaler=self.updater.scaler.state_dict(),
+            skipped_steps=self.updater.skipped,
+            hooks={name: own for name, hook in self.hooks.items() if (own := hook.state_dict())},
+            rng={"seed": self.seed},
+            data_position=self._position() if self._position else None,
+            progress=self.evaluations,
+            cost=self.cost,
         )
+
+    def load_state(self, state: State) -> None:
+        self.model.load_state_dict(state.model)
+        self.updater.load_state(state)
+        for name, hook in self.hooks.items():
+            if name in state.hooks:
+                hook.load_state_dict(state.hooks[name])
+        position = state.data_position
+        self.step, self._position = state.step, lambda: position
+        self.evaluations, self.cost, self.record = state.progress, state.cost, {"lr": state.lr}
+        self._evaluated = None
 
     @contextmanager
     def _fitting(self) -> Iterator[Iterator[Update]]:
-        self._listeners = {
-            event: [
-                getattr(h, event)
-                for h in self._active
-                if getattr(type(h), event) is not vars(Hook)[event]
-            ]
-            for event in EVENTS
-        }
         self._logged_at = self._saved_at = time.perf_counter()
-        self._started_at = self._saved_at - self.elapsed
+        self._started_at = self._saved_at - self.cost.elapsed
         self.model.train()
         with ExitStack() as ending:
-            for hook in self._active:
-                hook.on_fit_start(self)
-                ending.callback(hook.on_fit_end, self)
+            starts, ends = self.listeners["on_fit_start"], self.listeners["on_fit_end"]
+            for start, end in zip(starts, ends, strict=True):
+                start(self)
+                ending.callback(end, self)
             position = self._position() if self._position else None
-            updates = self.feed.train(self.step, position, self.share)
+            updates = self.feed.train(self.step, position, self.portion)
             try:
                 yield ending.enter_context(closing(updates))
             except Exception:
@@ -181,14 +163,14 @@ class Engine:
             self._position = lambda: position
 
     def _emit(self, event: str, *details: object) -> None:
-        for listener in self._listeners[event]:
+        for listener in self.listeners[event]:
             listener(self, *details)
             hold_values(self.record)
 
     def _count_update(self) -> None:
         self.step += 1
-        self.computed_steps += 1
-        self.record["elapsed"] = self.elapsed = time.perf_counter() - self._started_at
+        self.cost.computed_steps += 1
+        self.record["elapsed"] = self.cost.elapsed = time.perf_counter() - self._started_at
         self._pending.append(self.record)
 
     def _keep_time(self) -> bool:
@@ -214,7 +196,7 @@ class Engine:
             record["loss"] = sum(losses[i] for losses in ranks) / len(ranks)
             if not math.isfinite(record["loss"]):
                 self._emit("on_log", records[: i + 1])
-                self.computed_steps -= len(records) - i - 1
+                self.cost.computed_steps -= len(records) - i - 1
                 self.step, self.record = record["step"] + 1, record
                 raise self._diverged(f"the loss is {record['loss']} at")
         self._emit("on_log", records)
@@ -232,13 +214,13 @@ class Engine:
     def _evaluate(self) -> bool:
         """Returns whether this is the best evaluation so far."""
         self._check()
-        progress, name = self.progress, self.monitor.metric
-        progress.metrics = self.score("val")
-        value = progress.metrics[name]
-        improved = self.monitor.better(value, progress.best["value"] if progress.best else None)
+        found, name = self.evaluations, self.monitor.metric
+        found.metrics = self.score("val")
+        value = found.metrics[name]
+        improved = self.monitor.better(value, found.best["value"] if found.best else None)
         if improved:
-            progress.best = {"step": self.step, "metric": name, "value": value}
-        self._emit("on_eval_end", progress.metrics)
+            found.best = {"step": self.step, "metric": name, "value": value}
+        self._emit("on_eval_end", found.metrics)
         return improved
 
     def _save(self) -> None:

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from harness.store.schema import DataInfo
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Share:
+class Portion:
     """This rank's part of every batch."""
 
     rank: int = 0
@@ -46,21 +48,10 @@ class Update(NamedTuple):
     """For a stream: the state from which to carry on after this update."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataInfo:
-    fingerprint: str
-    input_shape: tuple[int, ...] | None = None
-    num_classes: int | None = None
-    """How many outputs a model needs."""
-    targets: str | None = None
-    """`classes`, `values` or `tokens`, where known."""
-    validated_on: str = "val"
-    """`test` when there is no validation set and the test set stands in."""
-    has_test: bool = False
-    channels_last: bool = False
-    classes: tuple[str, ...] | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Feed(Protocol):
@@ -68,10 +59,10 @@ class Feed(Protocol):
 
     info: DataInfo
 
-    def train(self, step: int, position: Any, share: Share) -> Generator[Update, None, None]:
+    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
         """Every update from `step` on, without end."""
 
-    def evaluate(self, split: str, share: Share) -> Generator[tuple[Any, int], None, None]:
+    def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
         """This rank's (batch, size) pairs of `val` or `test`."""
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from harness.clock import Clock, Duration, parse
 from harness.errors import InputError, flag, number, one_of, whole
+from harness.monitor import Monitor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,34 +61,9 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Timetable:
+    """The trainer's lengths, in updates."""
+
     clock: Clock
     stop_at: int
     eval_every: int | None
     checkpoint_every: int | None
-
-
-@dataclass(frozen=True)
-class Monitor:
-    """A metric and its direction, written `val_accuracy:max`."""
-
-    metric: str
-    mode: str
-
-    @classmethod
-    def parse(cls, key: str, text: str) -> Monitor:
-        metric, _, mode = str(text).partition(":")
-        if not mode and metric.endswith(("loss", "error", "perplexity")):
-            mode = "min"
-        elif not mode and metric.endswith("accuracy"):
-            mode = "max"
-        elif not mode:
-            raise InputError(key, f"which way is better? Write {metric}:min or {metric}:max")
-        return cls(metric, one_of(key, mode, ("min", "max")))
-
-    def better(self, value: float, than: float | None, by: float = 0) -> bool:
-        """Strictly better; NaN never is."""
-        sign = 1 if self.mode == "max" else -1
-        return sign * value > (float("-inf") if than is None else sign * than + by)
-
-    def __str__(self) -> str:
-        return f"{self.metric}:{self.mode}"

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import _engine_run_backward
 
 from harness.engine.direct_step import DirectStep
 from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
 from harness.engine.world import World
+from harness.store.schema import State
 
 _NOTHING = nullcontext()
 
@@ -27,7 +27,7 @@ def autocast(trainer: Trainer, device: torch.device) -> AbstractContextManager[A
 
 
 class Updater:
-    """Nothing here reads a value back from the device."""
+    """Makes an update from its micro-batches. Nothing here reads a value back from the device."""
 
     def __init__(
         self,
@@ -42,7 +42,6 @@ class Updater:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
-        self._plain = trainer.precision == "fp32" and not trainer.compile
         self._bare, self._step = model, DirectStep(optimizer)
         self._wrap()
         if trainer.compile:
@@ -98,20 +97,7 @@ class Updater:
         weight *= self.world.size
         if weight != 1 or self.trainer.compile:  # a graph's own output is overwritten next time
             loss = loss * weight
-        if self._plain and type(loss) is Tensor and not loss.ndim:
-            # What `backward()` comes to, without the checks that cost a small model a twentieth.
-            ones = (torch.ones_like(loss),)
-            _engine_run_backward(
-                (loss,),
-                ones,
-                False,
-                False,
-                (),
-                allow_unreachable=True,
-                accumulate_grad=True,
-            )
-        else:
-            self.scaler.scale(loss).backward()
+        (self.scaler.scale(loss) if self.trainer.precision == "fp16" else loss).backward()
         return loss.detach() if earlier is None else earlier + loss.detach()
 
     def _measure_and_clip(self, record: dict[str, Any]) -> None:
@@ -124,16 +110,11 @@ class Updater:
         if self.trainer.grad_clip:
             nn.utils.clip_grads_with_norm_(self.parameters, self.trainer.grad_clip, norm)
 
-    def state_dict(self) -> dict[str, Any]:
+    def groups(self) -> list[list[int | None]]:
         places = {parameter: i for i, parameter in enumerate(self.parameters)}
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "groups": [[places.get(p) for p in g["params"]] for g in self.optimizer.param_groups],
-            "scaler": self.scaler.state_dict(),
-            "skipped_steps": self.skipped,
-        }
+        return [[places.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state(self, state: State) -> None:
         """Take the optimizer's moments and counters from `state`. Settings stay as configured."""
         settings = {"lr", "name", *inspect.signature(type(self.optimizer)).parameters} - {"params"}
         configured = [
@@ -144,10 +125,10 @@ class Updater:
             }
             for group in self.optimizer.param_groups
         ]
-        saved = state["optimizer"]
-        for places in state["groups"][len(configured) :]:  # added by a hook, to unfreeze them
+        saved = state.optimizer
+        for places in state.groups[len(configured) :]:  # added by a hook, to unfreeze them
             self.optimizer.add_param_group(
-                {"params": [self.parameters[i].requires_grad_() for i in places]}
+                {"params": [self.parameters[i].requires_grad_() for i in places if i is not None]}
             )
             configured.append({})
         groups = [
@@ -156,9 +137,9 @@ class Updater:
         self.optimizer.load_state_dict({**saved, "param_groups": groups})
         for group, own in zip(self.optimizer.param_groups, configured, strict=True):
             group.update(own)  # loading copied them, and a tensor rate must stay the same object
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
-        self._skipped.fill_(state["skipped_steps"])
+        if state.scaler:
+            self.scaler.load_state_dict(state.scaler)
+        self._skipped.fill_(state.skipped_steps)
 
 
 def _hold_rates_in_tensors(optimizer: torch.optim.Optimizer, device: torch.device) -> None:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from harness.errors import FullKeyError, InputError, RunError
@@ -22,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This process among the ranks of a run. Every rank must call each method alike."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -111,7 +112,7 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
             dist.destroy_process_group()
 
 
-def _unused_part(store: Store, rank: int, size: int) -> Store:
+def _unused_part(store: Any, rank: int, size: int) -> Any:
     """A prefix of the store that only the ranks now alive have seen.
 
     torchrun keeps its store through a restart, so a rank that came back first would read the
@@ -128,4 +129,4 @@ def _unused_part(store: Store, rank: int, size: int) -> Store:
             for asked in store.multi_get([f"harness/asks/{other}" for other in range(1, size)]):
                 store.set(f"harness/answer/{asked.decode()}", name)
             time.sleep(0.02)
-    return PrefixStore(name, store)
+    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]

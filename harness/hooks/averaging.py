@@ -38,11 +38,12 @@ class WeightAverage(Hook):
         self._average = [weight.to(engine.world.device) for weight in self._average]
 
     def on_step_end(self, engine: Engine) -> None:
+        import torch
+
         weights = [parameter.detach() for parameter in engine.updater.parameters]
         self._average = self._average or [weight.clone() for weight in weights]
         self._mass = self._mass * self.decay + 1
-        for average, weight in zip(self._average, weights, strict=True):
-            average.lerp_(weight, 1 / self._mass)
+        torch._foreach_lerp_(self._average, weights, 1 / self._mass)
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         if not self._average:
@@ -88,17 +89,17 @@ def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn
     """Batch-norm statistics describe the training weights: measure them again for these."""
     import torch
 
+    from harness.engine.layout import batch_norms
     from harness.engine.randomness import reseed
 
-    norms = [m for m in model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
-    norms = [norm for norm in norms if norm.training]  # a frozen one keeps what it has
+    norms = batch_norms(model)  # a frozen one keeps what it has
     if not norms:
         return model
     for norm in norms:
         norm.reset_running_stats()
         norm.momentum = None  # a plain mean over the batches
     reseed(engine.seed, "refresh", device=engine.world.device)
-    with torch.no_grad(), closing(engine.feed.train(0, None, engine.share)) as updates:
+    with torch.no_grad(), closing(engine.feed.train(0, None, engine.portion)) as updates:
         for update in islice(updates, batches):
             for batch, _ in update.pieces:
                 engine.task.loss(model, batch)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import Hook
-from harness.runs.tables import EVALS, STEPS, TableWriter
+from harness.store.tables import EVALS, STEPS, TableWriter
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine

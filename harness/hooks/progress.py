@@ -58,7 +58,7 @@ class Progress(Hook):
         left = timedelta(
             seconds=0 if engine.finished else round(pace * (engine.clock.total - engine.step))
         )
-        name, metrics = engine.monitor.metric, engine.progress.metrics
+        name, metrics = engine.monitor.metric, engine.evaluations.metrics
         score = f"  {name} {metrics[name]:.4f}" if name in metrics else ""
         line = f"{engine.step}/{engine.clock.total}  {self._latest}{score}  {left} left"
         if self._bar:

@@ -88,12 +88,12 @@ class Scheduler(Hook):
 
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
         if self.plateau:
-            self.observe(engine.step, metrics[self.plateau.monitor])
+            self.observe(engine.step, metrics[self.plateau.watched.metric])
 
     def state_dict(self) -> dict[str, Any]:
         if not self.plateau:
             return {"plateau": None}
-        watching = f"{self.plateau.monitor}:{self.plateau.direction}"
+        watching = str(self.plateau.watched)
         return {"plateau": {**asdict(self._state), "watching": watching}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

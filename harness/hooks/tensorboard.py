@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from harness.engine.hook import Hook
 from harness.errors import whole
-from harness.runs.events import EventFile, remove_events
-from harness.runs.tables import EVALS, STEPS
+from harness.store.events import EventFile, remove_events
+from harness.store.tables import EVALS, STEPS
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
@@ -34,7 +34,7 @@ class TensorBoard(Hook):
         folder = engine.folder / "tensorboard"
         remove_events(folder)
         self._file = EventFile(folder)
-        self._began = time.time() - engine.elapsed
+        self._began = time.time() - engine.cost.elapsed
         self._updates(STEPS.rows(engine.folder, engine.step))
         for row in EVALS.rows(engine.folder, engine.step):
             self._write(row, time.time())
@@ -54,7 +54,7 @@ class TensorBoard(Hook):
     def _updates(self, records: Iterable[Mapping[str, float]]) -> None:
         for record in records:
             if record["step"] % self.every == 0:
-                self._write(record, self._began + record["elapsed"])
+                self._write(record, self._began + record.get("elapsed", 0))
 
     def _write(self, row: Mapping[str, float], when: float) -> None:
         scalars = {name: value for name, value in row.items() if name not in _NOT_SCALARS}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from harness.errors import number, one_of, whole
+from harness.monitor import Monitor
 from harness.schedules.base import Curve, Frame, Schedule, member
 from harness.schedules.decays import Constant
 
@@ -36,13 +37,13 @@ class Plateau(Schedule):
         return False
 
     @property
-    def direction(self) -> str:
-        """`mode`, or else the way that the metric's name suggests."""
-        usual = "max" if str(self.monitor).endswith("accuracy") else "min"
-        return one_of("mode", usual if self.mode is None else self.mode, ("min", "max"))
+    def watched(self) -> Monitor:
+        """The metric, with `mode` or else the direction that its name suggests."""
+        text = self.monitor if self.mode is None else f"{self.monitor}:{self.mode}"
+        return Monitor.parse("mode", text, otherwise="min")
 
     def define(self, frame: Frame) -> Curve:
-        one_of("mode", self.direction, ("min", "max"))
+        one_of("mode", "min" if self.mode is None else self.mode, ("min", "max"))
         number("factor", self.factor, 0, 1, strict=True)
         number("threshold", self.threshold, 0, 1)
         number("final_ratio", self.final_ratio, 0, 1)
@@ -64,6 +65,6 @@ class Plateau(Schedule):
         return PlateauState(cut if worthwhile else factor, best, 0, self.cooldown)
 
     def _improves(self, value: float, best: float | None) -> bool:
-        if self.direction == "min":
+        if self.watched.mode == "min":
             return value < (float("inf") if best is None else best * (1 - self.threshold))
         return value > (float("-inf") if best is None else best * (1 + self.threshold))

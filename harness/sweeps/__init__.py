@@ -1,1 +1,1 @@
-"""Sweeps: job folders, restart, shared prefixes and the report."""
+"""Sweeps: their jobs, restart and shared prefixes."""

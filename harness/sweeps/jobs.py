@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import gc
 import logging
-import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from harness.build import Plan
-from harness.process import as_launched, load_torch, show_messages
-from harness.runs.folder import Config, FolderInUse, Result, RunFolder, locked
-from harness.runs.settings import digest
-from harness.signals import STOPPING, StopRequest
-from harness.sweeps.folder import SweepFolder
+from harness.config.plan import Plan
+from harness.errors import describe
+from harness.report.ranking import objective
+from harness.run.start import Host, train
+from harness.store.folder import FolderInUse, locked
+from harness.store.schema import Config, Result
+from harness.store.sweep import SweepFolder
+from harness.sweeps.prefixes import through_forks
+from harness.system.process import show_messages
+from harness.system.signals import STOPPING, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -36,27 +38,46 @@ class Interrupted(BaseException):
     """Leaves Hydra's launcher, which would catch an Exception and start the next job."""
 
 
-def family(config: Config) -> str:
-    """Equal for jobs that differ only in schedule and length."""
-    return digest(config, but=("scheduler", "trainer.duration"))
-
-
 @dataclass(frozen=True)
 class Jobs:
     """Runs a sweep's jobs by folder name. Launchers send it to other processes and machines."""
 
     sweep: SweepFolder
-    configs: Mapping[str, Config]
+    configs: dict[str, Config]
     families: Mapping[str, str]
-    launch: Mapping[str, Any]
+    cwd: str
     token: str
     """Names this launch of the sweep."""
     parent: int | None
     """The launching process, if jobs run in it or in its children."""
 
-    def __call__(self, composed: object) -> None:
+    def __call__(self, composed: object) -> Result:
+        """Train one job, unless it is over. Its failure is written in its folder, never raised."""
         name = Path(HydraConfig.get().runtime.output_dir).name
-        self.run(name, self.configs[name])
+        folder = self.sweep.run(name)
+        result = folder.result()
+        if result.over:
+            return result
+        with self._stop_request() as stop:
+            if stop.number:
+                return result
+            try:
+                # First, so that a job that kills its worker can be told from one that never began.
+                with locked(folder.path):
+                    folder.write_result(replace(result, status="stopped", error=None))
+                launch = replace(folder.launch(), cwd=self.cwd)
+                plan = Plan(self.configs[name], set_by_user=launch.chosen)
+                result, _ = train(plan, folder.path, launch, self._host(name, stop))
+            except FolderInUse as error:
+                log.warning("%s", error)
+                return result
+            except Exception as error:
+                if folder.exists():  # it may have failed before training
+                    folder.write_failure(folder.result(), error)
+                result = replace(folder.result(), status="failed", error=describe(error))
+            print(f"{name}: {_outcome(result)}", flush=True)
+        gc.collect()  # an engine refers to itself, and would keep its model while the next is built
+        return result
 
     @contextmanager
     def supervised(self) -> Iterator[StopRequest]:
@@ -77,52 +98,21 @@ class Jobs:
             return int(self.sweep.stop_marker.read_text("ascii"))
         return 0
 
-    def run(self, name: str, config: Config) -> Result:
-        """Train one job, unless it is over. Its failure is written in its folder, never raised."""
-        folder = self.sweep.run(name)
-        result = folder.result()
-        if result.over:
-            return result
-        with self._stop_request() as stop:
-            if stop.number:
-                return result
-            try:
-                with as_launched(self.launch):
-                    result = self._train(folder, config, stop)
-            except FolderInUse as error:
-                log.warning("%s", error)
-                return result
-            except Exception as error:
-                folder.write_failure(folder.result(), error)  # it may have failed before training
-                result = folder.result()
-            print(f"{name}: {outcome(result)}", flush=True)
-        gc.collect()  # an engine refers to itself, and would keep its model while the next is built
-        return result
-
-    def _train(self, folder: RunFolder, config: Config, stop: StopRequest) -> Result:
-        # Written first, so that a job that kills its worker can be told from one that never began.
-        with locked(folder.path):
-            folder.write_result(replace(folder.result(), status="stopped", error=None))
-        load_torch()
-        from harness.engine.world import joined
-        from harness.run import Run
-        from harness.sweeps.prefixes import share
-
-        plan, own = Plan(config), self.families.get(folder.path.name)
-        plan.check(folder.launch().get("chosen", ()))
+    def _host(self, name: str, stop: StopRequest) -> Host:
+        own, scratch = self.families.get(name), self.sweep.scratch
         siblings = [
-            self.configs[name]
-            for name, code in self.families.items()
-            if code == own and name != folder.path.name
+            self.configs[n] for n, code in self.families.items() if code == own and n != name
         ]
-        head_start: Callable[[Run], None] | None = None
-        if siblings and config["sweep"]["share_prefixes"]:
-            head_start = partial(share, plan=plan, siblings=siblings, scratch=self.sweep.scratch)
-        with joined(plan.trainer.device, slot=self._slot()) as world:
-            parts = plan.parts(world, self.sweep.scratch)
-            if self.parent not in (None, os.getpid()):  # side by side, their bars would collide
-                parts.hooks.pop("progress", None)
-            return Run(parts, folder.path, folder.launch(), stop).train(head_start)
+        sharing = siblings and self.configs[name]["sweep"]["share_prefixes"]
+        return Host(
+            stop=stop,
+            slot=self._slot(),
+            scratch=scratch,
+            quiet=self.parent not in (None, os.getpid()),  # side by side, their bars would collide
+            waypoints=partial(through_forks, siblings=siblings, scratch=scratch)
+            if sharing
+            else None,
+        )
 
     def _slot(self) -> int:
         """This process's number among the sweep's workers, which decides its GPU."""
@@ -171,17 +161,7 @@ class Jobs:
             self.sweep.stop_marker.write_text(str(number), "ascii")
 
 
-def objective(result: Result, rank_by: str = "last") -> float:
-    """The value that a finished run is ranked by; NaN for any other."""
-    if result.status != "finished" or result.monitor is None:
-        return math.nan
-    value = result.metrics.get(result.monitor.partition(":")[0])
-    if rank_by == "best":
-        value = result.best["value"] if result.best else None
-    return math.nan if value is None else float(value)
-
-
-def outcome(result: Result) -> str:
+def _outcome(result: Result) -> str:
     if result.status == "finished":
         return f"{(result.monitor or '').partition(':')[0]} {objective(result):.4f}"
     return f"{result.status}: {result.error}" if result.error else f"stopped at step {result.step}"

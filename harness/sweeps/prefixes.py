@@ -11,19 +11,21 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
-
-from harness.build import Plan
-from harness.engine import checkpoint
+from harness.config.plan import Plan
 from harness.errors import InputError
-from harness.run import Run
-from harness.runs.folder import Config
-from harness.runs.tables import EVALS, STEPS
-from harness.sweeps.jobs import family
+from harness.store.changes import MAY_CHANGE, When, family
+from harness.store.schema import Config
+from harness.store.settings import flatten
+from harness.store.tables import EVALS, STEPS, holes
+from harness.system.files import naming
+
+if TYPE_CHECKING:
+    from harness.run.lifecycle import Run
 
 _WORTH_SHARING = 2
 
@@ -42,10 +44,12 @@ def common_updates(plan: Plan, other: Plan) -> int:
     return next((k for k in range(limit) if ours.values(k) != theirs.values(k)), limit)
 
 
-def share(run: Run, plan: Plan, siblings: Iterable[Config], scratch: Path) -> None:
-    """Bring `run` to its last fork, computing only what no sibling has."""
-    engine = run.engine
-    if not all(hook.shareable for hook in engine.hooks.values()):
+def through_forks(
+    run: Run, siblings: Iterable[Config], scratch: Path
+) -> Generator[int, None, None]:
+    """Bring `run` to its last fork. Yields the steps that it must train up to by itself."""
+    engine, plan = run.engine, run.plan
+    if not all(hook.shareable for hook in run.parts.hooks.values()):
         return
     steps = set()
     for sibling in siblings:
@@ -63,21 +67,22 @@ def share(run: Run, plan: Plan, siblings: Iterable[Config], scratch: Path) -> No
                 return
             if fork.is_dir() and _adopt(run, fork):
                 continue
-            engine.fit(step)
+            yield step
             if engine.step == step and not (engine.finished or engine.signal):
                 _leave(run, fork)
 
 
 def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Path]]:
-    parts, trainer = run.parts, run.config["trainer"]
-    setting = [family(run.config), run.inputs["data"], parts.world.device.type]
-    setting += [trainer[key] for key in ("threads", "log_grad_norm", "keep_checkpoints")]
+    scheduler, timetable = run.plan.scheduler(), run.plan.timetable
+    setting: list[object] = [family(run.config), run.inputs["data"], run.world.device.type]
+    unshared = (k for k, when in MAY_CHANGE.items() if when & When.RESUME and not when & When.SHARE)
+    setting += map(dict(flatten(run.config)).get, unshared)
     history, done = hashlib.sha256(json.dumps(setting).encode()), 0
     for step in steps:
         for k in range(done, step):
-            history.update(repr(parts.scheduler.values(k)).encode())
+            history.update(repr(scheduler.values(k)).encode())
         done, name = step, history.copy()
-        periods = (parts.timetable.eval_every, parts.timetable.checkpoint_every)
+        periods = (timetable.eval_every, timetable.checkpoint_every)
         name.update(repr([p if p and p <= step else None for p in periods]).encode())
         yield step, scratch / f"fork-{step}-{name.hexdigest()[:16]}"
 
@@ -85,6 +90,8 @@ def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Pat
 @contextmanager
 def _holding(fork: Path, run: Run) -> Iterator[None]:
     """Hold the fork's lock, or give up waiting for it when a signal arrives."""
+    from filelock import FileLock, Timeout
+
     lock = FileLock(fork.with_suffix(".lock"))
     while not (lock.is_locked or run.engine.stop.number):
         try:
@@ -98,35 +105,46 @@ def _holding(fork: Path, run: Run) -> Iterator[None]:
 
 
 def _leave(run: Run, fork: Path) -> None:
+    from harness.store import checkpoint
+
     partial = fork.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     for table in (STEPS, EVALS):
         table.copy(run.folder.path, partial, run.engine.step)
     for path in map(run.checkpoints.path, run.checkpoints.steps()):
-        shutil.copyfile(path, partial / path.name)
-    checkpoint.write(partial / "state.pt", run.state())
+        with naming(partial / path.name):
+            shutil.copyfile(path, partial / path.name)
+    checkpoint.write(partial / "state.pt", run.checkpoint(run.engine.state()))
     partial.rename(fork)
 
 
 def _adopt(run: Run, fork: Path) -> bool:
-    """Make the run's folder what it would be had it trained up to the fork itself."""
-    theirs = checkpoint.Checkpoints(fork)
-    own = run.about()
-    computed = run.engine.computed_steps
+    """Make the run's folder what it would be had it trained up to the fork itself.
+
+    A fork that is not whole is removed, to be computed again.
+    """
+    from harness.store import checkpoint
+
+    engine, theirs = run.engine, checkpoint.Checkpoints(fork)
     try:
         state = checkpoint.read(fork / "state.pt")
-        # Logs first and checkpoints in order: at every moment the folder can be resumed.
-        run.take_logs(fork, state["step"])
-        for step in theirs.steps():
-            if step > run.engine.step:
-                earlier = checkpoint.read(theirs.path(step))
-                earlier["cost"]["computed_steps"] = computed
-                run.checkpoints.save(earlier | own)
-    except checkpoint.DamagedCheckpoint:
+        best = [state.progress.best["step"]] if state.progress.best else []
+        steps = sorted(step for step in {*theirs.steps(), *best} if step > engine.step)
+        for step in steps:
+            checkpoint.read(theirs.path(step))
+    except InputError:
+        state = None
+    if state is None or holes(fork, state.step, engine.timetable.eval_every):
         shutil.rmtree(fork)
         return False
-    state["cost"]["computed_steps"] = computed
-    run.engine.load_state_dict(state)
+    # Logs first and checkpoints in order: at every moment the folder can be resumed.
+    run.take_logs(fork, state.step)
+    for step in steps:
+        earlier = checkpoint.read(theirs.path(step))
+        earlier.cost.computed_steps = engine.cost.computed_steps
+        run.checkpoints.save(run.checkpoint(earlier))
+    state.cost.computed_steps = engine.cost.computed_steps
+    engine.load_state(state)
     run.prune()
     return True

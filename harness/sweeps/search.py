@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from harness.build import Plan
 from harness.config.overrides import as_typed, key_of
+from harness.config.plan import Plan
 from harness.config.resolve import resolved
-from harness.engine.trainer import Monitor
 from harness.errors import InputError
-from harness.runs.folder import RunFolder
-from harness.sweeps.jobs import objective
-from harness.sweeps.launch import Sweep
+from harness.monitor import Monitor
+from harness.report.ranking import objective
+from harness.store.folder import RunFolder
+from harness.sweeps.sweep import Sweep
 
 
-def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
+def search(sweep: Sweep) -> None:
     """Each job returns its objective, whose direction is that of `trainer.monitor`."""
     hydra, base = sweep.composed.hydra, sweep.app.job(sweep.composed)
-    plan = Plan(base.config)
+    plan = Plan(
+        base.config, set_by_user={*base.launch.chosen, *(hydra.sweeper.get("params") or ())}
+    )
     monitor = Monitor.parse("trainer.monitor", plan.trainer.monitor or plan.task().monitor)
     direction = {"min": "minimize", "max": "maximize"}[monitor.mode]
-    for override in launch["overrides"]:
+    for override in sweep.launch.overrides:
         if key_of(override) == "hydra.sweeper.direction" and not override.endswith(direction):
             raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
-    plan.scheduler(base.chosen | set(hydra.sweeper.get("params") or ()))
-    folder, jobs, record = sweep.folder, sweep.jobs({}, launch), sweep.app.launch_record([])
+    plan.scheduler()
+    folder, jobs = sweep.folder, sweep.jobs({})
 
     def job_folder(*, _root_: DictConfig) -> str:
-        swept = (o for o in as_typed(_root_.hydra.overrides.task) if o not in launch["overrides"])
+        swept = (
+            o for o in as_typed(_root_.hydra.overrides.task) if o not in sweep.launch.overrides
+        )
         return folder.job_name(resolved(_root_), swept)
 
     def trial(task: DictConfig) -> float:
@@ -44,9 +46,9 @@ def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
             as_typed(current.overrides.task),
         )
         if not run.exists():
-            command = [*overrides, *record["command"], "--run"]
-            run.create(config, {**record, "overrides": overrides, "command": command})
-        value = objective(jobs.run(run.path.name, config), config["sweep"]["rank_by"])
+            run.create(config, sweep.app.launch(overrides, [*overrides, "--run"]))
+        jobs.configs[run.path.name] = config
+        value = objective(jobs(task), config["sweep"]["rank_by"])
         worst = math.inf if monitor.mode == "min" else -math.inf
         return worst if math.isnan(value) else value  # NaN would end the search
 
@@ -58,5 +60,5 @@ def search(sweep: Sweep, launch: Mapping[str, Any]) -> None:
     sweeper = Plugins.instance().instantiate_sweeper(
         config=sweep.composed, hydra_context=sweep.context, task_function=trial
     )
-    with sweep.held(launch), sweep.supervising(jobs):
+    with sweep.held(), sweep.supervising(jobs):
         sweeper.sweep(as_typed(hydra.overrides.task))

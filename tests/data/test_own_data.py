@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness.data import Text
-from harness.engine.protocols import Share
+from harness.engine.protocols import Portion
 from tests import user_code
 from tests.support import assert_same_run, column, finish, hook, own, result, spawn
 
@@ -84,10 +84,10 @@ def test_text_windows_predict_the_next_byte_and_never_cross_into_validation():
     Path("text").write_bytes(bytes(range(203)))
     source = Text(path="text", context=8, batch_size=99, val_fraction=0.25)
     feed = source.load(0, torch.device("cpu"))
-    (((held, held_next), _),) = feed.evaluate("val", Share())
+    (((held, held_next), _),) = feed.evaluate("val", Portion())
     assert torch.equal(held + 1, held_next)
     starts = set()
-    for update in islice(feed.train(0, None, Share()), 100):
+    for update in islice(feed.train(0, None, Portion()), 100):
         x, y = update.pieces[0][0]
         assert (
             torch.equal(x + 1, y)

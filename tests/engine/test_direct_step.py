@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness.engine.direct_step import DirectStep
 from tests.support import plain
@@ -33,3 +34,23 @@ def test_it_equals_torchs_step_bit_for_bit(kind, options, monkeypatch):
     (ours, slow_steps), (theirs, _) = trained(True), trained(False)
     assert ours == theirs
     assert slow_steps == (12 if {"amsgrad", "fused"} & set(options) else 2)
+
+
+@pytest.mark.parametrize("cause", ["own hook", "global hook", "wrapped", "renamed in torch", None])
+def test_it_leaves_the_step_to_torch_when_that_may_be_watched(cause, monkeypatch, request):
+    calls, real = [], torch.optim.AdamW.step
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], 0.1, weight_decay=0, fused=True)
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: calls.append(1) or real(self))
+    if cause == "own hook":
+        optimizer.register_step_post_hook(lambda *_: None)
+    elif cause == "global hook":
+        request.addfinalizer(register_optimizer_step_pre_hook(lambda *_: None).remove)
+    elif cause == "wrapped":
+        optimizer.step = optimizer.step
+    elif cause:
+        monkeypatch.setattr("harness.engine.direct_step._REGISTRY", object())
+    step, weight.grad = DirectStep(optimizer), torch.ones(3)
+    for _ in range(3):
+        step()
+    assert len(calls) == (3 if cause else 1) and weight.tolist() == pytest.approx([0.7] * 3)

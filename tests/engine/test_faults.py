@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from harness import InputError
-from harness.engine import checkpoint
+from harness.store import checkpoint
 from tests.support import (
     ROOT,
     TINY,
@@ -80,7 +80,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(cli, train, damage):
 
 def test_no_flipped_bit_is_ever_read_as_other_numbers():
     path, state = Path("state.pt"), {"step": 3, "model": {"w": torch.arange(1.0, 9)}}
-    checkpoint.write(path, state)
+    torch.save(state, path)
     whole = path.read_bytes()
     directory = whole.index(b"PK\x01\x02")  # no checksum covers the archive's own index
     bits = [
@@ -90,8 +90,8 @@ def test_no_flipped_bit_is_ever_read_as_other_numbers():
     for byte, bit in (divmod(position, 8) for position in bits):
         path.write_bytes(whole[:byte] + bytes([whole[byte] ^ 1 << bit]) + whole[byte + 1 :])
         try:
-            assert plain(checkpoint.read(path)) == plain({"format": 1, **state}), (byte, bit)
-        except checkpoint.DamagedCheckpoint:
+            assert plain(checkpoint.load(path)) == plain(state), (byte, bit)
+        except checkpoint.Damaged:
             continue
 
 

@@ -25,7 +25,8 @@ def test_noam_with_adamw_learns_the_digits(cli):
     assert scalars("run", "val_accuracy")[-1][1] == pytest.approx(
         result("run")["metrics"]["val_accuracy"]
     )
-    assert result("run")["metrics"]["val_accuracy"] >= 0.96
+    # Noam ends at a high rate, so a CPU that rounds differently moves this by several points.
+    assert result("run")["metrics"]["val_accuracy"] > 0.9
     assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
     assert "selected on the test set" in said.out
 
@@ -193,12 +194,21 @@ def test_a_new_rate_never_recompiles(train, monkeypatch):
         "compile",
         lambda model, mode: compile_(model, backend=lambda graph, _: graphs.append(graph) or graph),
     )
-    run = train("run", "trainer.compile=true", "data.limit=40", "trainer.stop_at=15", hook("Spy"))
-    assert len(graphs) == 1
-    assert isinstance(last(run)["optimizer"]["param_groups"][0]["lr"], torch.Tensor)
-    eager = train("eager", "data.limit=40")
-    assert column(run, "default_lr") == column(eager, "lr")[:15]
-    assert column(run, "loss") == pytest.approx(column(eager, "loss")[:15], rel=1e-5)
+    own = ["optimizer=custom", "optimizer._target_=tests.user_code.CompiledSGD", "optimizer.lr=0.1"]
+    run = train("run", *own, "+optimizer.fused=true", "trainer.compile=true", "data.limit=40")
+    assert len(graphs) == 2  # the model's and the optimizer's
+    eager = train("eager", "optimizer=sgd", "optimizer.momentum=0", own[2], "data.limit=40")
+    assert column(run, "loss") == pytest.approx(column(eager, "loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("extra", [[], ["scheduler=one_cycle"], ["trainer.compile=true"]])
+def test_the_fused_kernel_moves_the_weights_by_the_logged_rate(train, monkeypatch, extra):
+    calls, real = [], torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: calls.append(1) or real(self))
+    monkeypatch.setattr(torch, "compile", lambda model, mode: model)
+    run = train("run", "optimizer.lr=0.1", hook("Spy"), hook("Moved"), *extra)
+    assert len(calls) == 1  # only the first, which makes the state
+    assert column(run, "moved") == pytest.approx(column(run, "lr"), rel=1e-3, abs=1e-6)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -219,7 +229,10 @@ def test_cuda_follows_the_cpu_across_a_resume(cli, train, extra):
 
 
 def test_micro_batches_are_even_so_that_batch_norm_can_train(train):
-    assert result(train("run", *NOISY, "trainer.micro_batch_size=3"))["status"] == "finished"
+    run = train(
+        "run", "data.limit=14", "data.batch_size=14", "trainer.micro_batch_size=6", hook("Sizes")
+    )
+    assert (set(column(run, "fewest")), set(column(run, "most"))) == ({4}, {5})  # not 6, 6 and 2
 
 
 def test_a_recorded_tensor_is_logged_as_it_was_then(train):

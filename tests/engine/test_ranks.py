@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.engine.protocols import Share
+from harness.engine.protocols import Portion
 from tests.loopback import TCPStore
 from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, own, result, spawn
 
@@ -29,7 +29,9 @@ def torchrun(*arguments, status=0):
 @pytest.mark.parametrize("size", [1, 2, 7, 64])
 @pytest.mark.parametrize(("ranks", "micro"), [(1, None), (1, 3), (2, None), (3, 2), (8, 5)])
 def test_shares_cover_a_batch_once(size, ranks, micro):
-    pieces = [piece for rank in range(ranks) for piece in Share(rank, ranks, micro).weighted(size)]
+    pieces = [
+        piece for rank in range(ranks) for piece in Portion(rank, ranks, micro).weighted(size)
+    ]
     assert [i for cut, weight in pieces if weight for i in range(size)[cut]] == list(range(size))
     assert sum(weight for _, weight in pieces) == pytest.approx(1)
     assert max(len(range(size)[cut]) for cut, _ in pieces) <= (micro or size)

@@ -4,9 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.build import Plan
-from harness.runs.folder import RunFolder
-from harness.training import train as train_plan
+from harness.config.plan import Plan
+from harness.run.start import train as train_plan
+from harness.store.folder import RunFolder
+from harness.store.schema import Launch
 from tests.support import (
     NOISY,
     SCHEDULERS,
@@ -42,7 +43,7 @@ def test_a_resume_from_every_step_equals_the_straight_run(train, name):
         cut = shutil.copytree(straight, Path(f"cut{step}").absolute())
         for later in (*checkpoints(cut)[step:], cut / "result.json"):
             later.unlink()
-        train_plan(Plan(config), cut, {})
+        train_plan(Plan(config), cut, Launch())
         assert_same_run(cut, straight)
 
 

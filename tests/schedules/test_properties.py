@@ -11,9 +11,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from harness import InputError, ScheduledLR, schedules
-from harness.build import Plan
 from harness.clock import Clock
 from harness.config.app import App
+from harness.config.plan import Plan
 from harness.schedules import Frame
 from tests.support import SCHEDULERS, option
 

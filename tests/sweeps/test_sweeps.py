@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from harness.sweeps.launch import Sweep
+from harness.sweeps.sweep import Sweep
 from tests.support import (
     NOISY,
     TINY,
@@ -199,16 +199,16 @@ def test_a_dead_worker_costs_one_job():
 def test_a_dead_worker_does_not_cost_failed_jobs_their_retry(sweep):
     grid = [*TINY, "seed=0,1,2"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("harness.run.Run.train", lambda *args: 1 / 0)
+        patch.setattr("harness.run.lifecycle.Run.train", lambda *args: 1 / 0)
         sweep(*grid, status=1)
-    send = Sweep._send
+    send = Sweep._launcher
 
     def dies_once(*args):
-        patch.setattr(Sweep, "_send", send)
+        patch.setattr(Sweep, "_launcher", send)
         raise BrokenExecutor
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sweep, "_send", dies_once)
+        patch.setattr(Sweep, "_launcher", dies_once)
         sweep(*grid)
     assert [result(job)["status"] for job in jobs()] == ["finished"] * 3
 

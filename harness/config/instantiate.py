@@ -1,0 +1,92 @@
+"""Call the `_target_`s of a plain config, naming the key of whatever goes wrong."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from harness.config.spellings import unknown_key
+from harness.errors import InputError, describe, instance, within
+
+T = TypeVar("T")
+
+_RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+
+
+def target(node: Any, key: str) -> Callable[..., Any]:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate as hydra_instantiate
+
+    name = node.get("_target_") if isinstance(node, Mapping) else None
+    if not isinstance(name, str):
+        raise InputError(f"{key}._target_", "is required: the dotted name of a class or function")
+    try:
+        found: partial[Any] = hydra_instantiate({"_target_": name, "_partial_": True})
+    except InstantiationException as error:
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        raise InputError(f"{key}._target_", f"could not load {name} ({describe(root)})") from error
+    return found.func if not (found.args or found.keywords) else found
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # built-in functions have no signature
+        return {"options": inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)}
+
+
+def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
+    """Build `node` and whatever is nested in it. `offered` fills arguments that it leaves unset."""
+    function = target(node, key)
+    nested = _nested if node.get("_recursive_", True) else lambda value, key: value
+    args = (*args, *nested(node.get("_args_", []), f"{key}._args_"))
+    options = {k: nested(v, f"{key}.{k}") for k, v in node.items() if k not in _RESERVED}
+    accepted = parameters(function)
+    options |= {
+        name: value
+        for name, value in offered.items()
+        if name in accepted and value is not None and options.get(name) is None
+    }
+    if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+        for name in options.keys() - accepted.keys():
+            raise unknown_key(f"{key}.{name}", [f"{key}.{known}" for known in accepted])
+    if node.get("_partial_"):
+        return partial(function, *args, **options)
+    for name, parameter in list(accepted.items())[len(args) :]:
+        named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if named and parameter.default is parameter.empty and name not in options:
+            raise InputError(f"{key}.{name}", f"{node['_target_']} needs it: add +{key}.{name}=...")
+    with blamed_on(key):
+        return function(*args, **options)
+
+
+def built(kind: type[T], node: Any, key: str, *args: Any, **offered: Any) -> T:
+    """`instantiate`, for a node that must give a `kind`."""
+    return instance(key, instantiate(node, key, *args, **offered), kind)
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """Report whatever a user's code raises while it is being set up as bad input under `key`."""
+    with within(key):
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError("", describe(error)) from error
+
+
+def _nested(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_nested(item, f"{key}[{i}]") for i, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if "_target_" in value:
+        return instantiate(value, key)
+    return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}

@@ -1,0 +1,192 @@
+"""A run before it is built. Whatever can be refused without torch is, before it loads."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from harness.clock import Clock
+from harness.config.instantiate import blamed_on, built
+from harness.config.spellings import unknown_key
+from harness.data.source import Source
+from harness.engine.hook import Hook
+from harness.engine.protocols import Task
+from harness.engine.trainer import Timetable, Trainer
+from harness.errors import InputError, flag, number, one_of, whole, within
+from harness.hooks.scheduler import Scheduler
+from harness.schedules import Frame, Noam, Schedule
+from harness.schedules.fields import numeric_fields, peaks
+from harness.store.schema import Config, DataInfo
+from harness.store.settings import flatten, is_location
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+SWEEP_DEFAULTS = {"share_prefixes": True, "rank_by": "last", "tune": None}
+
+
+class Plan:
+    """A run's settings, and the way to each of its objects: from the config, or as given."""
+
+    def __init__(
+        self,
+        config: Config,
+        units: Clock | None = None,
+        set_by_user: Collection[str] = (),
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`units` stands in for the data's size, which is otherwise looked up when first needed.
+
+        `set_by_user` are the keys that a schedule may not override. `given` are the objects passed
+        to `fit`, by section: the config then only describes them.
+        """
+        self.config, self.given = config, given or {}
+        self._units, self._set_by_user = units, set_by_user
+        if not given:
+            _check_sections(config)
+        self.seed = whole("seed", config.get("seed"), 0, 2**63)
+        self.trainer: Trainer = self.given.get("trainer") or built(
+            Trainer, {**config["trainer"], "_target_": "harness.Trainer"}, "trainer"
+        )
+
+    def _part(self, key: str, kind: type[T], **offered: Any) -> T:
+        part: T = self.given[key] if self.given else built(kind, self.config[key], key, **offered)
+        return part
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._part("scheduler", Schedule)
+
+    @cached_property
+    def source(self) -> Source:
+        if not self.given and any(k.endswith("._target_") for k, _ in flatten(self.config["data"])):
+            from harness.engine.randomness import reseed
+
+            reseed("data")  # a user's dataset may draw random numbers as it is built
+        return self._part("data", Source)
+
+    @cached_property
+    def units(self) -> Clock:
+        if self._units:
+            return self._units
+        source = self.source
+        with blamed_on("data"):
+            return source.units()
+
+    @cached_property
+    def timetable(self) -> Timetable:
+        units = self.units
+        with within("trainer"):
+            return self.trainer.timetable(units)
+
+    @cached_property
+    def frame(self) -> Frame:
+        if self.given:
+            fields, width = peaks(self.given["optimizer"]), None
+        else:
+            fields, width = _numbers(self.config["optimizer"]), self.config["model"].get("width")
+        clock = self.units.lasting("trainer.duration", self.trainer.duration)
+        width = None if width is None else whole("model.width", width)
+        return Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
+
+    @cached_property
+    def _fitted(self) -> Scheduler:
+        """Fitting can be slow: a torch class is replayed, and a rates file is read."""
+        schedule, frame = self.schedule, self.frame
+        with blamed_on("scheduler"):
+            return Scheduler(schedule, frame)
+
+    def scheduler(self) -> Scheduler:
+        """A fresh scheduler."""
+        scheduler = copy.copy(self._fitted)
+        curve, fields = scheduler.curve, self.frame.optimizer
+        if "lr" not in fields and not curve.absolute:
+            raise InputError("optimizer.lr", "is required: it is this schedule's peak")
+        if "lr" in fields and curve.absolute and "optimizer.lr" in self._set_by_user:
+            own = (
+                "scheduler.base_lr or scheduler.peak"
+                if isinstance(self.schedule, Noam)
+                else "scheduler.peak"
+            )
+            instead = f"Set {own}" if hasattr(self.schedule, "peak") else "Change those"
+            raise InputError(
+                "optimizer.lr",
+                "has no effect, since this schedule states its own rates. "
+                f"{instead}, and leave optimizer.lr unset or null",
+            )
+        for name in curve.fields.keys() - (self.schedule.fields or {}).keys():
+            if f"optimizer.{name}" in self._set_by_user:
+                raise InputError(
+                    f"optimizer.{name}",
+                    "has no effect: the schedule sets it (see its cycle_momentum)",
+                )
+        if not self.given:
+            groups = self.config["optimizer"].get("groups")
+            scheduler.check_groups(["default", *(groups if isinstance(groups, Mapping) else ())])
+        return scheduler
+
+    def hooks(self) -> dict[str, Hook]:
+        if self.given:
+            return dict(self.given["hooks"])
+        nodes = self.config["hooks"].items()
+        return {
+            name: built(Hook, node, f"hooks.{name}") for name, node in nodes if node is not None
+        }
+
+    def task(self) -> Task:
+        return self._part("task", Task)
+
+    def model(self, info: DataInfo) -> nn.Module:
+        from torch import nn
+
+        offered = {"input_shape": info.input_shape, "num_classes": info.num_classes}
+        return self._part("model", nn.Module, **offered)
+
+    def optimizer(self, model: nn.Module) -> Optimizer:
+        from harness.config.optimizer import build_optimizer
+
+        return self.given.get("optimizer") or build_optimizer(self.config["optimizer"], model)
+
+    def files(self) -> dict[str, str]:
+        """A checksum for each key that names a rates file."""
+        return {
+            key: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
+            for key, file in flatten(self.config["scheduler"], "scheduler")
+            if is_location(key) and file is not None and Path(file).is_file()
+        }
+
+
+def _check_sections(config: Config) -> None:
+    if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
+        raise InputError(
+            "model",
+            "has no _target_. A run that harness.fit began is continued by its script, "
+            "and opened by harness.load_model(folder, into=model)",
+        )
+    for key in ("trainer", "scheduler", "optimizer", "model", "data", "task", "hooks", "sweep"):
+        if not isinstance(config.get(key), Mapping):
+            raise InputError(key, f"must be a mapping of settings, not {config.get(key)!r}")
+    for key in config["sweep"].keys() - SWEEP_DEFAULTS.keys():
+        raise unknown_key(f"sweep.{key}", [f"sweep.{known}" for known in SWEEP_DEFAULTS])
+    flag("sweep.share_prefixes", config["sweep"].get("share_prefixes"))
+    one_of("sweep.rank_by", config["sweep"].get("rank_by"), ("last", "best"))
+
+
+def _numbers(optimizer: Config) -> dict[str, float]:
+    """The section's numeric settings, checked before torch would."""
+    for key in ("lr", "momentum", "weight_decay", "eps"):
+        if optimizer.get(key) is not None:
+            number(f"optimizer.{key}", optimizer[key])
+    if (betas := optimizer.get("betas")) is not None:
+        if not isinstance(betas, list) or len(betas) < 2:
+            raise InputError("optimizer.betas", f"must be a list such as [0.9,0.999], not {betas}")
+        for beta in betas:
+            number("optimizer.betas", beta, 0, 1)
+    return numeric_fields(optimizer)

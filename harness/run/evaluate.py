@@ -1,0 +1,48 @@
+"""Score saved weights, on the run's data or on other data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from harness.config.app import App
+from harness.config.overrides import key_of
+from harness.config.plan import Plan
+from harness.engine.evaluate import score
+from harness.engine.randomness import reseed
+from harness.errors import InputError
+from harness.run.parts import assembled
+from harness.run.preflight import blamed_on_the_model
+from harness.run.saved import Saved
+from harness.store.changes import MAY_CHANGE, When, may_change
+from harness.system.process import working_in
+
+
+def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, float]:
+    _check(set(map(key_of, overrides)))
+    config, trained_on = app.amend(saved.checkpoint.config, overrides), saved.checkpoint.data
+    for key in ("mean", "std"):  # other images must be normalised as the training ones were
+        if key in config["data"] and config["data"][key] is None and getattr(trained_on, key):
+            config["data"][key] = list(getattr(trained_on, key))
+    plan, metrics = Plan(config), dict[str, float]()
+    with working_in(saved.folder.launch().cwd), assembled(plan, trained_on=trained_on) as parts:
+        info, world = parts.feed.info, parts.world
+        if info.classes and trained_on.classes and info.classes != trained_on.classes:
+            raise InputError("data", "its classes are not the ones that the model was trained on")
+        saved.load_into(parts.model)
+        for split in ("val", "test") if info.has_test else ("val",):
+            reseed(plan.seed, split, device=world.device)
+            with blamed_on_the_model():
+                metrics |= score(parts.model, parts.task, parts.feed, split, plan.trainer, world)
+    return metrics
+
+
+def _check(keys: set[str]) -> None:
+    for key in keys:
+        if key.startswith("data.") and not may_change(key, When.EVALUATE):
+            raise InputError(key, "has no effect on an evaluation: only training is augmented")
+        if not may_change(key, When.EVALUATE):
+            known = (k for k, when in MAY_CHANGE.items() if when & When.EVALUATE)
+            listed = ", ".join(k for k in known if not k.startswith("data."))
+            raise InputError(key, f"has no effect on an evaluation. These do: {listed}")
+    if "data.val_fraction" in keys and not {"data", "data.path"} & keys:
+        raise InputError("data.val_fraction", "would score examples that the model was trained on")

@@ -1,0 +1,196 @@
+"""One run in its folder: restore it, train it, save it and write its result."""
+
+from __future__ import annotations
+
+import logging
+import os
+import platform
+from collections.abc import Generator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.engine.loop import Diverged
+from harness.errors import RunError, describe
+from harness.hooks.csv_log import CsvLog
+from harness.run.parts import Parts
+from harness.run.reopen import check_folder, refuse_changed_inputs, refuse_changes
+from harness.schedules.survey import Survey
+from harness.store import checkpoint
+from harness.store.folder import RunFolder, locked
+from harness.store.plot import draw_curves
+from harness.store.schema import Checkpoint, Evaluations, Launch, Result, State
+from harness.store.tables import EVALS, STEPS, holes
+from harness.system.signals import StopRequest
+from harness.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Ties an engine to a folder. Rank 0 alone reads and writes the folder."""
+
+    def __init__(
+        self, parts: Parts, folder: RunFolder, launch: Launch, stop: StopRequest, quiet: bool
+    ) -> None:
+        self.parts, self.plan, self.world = parts, parts.plan, parts.world
+        self.folder, self.launch = folder, launch
+        self.checkpoints = checkpoint.Checkpoints(folder.checkpoints)
+        silenced = {"progress": None} if quiet else {}
+        self.engine = parts.engine(folder.path, self.save, stop, csv=CsvLog(), **silenced)
+        self.inputs = {"data": parts.feed.info.fingerprint, **self.plan.files()}
+
+    def train(self, waypoints: Generator[int, None, None] | None = None) -> Result:
+        """Continue to the end, the pause or a signal."""
+        engine = self.engine
+        with ExitStack() as held:
+            self.world.on_first(lambda: self._take_folder(held))
+            self._restore(self.world.on_first(self._state_to_restore))
+            self._write(self._result("stopped"))
+            try:
+                for step in held.enter_context(closing(waypoints)) if waypoints else ():
+                    engine.fit(step)
+                engine.fit(engine.timetable.stop_at)
+                is_due = engine.finished and engine.feed.info.has_test
+                test = engine.score("test") if is_due else None
+                result = self._result("finished" if engine.finished else "stopped", test=test)
+            except Diverged as error:
+                result = self._result("diverged", error=str(error))
+            except Exception as error:
+                if not self.world.rank:
+                    self._check_folder_is_there()  # which would be the true cause
+                    with suppress(RunError, OSError):  # the disk may be what failed
+                        self.folder.write_failure(self._result("failed"), error)
+                raise
+            self.world.on_first(self._draw)
+            self._write(result)
+        return result
+
+    def checkpoint(self, state: State) -> Checkpoint:
+        """`state`, as this run's own."""
+        own: dict[str, Any] = {
+            "config": self.config,
+            "inputs": self.inputs,
+            "data": self.engine.feed.info,
+        }
+        return Checkpoint(**vars(state) | own)
+
+    def save(self) -> None:
+        self.engine.evaluated_model()  # every rank must take part in this
+        self.world.on_first(self._save)
+
+    def prune(self) -> None:
+        best = self.engine.evaluations.best
+        self.checkpoints.prune(self.plan.trainer.keep_checkpoints, best["step"] if best else None)
+
+    def take_logs(self, source: Path, step: int) -> None:
+        for table in (STEPS, EVALS):
+            table.copy(source, self.folder.path, step)
+
+    def _save(self) -> None:
+        self._check_folder_is_there()
+        self.checkpoints.save(self.checkpoint(self.engine.state()))
+        self.prune()
+
+    def _take_folder(self, held: ExitStack) -> None:
+        held.enter_context(locked(self.folder.path))
+        self._place = self.folder.path.stat()
+        check_folder(self.folder, self.plan, self.launch.overrides)  # again, now that it is ours
+
+    def _check_folder_is_there(self) -> None:
+        path = self.folder.path
+        if not (self.folder.exists() and os.path.samestat(self._place, path.stat())):
+            raise RunError(
+                f"{path} was moved or removed during the run, so step {self.engine.step} can't be "
+                "saved. If it was moved, resume it where it is now"
+            )
+
+    def _state_to_restore(self) -> Checkpoint | None:
+        """The folder's newest checkpoint or else, for a branch, its parent's."""
+        config, state = self.plan.config, self.checkpoints.newest()
+        if state:
+            # Against the checkpoint's config too, since config.yaml may have been edited.
+            refuse_changes(self.folder, state.config, config, self.launch.overrides)
+            refuse_changed_inputs(state.inputs, self.inputs)
+            self.checkpoints.set_aside_after(state.step)
+        elif config.get("parent"):
+            state = checkpoint.read(Path(config["parent"]["checkpoint"]))
+            refuse_changed_inputs(state.inputs, {"data": self.inputs["data"]})
+            # The parent's best checkpoint stays with the parent, and so does the work it did.
+            state.progress, state.cost.computed_steps = Evaluations(state.progress.metrics), 0
+        return state
+
+    def _restore(self, state: Checkpoint | None) -> None:
+        engine, config = self.engine, self.plan.config
+        before = state.config["trainer"]["threads"] if state else None
+        threads = self.plan.trainer.threads or before or torch.get_num_threads()
+        torch.set_num_threads(threads)
+        if before not in (None, threads):
+            log.warning(
+                "trainer.threads was %d and is now %d, so sums will round differently",
+                before,
+                threads,
+            )
+        self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
+        self.parts.start(engine, state)
+        survey = Survey.of(self.plan.scheduler().curve, engine.clock.total)
+        if self.world.on_first(self._prepare_folder):
+            self.save()  # from here on a branch needs nothing of its parent
+        elif state:
+            self.world.on_first(self.prune)
+            if not engine.finished:
+                log.info("resuming at step %d of %d", engine.step, engine.clock.total)
+        for warning in survey.warnings():
+            log.warning("%s", warning)
+
+    def _prepare_folder(self) -> bool:
+        """Returns whether this is the start of a branch."""
+        folder, engine = self.folder, self.engine
+        (folder.create if folder.is_blank() else folder.mend)(self.config, self.launch)
+        folder.traceback.unlink(missing_ok=True)
+        parent = self.config.get("parent") or {}
+        branching = bool(parent) and not self.checkpoints.steps()
+        if branching:
+            self.take_logs(Path(parent["checkpoint"]).parent.parent, engine.step)
+        since = parent.get("step", 0)
+        for hole in holes(folder.path, engine.step, engine.timetable.eval_every, since):
+            log.warning("%s. The run goes on, but its log and curves lack them", hole)
+        return branching
+
+    def _draw(self) -> None:
+        self._check_folder_is_there()
+        try:
+            draw_curves(self.folder.path, self.engine.step, self.engine.monitor.metric)
+        except Exception as error:
+            log.warning("%s was not drawn: %s", self.folder.path / "curves.png", describe(error))
+
+    def _result(self, status: str, **more: Any) -> Result:
+        engine, info = self.engine, self.engine.feed.info
+        return Result(
+            status=status,
+            step=engine.step,
+            total_steps=engine.clock.total,
+            computed_steps=engine.cost.computed_steps,
+            skipped_steps=engine.updater.skipped,
+            elapsed=engine.cost.elapsed,
+            monitor=str(engine.monitor),
+            metrics=dict(engine.evaluations.metrics),
+            best=engine.evaluations.best,
+            validated_on=info.validated_on,
+            signal=engine.signal,
+            threads=self.config["trainer"]["threads"],
+            data={key: getattr(info, key) for key in ("input_shape", "classes", "mean", "std")},
+            inputs=self.inputs,
+            versions={
+                "lr-harness": VERSION,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+            **more,
+        )
+
+    def _write(self, result: Result) -> None:
+        if not self.world.rank:
+            self.folder.write_result(result)

@@ -1,0 +1,72 @@
+"""Find a saved state from what a user points at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from harness.errors import InputError
+from harness.store import checkpoint
+from harness.store.folder import RunFolder
+from harness.store.schema import Checkpoint
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint, and where it was found."""
+
+    file: Path
+    checkpoint: Checkpoint
+
+    @classmethod
+    def find(cls, where: Path, best: bool = False) -> Saved:
+        """A checkpoint file, or a run folder's newest whole one, or its best."""
+        if not where.is_dir():
+            if best:
+                cause = "is not a run folder, so there is no best checkpoint to choose"
+                raise InputError(where, cause)
+            return cls(where, checkpoint.read(where))
+        store = checkpoint.Checkpoints(
+            where if where.name == "checkpoints" else where / "checkpoints"
+        )
+        state = store.newest()
+        if state is None:
+            raise InputError(where, "has no checkpoint")
+        if best:
+            if state.progress.best is None:
+                raise InputError(where, "has not been evaluated, so it has no best checkpoint")
+            state = checkpoint.read(store.path(state.progress.best["step"]))
+        return cls(store.path(state.step), state)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.file.parent.parent)
+
+    def load_into(self, model: nn.Module) -> None:
+        """Load the weights that were evaluated."""
+        _load(model, self.checkpoint.evaluated_model or self.checkpoint.model, self.file)
+
+
+def init_from(where: str, model: nn.Module) -> None:
+    """Take the weights of a run, of a checkpoint, or of a file that holds a bare state dict."""
+    path = Path(where)
+    try:
+        content = {} if path.is_dir() else checkpoint.load(path)
+        if path.is_dir() or checkpoint.is_of_a_run(content):
+            Saved.find(path).load_into(model)
+        else:
+            _load(model, content.get("evaluated_model") or content.get("model", content), path)
+    except InputError as error:
+        raise InputError("init_from", str(error)) from error
+
+
+def _load(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+    try:
+        model.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(path, f"does not fit the model. {cause}") from error

@@ -1,1 +1,0 @@
-"""The run folder: write it, read it, plot it. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, tables and checkpoints. Only `checkpoint` imports torch."""

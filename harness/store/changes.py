@@ -1,0 +1,110 @@
+"""Which settings may differ from a saved state's, and how two configs differ."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from enum import Flag, auto
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+from harness.store.schema import Config
+from harness.store.settings import flatten, is_location
+
+
+class When(Flag):
+    """The occasions on which a state is taken up under other settings."""
+
+    NEVER = 0
+    RESUME = auto()
+    """Such a setting does not decide the result, and has no part in a job's name."""
+    BRANCH = auto()
+    SHARE = auto()
+    """A job of a sweep takes updates that another has computed."""
+    EVALUATE = auto()
+
+
+_ANY_TRAINING = When.RESUME | When.BRANCH | When.SHARE
+
+MAY_CHANGE = {
+    # The first pattern that fits a key, or a section that the key is in, decides.
+    "trainer.stop_at": _ANY_TRAINING,
+    "trainer.checkpoint_every": _ANY_TRAINING,
+    "trainer.checkpoint_minutes": _ANY_TRAINING,
+    "trainer.device": _ANY_TRAINING | When.EVALUATE,  # it moves only the rounding
+    "trainer.threads": When.RESUME | When.BRANCH | When.EVALUATE,  # likewise
+    "trainer.log_grad_norm": When.RESUME | When.BRANCH,
+    "trainer.keep_checkpoints": When.RESUME | When.BRANCH,
+    "trainer.duration": When.BRANCH | When.SHARE,
+    "trainer.precision": When.BRANCH | When.EVALUATE,
+    "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
+    "trainer": When.BRANCH,
+    "scheduler": When.BRANCH | When.SHARE,
+    "optimizer._target_": When.NEVER,  # these four decide what state the optimizer holds
+    "optimizer.amsgrad": When.NEVER,
+    "optimizer.centered": When.NEVER,
+    "optimizer.groups.*.match": When.NEVER,
+    "optimizer": When.BRANCH,
+    "hooks.progress": _ANY_TRAINING,
+    "hooks.tensorboard": _ANY_TRAINING,
+    "hooks": When.BRANCH,
+    "data.workers": _ANY_TRAINING | When.EVALUATE,
+    "data.crop_pad": When.NEVER,  # only training is augmented
+    "data.flip": When.NEVER,
+    "data": When.EVALUATE,
+    "task": When.EVALUATE,
+    "sweep": _ANY_TRAINING,
+    "parent": When.BRANCH,
+}
+
+
+@cache
+def may_change(key: str, when: When) -> bool:
+    fitting = (p for p in MAY_CHANGE if fnmatchcase(key, p) or fnmatchcase(key, f"{p}.*"))
+    return bool(when & MAY_CHANGE.get(next(fitting, ""), When.NEVER))
+
+
+def can_branch(key: str, stored: Config) -> bool:
+    """Whether the state saved under `stored` still fits after this setting changes."""
+    optimizer = stored["optimizer"]
+    # SGD starts a momentum buffer when it first needs one. RMSprop does not.
+    unbuffered = "RMSprop" in optimizer.get("_target_", "") and not optimizer.get("momentum")
+    return may_change(key, When.BRANCH) and not (key == "optimizer.momentum" and unbuffered)
+
+
+def decisive(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
+    """The settings that affect the result. Null is the same as absent."""
+    free = When.RESUME | but
+    return {k: v for k, v in flatten(config) if v is not None and not may_change(k, free)}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    before, after = decisive(old), decisive(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return {
+        key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not _moved(key, pair)
+    }
+
+
+def _moved(key: str, pair: tuple[Any, Any]) -> bool:
+    """Data and rates files may move, since their content is compared instead."""
+    return key == "data.path" or (is_location(key) and key != "init_from" and None not in pair)
+
+
+def digest(config: Mapping[str, Any], but: When = When.NEVER) -> str:
+    """A short name for the decisive settings, in which 1e3 and 1000 are alike."""
+    text = json.dumps(decisive(config, but), sort_keys=True, default=str)
+    canonical = json.dumps(json.loads(text, parse_float=_whole_as_int))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:10]
+
+
+def family(config: Config) -> str:
+    """Equal for jobs that differ only in schedule and length."""
+    return digest(config, but=When.SHARE)
+
+
+def _whole_as_int(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() else value

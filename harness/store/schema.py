@@ -1,0 +1,151 @@
+"""What checkpoints, launch.json and result.json hold. A field's name is its stored key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+
+Config = dict[str, Any]
+
+
+class Damaged(InputError):
+    """A stored file is not as it was written."""
+
+
+def refuse_newer(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            path, f"has format {version}, and this version reads up to {FORMAT}. Upgrade"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """What is known of the data once it is loaded."""
+
+    fingerprint: str
+    input_shape: tuple[int, ...] | None = None
+    num_classes: int | None = None
+    """How many outputs a model needs."""
+    targets: str | None = None
+    """`classes`, `values` or `tokens`, where known."""
+    validated_on: str = "val"
+    """`test` when there is no validation set and the test set stands in."""
+    has_test: bool = False
+    channels_last: bool = False
+    classes: tuple[str, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+class Best(TypedDict):
+    step: int
+    metric: str
+    value: float
+
+
+@dataclass
+class Evaluations:
+    """What evaluations have found so far."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    best: Best | None = None
+    stopped_early: bool = False
+
+
+@dataclass
+class Cost:
+    elapsed: float = 0.0
+    computed_steps: int = 0
+
+
+@dataclass(kw_only=True)
+class State:
+    """All that changes as a run trains."""
+
+    step: int
+    lr: float | None
+    """The rate of the last update."""
+    model: dict[str, Tensor]
+    evaluated_model: dict[str, Tensor] | None
+    """The weights that metrics describe, if they are not `model`."""
+    optimizer: dict[str, Any]
+    groups: list[list[int | None]]
+    """The members of each parameter group, as places in `model.parameters()`."""
+    scaler: dict[str, Any]
+    skipped_steps: int
+    hooks: dict[str, dict[str, Any]]
+    rng: dict[str, int]
+    """The seed. With `step` it fixes all randomness."""
+    data_position: Any
+    progress: Evaluations
+    cost: Cost
+
+
+@dataclass(kw_only=True)
+class Checkpoint(State):
+    """A state, and the run that it belongs to."""
+
+    config: Config
+    inputs: dict[str, str]
+    """Checksums of the data and of any rates file."""
+    data: DataInfo
+    format: int = FORMAT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How a run or a sweep was started. `harness.fit` leaves it empty."""
+
+    cwd: str = ""
+    flags: dict[str, str | None] = field(default_factory=dict)
+    """Hydra's --config-dir, --config-path and --config-name."""
+    overrides: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+    """The arguments that would start it again."""
+    choices: dict[str, str] = field(default_factory=dict)
+    """The option taken from each config group."""
+    chosen: list[str] = field(default_factory=list)
+    """The optimizer keys that the user set, on the command line or in an experiment."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """How a run ended, as in its result.json."""
+
+    status: str
+    """`finished`, `stopped` (to be resumed), `diverged` or `failed`."""
+    step: int = 0
+    total_steps: int = 0
+    computed_steps: int = 0
+    skipped_steps: int = 0
+    elapsed: float = 0.0
+    monitor: str | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    best: Best | None = None
+    test: dict[str, float | None] | None = None
+    validated_on: str | None = None
+    signal: int = 0
+    error: str | None = None
+    threads: int | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Checksums of the data and of any rates file."""
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def over(self) -> bool:
+        """Whether starting the run again would change nothing."""
+        return self.status in ("finished", "diverged")
+
+
+NOT_RUN = Result(status="stopped")
+"""The result of a folder that has none yet."""

@@ -1,0 +1,1 @@
+"""What the operating system provides: files, signals, process settings and shell quoting."""
