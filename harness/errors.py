@@ -104,6 +104,12 @@ def one_of(key: str, value: Any, options: Iterable[str]) -> str:
     raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
 
 
+def listed(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that offers the option nearest to `word`, or else all of them."""
     by_lower = {option.lower(): option for option in options}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from harness.hooks.scheduler import Scheduler
 from harness.schedules import Frame, Schedule
 from harness.schedules.fields import peaks
 from harness.store.documents import read_json, write_json
+
+log = logging.getLogger(__name__)
 
 
 class ScheduledLR(LRScheduler):
@@ -39,6 +42,7 @@ class ScheduledLR(LRScheduler):
         self._scheduler.attach(optimizer)
         self._build = partial(type(self), steps_per_epoch=steps_per_epoch)
         self._arguments = (optimizer, schedule, duration)
+        self._observed = False
         super().__init__(optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,6 +56,20 @@ class ScheduledLR(LRScheduler):
         if epoch is not None:
             raise InputError("step", "takes no argument: see observe(metric) and set_step(k)")
         self.set_step(self.last_epoch + 1)
+        scheduler, total = self._scheduler, self._scheduler.clock.total
+        if self.last_epoch == total + 1:
+            log.warning(
+                "ScheduledLR was fitted to %d updates, and training has gone past them, at rate "
+                "%.4g. Give it the run's true length",
+                *(total, self._last_lr[0]),
+            )
+        unfed = scheduler.plateau and not (self._observed or scheduler.has_observed)
+        if unfed and self.last_epoch == total // 2 + 1:
+            log.warning(
+                "Plateau has seen no metric in %d updates, so it can't cut the rate. Call "
+                "observe(metric) after each evaluation: other trainers don't",
+                self.last_epoch,
+            )
 
     def set_step(self, step: int) -> None:
         """Set the values for update number `step`, counted from 0."""
@@ -61,6 +79,7 @@ class ScheduledLR(LRScheduler):
 
     def observe(self, metric: float) -> None:
         """For `Plateau`: report an evaluation. A cut applies from the next update."""
+        self._observed = True
         self._scheduler.observe(self.last_epoch, float(metric))
         self.set_step(self.last_epoch)
 

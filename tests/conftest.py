@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _scratch_directory(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("harness")  # as a script finds it: a command line takes it over
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
+    for hydras in [
+        handler for handler in logging.root.handlers if handler.name in ("console", "file")
+    ]:
+        logging.root.removeHandler(hydras)
+    logging.root.setLevel(logging.WARNING)
     if not request.node.get_closest_marker("pictures"):  # drawing takes longer than a tiny run
         monkeypatch.setattr("harness.run.lifecycle.draw_curves", lambda *args: None)
         monkeypatch.setattr("harness.report.write.draw", lambda _, path: path.touch())

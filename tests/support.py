@@ -2,6 +2,7 @@
 
 import csv
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -90,7 +91,7 @@ def plain(value):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return value.tolist() if isinstance(value, torch.Tensor) else value
+    return value.to_dense().tolist() if isinstance(value, torch.Tensor) else value
 
 
 def essence(folder):
@@ -116,6 +117,11 @@ def spawn(*arguments, module="harness", **options):
         [sys.executable, "-m", module, *map(str, arguments)],
         **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options},
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def finish(process, status=0):

@@ -69,12 +69,18 @@ def old_losses(name):
     return pytest.approx(json.loads(Path("losses.json").read_text())[name], rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", ["averaged", "stream", "branch", "thawed", "frozen", "muon", "padded"]
-)
+@pytest.mark.parametrize("name", ["averaged", "stream", "branch", "thawed", "frozen", "muon"])
 def test_a_paused_run_ends_as_its_own_release_would_have_ended_it(cli, name):
-    assert "resuming at step 6" in cli("resume", name).out
+    said = cli("resume", name)
+    assert "resuming at step 6" in said.out and ("earlier version" in said.err) == (name == "muon")
     assert column(name, "loss") == old_losses(name)
+
+
+def test_a_run_whose_numbers_were_wrong_goes_on_with_a_warning_given_once(cli):
+    said = cli("resume", "padded", "trainer.stop_at=8")
+    assert "weighted by their examples, and now are by their targets" in said.err
+    assert cli("resume", "padded").err == "" and column("padded", "loss") != old_losses("padded")
+    assert "wte.weight stay with Muon" in cli("resume", "muon").err
 
 
 def test_a_folder_of_fit_continues():

@@ -304,3 +304,52 @@ class Thaw(Hook):
 
     def on_fit_start(self, engine):
         self.on_step_start(engine)
+
+
+class Flip(Hook):
+    """Thaws a parameter once, and leaves it to the engine to remember."""
+
+    def __init__(self, step, thaw):
+        self.step, self.thaw = step, thaw
+
+    def on_step_start(self, engine):
+        if engine.step == self.step:
+            engine.model.get_parameter(self.thaw).requires_grad_()
+
+
+class FreezeAtFirst(Hook):
+    def __init__(self, until):
+        self.until = until
+
+    def on_fit_start(self, engine):
+        engine.model.head.bias.requires_grad_(False)
+
+    def on_step_end(self, engine):
+        if engine.step == self.until:
+            engine.model.head.bias.requires_grad_()
+
+
+class Tempered(Task):
+    def __init__(self):
+        self.heat, self.teacher = nn.Parameter(torch.zeros(())), nn.Linear(1, 1, bias=False).eval()
+
+    def loss(self, model, batch):
+        plain = nn.functional.cross_entropy(model(batch[0]) * self.heat.exp(), batch[1])
+        return {"loss": 2 * plain + 0.01 * self.teacher(torch.ones(1)), "plain": plain}
+
+
+class Scored(Flat):
+    def __init__(self):
+        from torchmetrics.classification import MulticlassF1Score
+
+        self.scores = {"f1": MulticlassF1Score(10), "each": MulticlassF1Score(10, average=None)}
+
+    def metrics(self, model, batch):
+        for score in self.scores.values():
+            score.update(model(batch[0]), batch[1])
+        return {"loss": self.loss(model, batch), **self.scores}
+
+
+class Rising(Hook):
+    def on_eval_end(self, engine, metrics):
+        metrics["rise"] = torch.tensor(engine.step)

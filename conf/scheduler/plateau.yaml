@@ -4,7 +4,7 @@ warmup_steps: 0
 interval: step
 offset: 0
 monitor: val_loss
-mode: null  # min, or max for an accuracy
+mode: null  # as in trainer.monitor, if that is the same metric; else min, or max for an accuracy
 factor: 0.5
 threshold: 0.01  # relative
 patience: 5  # evaluations

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from harness.config.instantiate import built, parameters, target
-from harness.errors import flag, within
+from harness.engine.learner import Learner
+from harness.errors import flag, listed, within
 from harness.optim.groups import parameter_groups
 
+log = logging.getLogger(__name__)
 
-def build_optimizer(node: Mapping[str, Any], model: nn.Module) -> torch.optim.Optimizer:
+
+def build_optimizer(
+    node: Mapping[str, Any], learner: Learner
+) -> tuple[torch.optim.Optimizer, dict[Tensor, str]]:
+    """It, and the group that each frozen parameter will join if it is thawed."""
+    model, named = learner.model, _to_train(learner)
     kind = target(node, "optimizer")
     accepted = parameters(kind)
     settings = list(accepted)[1:]
@@ -21,15 +29,36 @@ def build_optimizer(node: Mapping[str, Any], model: nn.Module) -> torch.optim.Op
         if isinstance(accepted[key].default, bool):
             flag(f"optimizer.{key}", node[key])
     with within("optimizer"):
-        groups = parameter_groups(model, node.get("groups"), settings)
+        groups, homes = parameter_groups(named, node.get("groups"), settings)
     options = {key: value for key, value in node.items() if key != "groups"}
     options["lr"] = 1.0 if options.get("lr") is None else options["lr"]
     if options.get("betas"):
         options["betas"] = tuple(map(float, options["betas"]))
-    sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-    real = all(p.is_floating_point() for group in groups for p in group["params"])
+    sparse = any(
+        getattr(module, "sparse", False) is True
+        for root in (model, learner.held)
+        for module in root.modules()
+    )
+    real = all(map(_is_fusable, [*homes, *(p for group in groups for p in group["params"])]))
     # Not SGD: fused, its momentum is uninitialised memory if the first update overflows, and it
     # fails on a parameter whose first gradient comes late.
     adam = kind in (torch.optim.Adam, torch.optim.AdamW)
     fusable = adam and real and not sparse and not options.get("foreach")
-    return built(torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None)
+    return built(torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None), homes
+
+
+def _to_train(learner: Learner) -> dict[str, Tensor]:
+    """The model's parameters and the task's, but for a module that the task holds in eval mode."""
+    own = set(learner.model.parameters())
+    resting = (module for module in learner.held.modules() if not module.training)
+    teachers = {p for module in resting for p in module.parameters(recurse=False)} - own
+    named = {n: p for n, p in learner.parameters(aliases=True).items() if p not in teachers}
+    if held := [name for name, p in named.items() if p not in own and p.requires_grad]:
+        log.info("training the task's parameters too: %s", listed(held))
+    return named
+
+
+def _is_fusable(parameter: Tensor) -> bool:
+    """The fused kernel takes real numbers, and reads them as one block of memory."""
+    dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+    return dense and not parameter.is_complex()

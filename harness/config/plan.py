@@ -18,14 +18,17 @@ from harness.engine.protocols import Task
 from harness.engine.trainer import Timetable, Trainer
 from harness.errors import InputError, flag, number, one_of, whole, within
 from harness.hooks.scheduler import Scheduler
-from harness.schedules import Frame, Noam, Schedule
+from harness.monitor import Monitor
+from harness.schedules import Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import numeric_fields, peaks
 from harness.store.schema import Config, DataInfo
 from harness.store.settings import flatten, is_location
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
     from torch.optim import Optimizer
+
+    from harness.engine.learner import Learner
 
 T = TypeVar("T")
 
@@ -149,10 +152,18 @@ class Plan:
         offered = {"input_shape": info.input_shape, "num_classes": info.num_classes}
         return self._part("model", nn.Module, **offered)
 
-    def optimizer(self, model: nn.Module) -> Optimizer:
+    def optimizer(self, learner: Learner) -> tuple[Optimizer, Mapping[Tensor, str]]:
+        """It, and the group that each frozen parameter will join. The user's own takes in none."""
         from harness.config.optimizer import build_optimizer
 
-        return self.given.get("optimizer") or build_optimizer(self.config["optimizer"], model)
+        if self.given:
+            return self.given["optimizer"], {}
+        return build_optimizer(self.config["optimizer"], learner)
+
+    def monitor(self, task: Task) -> Monitor:
+        stated = [self.schedule.stated] if isinstance(self.schedule, Plateau) else []
+        own = self.trainer.monitor or task.monitor
+        return Monitor.parse("trainer.monitor", own, [task.monitor, *stated])
 
     def files(self) -> dict[str, str]:
         """A checksum for each key that names a rates file."""

@@ -71,14 +71,13 @@ class Datasets(Source):
         splits = self.split({part: len(d) for part, d in stored.items() if not _is_stream(d)})
         parts = {split: (stored[part], rows) for split, (part, rows) in splits.parts.items()}
         examples = Examples(parts, self.collate or default_collate, seed)
-        fingerprint, input_shape = describe_examples(examples)
+        seen = describe_examples(examples)
         if _is_stream(self.train):  # its order depends on how many workers read it
-            fingerprint += f", streamed by {self.workers} workers"
+            seen["fingerprint"] += f", streamed by {self.workers} workers"
         feed = WorkerFeed(
             info=DataInfo(
-                fingerprint=fingerprint,
-                input_shape=input_shape,
                 num_classes=self.num_classes,
+                **seen,
                 **splits.info,
             ),
             sizes=splits.sizes,

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from harness.data.feeds import Rows
+from harness.data.fingerprint import content_checksum, rounded
 from harness.data.source import checksum
+from harness.engine.nested import mapped
 from harness.engine.randomness import reseed
 
 _PROBES = 16
@@ -33,20 +35,23 @@ class Examples:
         return dataset[int(indices[row])]
 
 
-def describe_examples(examples: Examples) -> tuple[str, tuple[int, ...] | None]:
-    """A fingerprint from the sizes and a few examples of each split, and one input's shape."""
-    seen, shape = [], None
+def describe_examples(examples: Examples) -> dict[str, Any]:
+    """Checksums of the sizes and a few examples of each split, and one input's shape."""
+    seen, sums, shape = [], [], None
     for split, (_, indices) in examples.parts.items():
         seen.append(np.array([len(indices)]))
         for row in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int)).tolist():
             example = examples.one(split, 0, row)
             seen += list(_arrays(example))
+            sums.append(content_checksum([example]))
             if shape is None and isinstance(example, tuple | list) and hasattr(example[0], "shape"):
                 shape = tuple(example[0].shape)
-    return checksum(*seen), shape
+    whole = content_checksum(sums)
+    return {"fingerprint": checksum(*seen), "examples_checksum": whole, "input_shape": shape}
 
 
 def _arrays(value: Any) -> Iterator[Any]:
+    """What format 1 looked at. Its runs are checked by it, so it must not change."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, tuple | list):
@@ -55,28 +60,18 @@ def _arrays(value: Any) -> Iterator[Any]:
     elif isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
         return
     elif isinstance(value, Tensor | np.ndarray | np.number | int | float):
-        # bfloat16 keeps three digits: a transform may round the rest differently on another
-        # machine.
-        yield (
-            torch.as_tensor(value if isinstance(value, Tensor) else np.array(value, float))
-            .detach()
-            .cpu()
-            .bfloat16()
-            .float()
-            .numpy()
-        )
+        tensor = torch.as_tensor(value if isinstance(value, Tensor) else np.array(value, float))
+        if tensor.layout == torch.strided:
+            yield rounded(tensor)
 
 
 def moved(batch: Any, device: torch.device) -> Any:
-    """A tensor, or any nesting of lists, tuples and dicts of them, on the device."""
+    """A tensor, or any nesting of lists, tuples, dicts and dataclasses, on the device."""
     if device.type == "cpu":
         return batch
-    if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: moved(value, device) for key, value in batch.items()}
-    if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))(moved(item, device) for item in batch)
-    return batch
+    options = {"non_blocking": device.type == "cuda"}
+    return mapped(
+        batch,
+        lambda part: part.to(device, **(options if isinstance(part, Tensor) else {})),
+        lambda part: hasattr(part, "to"),
+    )

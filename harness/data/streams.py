@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.data.examples import moved
 from harness.data.feeds import WorkerFeed, batches_of, unchanged
+from harness.data.fingerprint import content_checksum
 from harness.engine.protocols import Portion, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
@@ -62,48 +64,84 @@ class _Endless(IterableDataset[Any]):
 
     def __iter__(self) -> _Cursor:
         worker = get_worker_info()
-        # A stream that tracks its position is copied, so that each reader starts from the top.
-        stream = copy.deepcopy(self.stream) if _keeps_state(self.stream) else self.stream
-        return _Cursor(stream, (self.seed, worker.id if worker else 0))
+        return _Cursor(self.stream, (self.seed, worker.id if worker else 0))
 
 
 class _Cursor:
     """Reads a stream, again from the top when it ends, seeding each example by its position.
 
-    A stream with `state_dict` and `load_state_dict` jumps to a saved position. Any other is read
-    up to it.
+    A stream whose `state_dict` holds its whole position jumps to a saved one. Any other is read up
+    to it.
     """
 
     def __init__(self, stream: Any, seed: tuple[int, int]) -> None:
-        self._stream, self._seed = stream, seed
+        self._original, self._seed = stream, seed
+        self._stream = self._fresh()
         self._passes = self._read = 0
         self._examples: Iterator[Any] | None = None
+        self._seeks: bool | None = None
+        self._first_after_loading: str | None = None
+        """The state after the first example since a load; empty until there has been one."""
 
     def __iter__(self) -> _Cursor:
         return self
 
     def __next__(self) -> Any:
-        for _ in range(2):
-            reseed(*self._seed, self._passes, self._read)
-            if self._examples is None:
-                self._examples = iter(self._stream)
-            for example in self._examples:
-                self._read += 1
-                return example
-            self._passes, self._read, self._examples = self._passes + 1, 0, None
+        if self._seeks is None:
+            self._seeks = _keeps_state(self._stream) and self._state_is_enough()
+        for _ in range(3):
+            starting = not self._read
+            for example in self._one():
+                if not self._stuck_at_the_loaded_state(starting):
+                    self._read += 1
+                    return example
+            if starting:  # it did not go back to its top by itself
+                self._stream, self._first_after_loading = self._fresh(), None
+            else:
+                self._passes += 1
+            self._read, self._examples = 0, None
         raise FullKeyError("data.train", "the stream has no examples left, even from its start")
 
     def state_dict(self) -> dict[str, Any]:
-        own = self._stream.state_dict() if _keeps_state(self._stream) else None
+        own = self._stream.state_dict() if self._seeks else None
         return {"passes": self._passes, "read": self._read, "stream": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes, self._read, self._examples = state["passes"], 0, None
-        if _keeps_state(self._stream):
+        self._seeks = state["stream"] is not None if state["read"] else None
+        if self._seeks:
             self._stream.load_state_dict(state["stream"])
-            self._read = state["read"]
+            self._read, self._first_after_loading = state["read"], ""
         while self._read < state["read"]:
             next(self)
+
+    def _fresh(self) -> Any:
+        """A stream that tracks its position is copied, so that each reader starts from the top."""
+        return copy.deepcopy(self._original) if _keeps_state(self._original) else self._original
+
+    def _one(self) -> list[Any]:
+        reseed(*self._seed, self._passes, self._read)
+        if self._examples is None:
+            self._examples = iter(self._stream)
+        return list(islice(self._examples, 1))
+
+    def _stuck_at_the_loaded_state(self, starting: bool) -> bool:
+        """Hugging Face's streams begin every later pass at the state that was loaded."""
+        if self._first_after_loading is None or (self._first_after_loading and not starting):
+            return False
+        now = repr(self._stream.state_dict())
+        stuck = starting and now == self._first_after_loading
+        self._first_after_loading = None if starting else now
+        return stuck
+
+    def _state_is_enough(self) -> bool:
+        """Try a jump: a shuffle buffer, for one, is left out of the state."""
+        straight, jumped = (_Cursor(self._original, self._seed) for _ in range(2))
+        straight._seeks = True
+        next(straight)
+        jumped.load_state_dict(copy.deepcopy(straight.state_dict()))
+        ahead = (content_checksum(islice(cursor, 3)) for cursor in (straight, jumped))
+        return next(ahead) == next(ahead)
 
 
 def _keeps_state(stream: object) -> bool:

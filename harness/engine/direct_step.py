@@ -22,7 +22,7 @@ class DirectStep:
         self._optimizer = optimizer
         known = all(hasattr(torch, name) for name in ("_fused_adam_", "_fused_adamw_"))
         self._eligible = known and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        self._checked = 0
+        self._checked: list[int] = []
 
     def __call__(self) -> None:
         optimizer = self._optimizer
@@ -31,9 +31,7 @@ class DirectStep:
             optimizer.step()
             return
         with torch.no_grad():
-            for group, (grads, means, squares, steps) in zip(
-                optimizer.param_groups, tensors, strict=True
-            ):
+            for group, grads, means, squares, steps in tensors:
                 decoupled = group["decoupled_weight_decay"]
                 torch._foreach_add_(steps, 1)
                 (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
@@ -53,10 +51,11 @@ class DirectStep:
                 )
 
     def _tensors(self) -> list[list[Any]] | None:
-        """Each group's arguments to the kernel. They are looked up anew: a hook may swap them."""
+        """Each group with its tensors, which are looked up anew: a hook may swap them."""
         groups, state, found = self._optimizer.param_groups, self._optimizer.state, []
-        if len(groups) != self._checked:
-            self._eligible, self._checked = all(map(_takes_one_call, groups)), len(groups)
+        groups = [group for group in groups if group["params"]]
+        if (sizes := [len(group["params"]) for group in groups]) != self._checked:
+            self._eligible, self._checked = all(map(_takes_one_call, groups)), sizes
         for group in groups:
             rows = [
                 (p.grad, own["exp_avg"], own["exp_avg_sq"], own["step"])
@@ -65,7 +64,7 @@ class DirectStep:
             ]
             if not self._eligible or len(rows) < len(group["params"]):
                 return None
-            found.append(list(zip(*rows, strict=True)))
+            found.append([group, *zip(*rows, strict=True)])
         return found
 
 

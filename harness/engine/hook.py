@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ class Hook:
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
         """The latest updates' records, as plain numbers, a few times a second."""
 
-    def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None: ...
+    def on_eval_end(self, engine: Engine, metrics: dict[str, float]) -> None:
+        """Numbers that are added to `metrics` are logged, and can be monitored."""
 
     def on_fit_end(self, engine: Engine) -> None:
         """However the run ends, pauses or fails."""
@@ -56,15 +57,24 @@ class Hook:
 EVENTS = tuple(name for name in vars(Hook) if name.startswith("on_"))
 
 
-def listeners(hooks: Iterable[Hook], rank: int) -> dict[str, list[Callable[..., Any]]]:
-    """What this rank calls at each event, in order. Methods that were not overridden are left out,
-    except that `on_fit_start` and `on_fit_end` come in pairs."""
-    active = [hook for hook in hooks if hook.every_rank or not rank]
-    return {
-        name: [
-            method
-            for method in (getattr(hook, name) for hook in active)
-            if "fit" in name or getattr(method, "__func__", None) is not vars(Hook)[name]
-        ]
-        for name in (*EVENTS, "model_to_evaluate")
+class BuiltIn(Hook):
+    """A shipped hook. It hears of an evaluation once the user's hooks have added their metrics."""
+
+    def after_new_groups(self, engine: Engine) -> None:
+        """Before the first update of a parameter group that was added during the run."""
+
+
+def overrides(hook: Hook, name: str) -> bool:
+    method = getattr(hook, name, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(BuiltIn, name)
+
+
+def listeners(hooks: Mapping[str, Hook], rank: int) -> dict[str, dict[str, Callable[..., Any]]]:
+    """For each event, the methods that this rank calls, in order and by their hook's name."""
+    active = {name: hook for name, hook in hooks.items() if hook.every_rank or not rank}
+    found = {
+        event: {name: getattr(h, event) for name, h in active.items() if overrides(h, event)}
+        for event in (*EVENTS, "model_to_evaluate", "after_new_groups")
     }
+    late = [name for name in found["on_eval_end"] if isinstance(hooks[name], BuiltIn)]
+    return found | {"after_eval_end": {name: found["on_eval_end"].pop(name) for name in late}}

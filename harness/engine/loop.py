@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from harness.engine.evaluate import all_finite, score
-from harness.engine.protocols import Feed, Portion, Stateful, Task, Update
+from harness.engine.groups import Groups
+from harness.engine.protocols import Feed, Portion, Stateful, Update
 from harness.engine.randomness import reseed
-from harness.engine.records import hold_values, make_plain
+from harness.engine.records import average_parts, hold_values, make_plain, plain_metrics
 from harness.engine.trainer import Timetable, Trainer
 from harness.engine.update import Updater
 from harness.engine.world import World
@@ -36,15 +37,14 @@ class Diverged(RunError):
 class Engine:
     """Runs updates and tells hooks about them. `step`, the updates completed, is the only clock."""
 
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    task: Task
+    groups: Groups
     feed: Feed
     hooks: Mapping[str, Stateful]
-    listeners: Mapping[str, Sequence[Callable[..., Any]]]
-    """The hooks' methods that this rank calls, by name."""
+    listeners: Mapping[str, Mapping[str, Callable[..., Any]]]
+    """The hooks' methods that this rank calls, by event and hook."""
     trainer: Trainer
     timetable: Timetable
+    monitor: Monitor
     seed: int
     world: World
     folder: Path
@@ -52,10 +52,16 @@ class Engine:
     stop: StopRequest
 
     def __post_init__(self) -> None:
-        self.clock = self.timetable.clock
-        self.monitor = Monitor.parse("trainer.monitor", self.trainer.monitor or self.task.monitor)
+        self.learner, self.optimizer = self.groups.learner, self.groups.optimizer
+        self.model, self.task, self.clock = (
+            self.learner.model,
+            self.learner.task,
+            self.timetable.clock,
+        )
         self.portion = Portion(self.world.rank, self.world.size, self.trainer.micro_batch_size)
-        self.updater = Updater(self.model, self.optimizer, self.task, self.trainer, self.world)
+        self.updater = Updater(self.groups, self.trainer, self.world)
+        self.groups.on_new_group = partial(self._emit, "after_new_groups")
+        self.learner.set_step(0)
         self.step, self.evaluations, self.cost = 0, Evaluations(), Cost()
         self.record: dict[str, Any] = {}
         self.signal = 0
@@ -63,6 +69,7 @@ class Engine:
         self._position: Callable[[], Any] | None = None
         self._pending: list[dict[str, Any]] = []
         self._evaluated: tuple[int, nn.Module] | None = None
+        self._started_hooks: set[str] = set()
 
     def fit(self, until: int) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
@@ -100,13 +107,15 @@ class Engine:
     def score(self, split: str) -> dict[str, float]:
         model = self.evaluated_model()
         reseed(self.seed, split, device=self.world.device)
-        return score(model, self.task, self.feed, split, self.trainer, self.world)
+        with closing(self.feed.evaluate(split, self.portion)) as batches:
+            means = score(self.learner, model, batches, self.trainer, self.world)
+        return {f"{split}_{name}": value for name, value in means.items()}
 
     def evaluated_model(self) -> nn.Module:
         """The model that metrics describe: the trained one, unless a hook swaps in another."""
         if self._evaluated is None or self._evaluated[0] != self.step:
             model = self.model
-            for swap in self.listeners["model_to_evaluate"]:
+            for swap in self.listeners["model_to_evaluate"].values():
                 model = swap(self, model)
             self._evaluated = (self.step, model)
         return self._evaluated[1]
@@ -119,7 +128,7 @@ class Engine:
             model=self.model.state_dict(),
             evaluated_model=None if evaluated is self.model else evaluated.state_dict(),
             optimizer=self.optimizer.state_dict(),
-            groups=self.updater.groups(),
+            groups=self.groups.members(),
             scaler=self.updater.scaler.state_dict(),
             skipped_steps=self.updater.skipped,
             hooks={name: own for name, hook in self.hooks.items() if (own := hook.state_dict())},
@@ -127,10 +136,17 @@ class Engine:
             data_position=self._position() if self._position else None,
             progress=self.evaluations,
             cost=self.cost,
+            flags=self.learner.flags(),
+            task=self.learner.task_state(),
+            started_hooks=sorted(self._started_hooks),
         )
 
     def load_state(self, state: State) -> None:
+        if state.flags:  # first, since a change of mode may rewrite weights
+            self.learner.set_flags(state.flags)
         self.model.load_state_dict(state.model)
+        self.learner.load_task_state(state.task)
+        self.learner.set_step(state.step)
         self.updater.load_state(state)
         for name, hook in self.hooks.items():
             if name in state.hooks:
@@ -138,18 +154,17 @@ class Engine:
         position = state.data_position
         self.step, self._position = state.step, lambda: position
         self.evaluations, self.cost, self.record = state.progress, state.cost, {"lr": state.lr}
-        self._evaluated = None
+        self._evaluated, self._started_hooks = None, set(state.started_hooks)
 
     @contextmanager
     def _fitting(self) -> Iterator[Iterator[Update]]:
         self._logged_at = self._saved_at = time.perf_counter()
         self._started_at = self._saved_at - self.cost.elapsed
-        self.model.train()
         with ExitStack() as ending:
-            starts, ends = self.listeners["on_fit_start"], self.listeners["on_fit_end"]
-            for start, end in zip(starts, ends, strict=True):
-                start(self)
-                ending.callback(end, self)
+            for name in self.hooks:
+                self._start(name)
+                if end := self.listeners["on_fit_end"].get(name):
+                    ending.callback(end, self)
             position = self._position() if self._position else None
             updates = self.feed.train(self.step, position, self.portion)
             try:
@@ -162,14 +177,25 @@ class Engine:
             position = self._position() if self._position else None
             self._position = lambda: position
 
+    def _start(self, name: str) -> None:
+        """What a hook freezes or adds as it starts, it does once, however often resumed."""
+        if start := self.listeners["on_fit_start"].get(name):
+            flags = self.learner.flags() if name in self._started_hooks else None
+            with self.groups.ignoring_repeats():
+                start(self)
+            if flags:
+                self.learner.set_flags(flags)
+            self._started_hooks.add(name)
+
     def _emit(self, event: str, *details: object) -> None:
-        for listener in self.listeners[event]:
+        for listener in self.listeners[event].values():
             listener(self, *details)
             hold_values(self.record)
 
     def _count_update(self) -> None:
         self.step += 1
         self.cost.computed_steps += 1
+        self.learner.set_step(self.step)
         self.record["elapsed"] = self.cost.elapsed = time.perf_counter() - self._started_at
         self._pending.append(self.record)
 
@@ -191,9 +217,9 @@ class Engine:
         if not records:
             return
         make_plain(records, self.world.device)
-        ranks = self.world.gather([record["loss"] for record in records])
+        if self.world.size > 1:
+            average_parts(records, self.updater.parts, self.world)
         for i, record in enumerate(records):
-            record["loss"] = sum(losses[i] for losses in ranks) / len(ranks)
             if not math.isfinite(record["loss"]):
                 self._emit("on_log", records[: i + 1])
                 self.cost.computed_steps -= len(records) - i - 1
@@ -203,7 +229,8 @@ class Engine:
 
     def _check(self) -> None:
         self._log()
-        if not all_finite(self.model):
+        self.groups.look_for_strays()
+        if not all_finite(self.groups.parameters):
             raise self._diverged("the weights are not finite after")
 
     def _diverged(self, what: str) -> Diverged:
@@ -216,11 +243,13 @@ class Engine:
         self._check()
         found, name = self.evaluations, self.monitor.metric
         found.metrics = self.score("val")
-        value = found.metrics[name]
+        self._emit("on_eval_end", found.metrics)
+        found.metrics = self.world.gather(plain_metrics(found.metrics))[0]
+        value = self.monitor.among("trainer.monitor", found.metrics)
         improved = self.monitor.better(value, found.best["value"] if found.best else None)
         if improved:
             found.best = {"step": self.step, "metric": name, "value": value}
-        self._emit("on_eval_end", found.metrics)
+        self._emit("after_eval_end", found.metrics)
         return improved
 
     def _save(self) -> None:

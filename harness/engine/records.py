@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness.engine.world import World
 from harness.errors import RunError
+
+
+def plain_metrics(metrics: dict[str, Any]) -> dict[str, float]:
+    """With whatever hooks have added."""
+    try:
+        return {str(name): float(value) for name, value in metrics.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RunError(f"what a hook adds to the metrics must be one number ({error})") from None
 
 
 def hold_values(record: dict[str, Any]) -> None:
@@ -29,3 +39,11 @@ def make_plain(records: list[dict[str, Any]], device: torch.device) -> None:
             record[key] = float(record[key])
         except (TypeError, ValueError, RuntimeError):
             raise RunError(f"record[{key!r}] must be one number, not {record[key]!r:.80}") from None
+
+
+def average_parts(records: list[dict[str, Any]], names: Collection[str], world: World) -> None:
+    """Replace this rank's part of each loss by the ranks' mean, which is the whole batch's."""
+    ranks = world.gather([{n: v for n, v in record.items() if n in names} for record in records])
+    for record, *parts in zip(records, *ranks, strict=True):
+        for name in dict.fromkeys(name for own in parts for name in own):
+            record[name] = sum(own.get(name, 0) for own in parts) / world.size

@@ -44,7 +44,7 @@ class Trainer:
         flag("compile", self.compile)
         flag("log_grad_norm", self.log_grad_norm)
         if self.monitor is not None:
-            Monitor.parse("monitor", self.monitor)
+            Monitor.parse("monitor", self.monitor, otherwise="min")  # the task may state it
 
     def timetable(self, units: Clock) -> Timetable:
         """These lengths in updates, for data measured by `units`."""

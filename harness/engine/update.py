@@ -11,12 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from harness.engine.direct_step import DirectStep
-from harness.engine.protocols import Task
+from harness.engine.groups import Groups
+from harness.engine.losses import gradients_only_if, named_losses, weighted, weights
+from harness.engine.protocols import Count
 from harness.engine.trainer import Trainer
 from harness.engine.world import World
 from harness.store.schema import State
 
 _NOTHING = nullcontext()
+
+Pieces = Sequence[tuple[Any, float]]
 
 
 def autocast(trainer: Trainer, device: torch.device) -> AbstractContextManager[Any]:
@@ -26,120 +30,124 @@ def autocast(trainer: Trainer, device: torch.device) -> AbstractContextManager[A
     return cast(AbstractContextManager[Any], torch.autocast(device.type, dtype))
 
 
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 class Updater:
     """Makes an update from its micro-batches. Nothing here reads a value back from the device."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        task: Task,
-        trainer: Trainer,
-        world: World,
-    ) -> None:
-        self.optimizer, self.task, self.trainer, self.world = optimizer, task, trainer, world
-        self.parameters = list(model.parameters())
+    def __init__(self, groups: Groups, trainer: Trainer, world: World) -> None:
+        self.groups, self.trainer, self.world = groups, trainer, world
+        self.optimizer, self.learner = groups.optimizer, groups.learner
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
+        self.parts = {"loss"}
+        """The names in a record that hold this rank's part of a loss."""
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
-        self._bare, self._step = model, DirectStep(optimizer)
-        self._wrap()
+        self._model, self._step = self.learner.model, DirectStep(self.optimizer)
+        self._closure_only, self._closure_too = needs_closure(self.optimizer), False
         if trainer.compile:
-            _hold_rates_in_tensors(optimizer, world.device)
-
-    def _wrap(self) -> None:
-        model, world = self._bare, self.world
-        self._trainable = [parameter.requires_grad for parameter in self.parameters]
-        self._unsynced: Any = nullcontext
-        if world.size > 1:
-            # Looking for unused parameters also stops DDP from regrouping its buckets after the
-            # first update, which would make a resumed run round its sums differently.
-            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-            self._unsynced = model.no_sync
-        if self.trainer.compile:
             # A CUDA graph reuses its gradient buffers, so it can't accumulate into them.
-            whole = world.size == 1 and not self.trainer.micro_batch_size
+            whole = world.size == 1 and not trainer.micro_batch_size
             mode = "reduce-overhead" if whole and world.device.type == "cuda" else None
-            model = cast(nn.Module, torch.compile(model, mode=mode))
-        self._model = model
+            self._model = cast(nn.Module, torch.compile(self._model, mode=mode))
+            _hold_rates_in_tensors(self.optimizer, world.device)
 
     @property
     def skipped(self) -> int:
         """Updates left out because fp16 gradients overflowed."""
         return int(self._skipped)
 
-    def __call__(self, pieces: Sequence[tuple[Any, float]], record: dict[str, Any]) -> None:
-        if self.world.size > 1 and self._trainable != [p.requires_grad for p in self.parameters]:
-            self._wrap()  # DDP sums only the gradients that were required when it was built
-        for parameter in self.parameters:
-            parameter.grad = None
-        if self.trainer.compile:
-            torch.compiler.cudagraph_mark_step_begin()
-        earlier = None
-        for piece in pieces[:-1]:
-            with self._unsynced():
-                earlier = self._backward(*piece, earlier)
-        record["loss"] = self._backward(*pieces[-1], earlier)
-        if self.trainer.grad_clip or self.trainer.log_grad_norm:
-            self._measure_and_clip(record)
-        if self.trainer.precision != "fp16":
-            self._step()
-            return
-        scale = self.scaler.scale(self._one)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self._skipped += self.scaler.scale(self._one) < scale
-
-    def _backward(self, batch: Any, weight: float, earlier: Tensor | None) -> Tensor:
-        """Add this piece's gradient, and return the loss so far. The ranks' mean is the batch's."""
-        with autocast(self.trainer, self.world.device):
-            loss = self.task.loss(self._model, batch)
-        weight *= self.world.size
-        if weight != 1 or self.trainer.compile:  # a graph's own output is overwritten next time
-            loss = loss * weight
-        (self.scaler.scale(loss) if self.trainer.precision == "fp16" else loss).backward()
-        return loss.detach() if earlier is None else earlier + loss.detach()
-
-    def _measure_and_clip(self, record: dict[str, Any]) -> None:
-        self.scaler.unscale_(self.optimizer)
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        if self.trainer.log_grad_norm:
-            record["grad_norm"] = norm
-            record["grad_norm_l1"] = nn.utils.get_total_norm(gradients, 1)
-        if self.trainer.grad_clip:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.trainer.grad_clip, norm)
-
-    def groups(self) -> list[list[int | None]]:
-        places = {parameter: i for i, parameter in enumerate(self.parameters)}
-        return [[places.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
+    def __call__(self, pieces: Pieces, record: dict[str, Any]) -> None:
+        self.groups.refresh()
+        if self.world.size > 1:  # the first rank's buffers are the saved ones
+            self.world.match_first(self.learner.buffers())
+        if not self._closure_only:
+            self._gradients(pieces, record)
+        if self._closure_only or self._closure_too:
+            self._step_with_closure(pieces, record)
+        elif self.trainer.precision == "fp16":
+            scale = self.scaler.scale(self._one)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self._skipped += self.scaler.scale(self._one) < scale
+        else:
+            try:
+                self._step()
+            except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+                if "closure" not in str(error).lower():
+                    raise
+                self._closure_too = True  # as SAM: it uses the gradient, and then asks for another
+                self._step_with_closure(pieces, record)
 
     def load_state(self, state: State) -> None:
-        """Take the optimizer's moments and counters from `state`. Settings stay as configured."""
-        settings = {"lr", "name", *inspect.signature(type(self.optimizer)).parameters} - {"params"}
-        configured = [
-            {
-                key: value
-                for key, value in group.items()
-                if key in settings or key.endswith("_scale")
-            }
-            for group in self.optimizer.param_groups
-        ]
-        saved = state.optimizer
-        for places in state.groups[len(configured) :]:  # added by a hook, to unfreeze them
-            self.optimizer.add_param_group(
-                {"params": [self.parameters[i].requires_grad_() for i in places if i is not None]}
-            )
-            configured.append({})
-        groups = [
-            {**old, **new} for old, new in zip(saved["param_groups"], configured, strict=True)
-        ]
-        self.optimizer.load_state_dict({**saved, "param_groups": groups})
-        for group, own in zip(self.optimizer.param_groups, configured, strict=True):
-            group.update(own)  # loading copied them, and a tensor rate must stay the same object
+        self.groups.load(state)
         if state.scaler:
             self.scaler.load_state_dict(state.scaler)
         self._skipped.fill_(state.skipped_steps)
+
+    def _step_with_closure(self, pieces: Pieces, record: dict[str, Any]) -> None:
+        def closure() -> Any:
+            with torch.enable_grad():  # only the first call is recorded
+                loss = self._gradients(pieces, {} if "loss" in record else record)
+            return self.world.total(loss) / self.world.size
+
+        self.optimizer.step(closure)
+
+    def _gradients(self, pieces: Pieces, record: dict[str, Any]) -> Tensor:
+        """Compute the whole batch's gradient. The ranks' mean of what it returns is the loss."""
+        for parameter in self.groups.parameters:
+            parameter.grad = None
+        if self.trainer.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        sums: dict[str, Tensor] = {}
+        alone = len(pieces) == self.world.size == 1
+        for (batch, _), weight in zip(
+            pieces, weights(self.learner.task, pieces, self.world), strict=True
+        ):
+            for name, value in self._backward(batch, weight, alone).items():
+                sums[name] = sums[name] + value if name in sums else value
+        self.parts.update(sums)
+        record.update(sums)
+        if self.world.size > 1:
+            self.world.average_gradients(self.groups.parameters)
+        self.groups.take_in()
+        if self.trainer.grad_clip or self.trainer.log_grad_norm:
+            self._measure_and_clip(record)
+        return sums["loss"]
+
+    def _backward(self, batch: Any, weight: Count, alone: bool) -> dict[str, Tensor]:
+        """Add this piece's gradient, and return its part of each loss."""
+        with autocast(self.trainer, self.world.device):
+            losses = named_losses(self.learner.task.loss(self._model, batch))
+        on_device = isinstance(weight, Tensor)
+        # A compiled graph's own output is overwritten next time, and a part may be a parameter.
+        if on_device or weight != 1 or self.trainer.compile or len(losses) > 1:
+            losses = {name: weighted(value, weight) for name, value in losses.items()}
+        loss = losses["loss"]
+        may_be_empty = not alone if on_device else not weight
+        with gradients_only_if(weight, self.groups.parameters) if may_be_empty else _NOTHING:
+            if loss.requires_grad or not may_be_empty:
+                (self.scaler.scale(loss) if self.trainer.precision == "fp16" else loss).backward()
+        return {name: value.detach() for name, value in losses.items()}
+
+    def _measure_and_clip(self, record: dict[str, Any]) -> None:
+        parameters = self.groups.parameters
+        if self.trainer.precision == "fp16":
+            self.scaler.unscale_(self.optimizer)
+            for parameter in self.groups.outside.values():
+                if parameter.grad is not None:
+                    parameter.grad /= self.scaler.scale(self._one)
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        norm = nn.utils.get_total_norm(values)
+        if self.trainer.log_grad_norm:
+            record["grad_norm"] = norm
+            record["grad_norm_l1"] = nn.utils.get_total_norm(values, 1)
+        if self.trainer.grad_clip:
+            nn.utils.clip_grads_with_norm_(parameters, self.trainer.grad_clip, norm)
 
 
 def _hold_rates_in_tensors(optimizer: torch.optim.Optimizer, device: torch.device) -> None:

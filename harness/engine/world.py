@@ -5,18 +5,25 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
 from harness.errors import FullKeyError, InputError, RunError
 
 T = TypeVar("T")
+Number = TypeVar("Number", float, Tensor)
+
+_BUCKET = 2**24
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,47 @@ class World:
             raise outcome[0]
         return cast(T, outcome[0])
 
-    def match_first(self, model: torch.nn.Module) -> None:
-        """Give every rank the buffers of rank 0, whose batch-norm statistics are the saved ones."""
-        if self.size > 1:
-            for buffer in model.buffers():
-                dist.broadcast(buffer, 0)
+    def total(self, value: Number) -> Number:
+        """The sum over the ranks. A tensor stays on its device."""
+        if self.size == 1:
+            return value
+        if isinstance(value, Tensor):
+            dist.all_reduce(summed := value.clone())
+            return summed
+        dist.all_reduce(number := torch.tensor(value, dtype=torch.float64), group=self.control)
+        return number.item()
+
+    def match_first(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank the values of rank 0. Sparse and expanded tensors are constants."""
+        dense = [t.detach() for t in tensors if t.layout == torch.strided]
+        writable = [t for t in dense if t.is_contiguous() or 0 not in t.stride()]
+        _in_buckets(writable, lambda flat: dist.broadcast(flat.view(torch.uint8), 0))
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """After the last backward pass, so that it holds for any model: DDP's hooks need the graph
+        to be known. A parameter that no rank used keeps no gradient, as in one process."""
+        kinds = self.highest(*(0 if p.grad is None else 1 + p.grad.is_sparse for p in parameters))
+        dense = []
+        for parameter, kind in zip(parameters, kinds, strict=True):
+            own = parameter.grad
+            if kind == 2:
+                found = (g for g in self.gather(own if own is None else own.cpu()) if g is not None)
+                parameter.grad = (reduce(torch.add, found) / self.size).to(parameter.device)
+            elif kind:
+                parameter.grad = torch.zeros_like(parameter) if own is None else own
+                dense.append(parameter.grad)
+        _in_buckets(dense, lambda flat: dist.all_reduce(flat.div_(self.size)))
+
+
+def _in_buckets(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
+    """Exchange many tensors in a few messages, always in the same order."""
+    buckets: defaultdict[object, list[Tensor]] = defaultdict(list)
+    for tensor, end in zip(tensors, accumulate(t.numel() for t in tensors), strict=True):
+        buckets[tensor.dtype, end // _BUCKET].append(tensor)
+    for bucket in buckets.values():
+        exchange(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
+        for tensor, own in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(own.view(tensor.shape))
 
 
 def choose_device(name: str, slot: int = 0) -> torch.device:

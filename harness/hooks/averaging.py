@@ -5,14 +5,13 @@ Both hooks work on a copy of the model, so how often a run is evaluated can't ch
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext, suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from harness.engine.hook import Hook
-from harness.errors import FullKeyError, number, whole
+from harness.engine.hook import BuiltIn, Hook
+from harness.errors import FullKeyError, describe, number, whole
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -35,12 +34,16 @@ class WeightAverage(Hook):
         self._mass = 0.0
 
     def on_fit_start(self, engine: Engine) -> None:
-        self._average = [weight.to(engine.world.device) for weight in self._average]
+        self._weights = [
+            p for p in engine.model.parameters() if p.is_floating_point() or p.is_complex()
+        ]
+        self._average = [_precise(weight.to(engine.world.device)) for weight in self._average]
+        _check_it_can_be_copied(engine)
 
     def on_step_end(self, engine: Engine) -> None:
         import torch
 
-        weights = [parameter.detach() for parameter in engine.updater.parameters]
+        weights = [_precise(parameter.detach()) for parameter in self._weights]
         self._average = self._average or [weight.clone() for weight in weights]
         self._mass = self._mass * self.decay + 1
         torch._foreach_lerp_(self._average, weights, 1 / self._mass)
@@ -48,10 +51,13 @@ class WeightAverage(Hook):
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         if not self._average:
             return model
-        twin = copy.deepcopy(model)
-        for parameter, average in zip(twin.parameters(), self._average, strict=True):
+        from harness.engine.twin import twin
+
+        (copy,) = twin(model)
+        inexact = (p for p in copy.parameters() if p.is_floating_point() or p.is_complex())
+        for parameter, average in zip(inexact, self._average, strict=True):
             parameter.detach().copy_(average)
-        return _with_fresh_statistics(engine, twin, self.refresh_batches)
+        return _with_fresh_statistics(engine, copy, self.refresh_batches)
 
     def state_dict(self) -> dict[str, Any]:
         return {"average": self._average, "mass": self._mass}
@@ -60,7 +66,7 @@ class WeightAverage(Hook):
         self._average, self._mass = list(state["average"]), state["mass"]
 
 
-class ScheduleFreeWeights(Hook):
+class ScheduleFreeWeights(BuiltIn):
     """Keeps a Schedule-Free optimizer in train mode, and evaluates the weights of its eval mode."""
 
     shareable = True
@@ -76,13 +82,52 @@ class ScheduleFreeWeights(Hook):
             if isinstance(hook, WeightAverage):
                 raise FullKeyError(f"hooks.{name}", "schedule_free evaluates an average of its own")
         optimizer.train()
+        _check_it_can_be_copied(engine)
+
+    def after_new_groups(self, engine: Engine) -> None:
+        optimizer: Any = engine.optimizer
+        optimizer.train()  # each group has a mode of its own
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
+        from harness.engine.twin import twin
+
         # Switching to eval mode and back loses bits, so the switch is made on a copy.
-        optimizer: Any
-        twin, optimizer = copy.deepcopy((engine.model, engine.optimizer))
+        copy, optimizer = twin(engine.model, engine.optimizer)
         optimizer.eval()
-        return _with_fresh_statistics(engine, twin, self.refresh_batches)
+        return _with_fresh_statistics(engine, copy, self.refresh_batches)
+
+
+def _precise(weight: Tensor) -> Tensor:
+    """In half precision, a small step towards a new weight would be rounded away."""
+    return weight.float() if weight.element_size() < 4 else weight
+
+
+def _check_it_can_be_copied(engine: Engine) -> None:
+    """Now, and not at the first evaluation. A copy's lambdas would still call the original."""
+    import torch
+
+    from harness.engine.modes import evaluating
+    from harness.engine.twin import twin
+    from harness.engine.update import autocast
+
+    def refuse(cause: str) -> NoReturn:
+        raise FullKeyError("model", f"averaged weights are evaluated on a copy, and {cause}")
+
+    try:
+        (copy,) = twin(engine.model)
+    except (TypeError, RuntimeError) as error:
+        refuse(f"it can't be copied ({describe(error)})")
+    weighted = (m for m in engine.model.modules() if [*m.parameters(recurse=False)])
+    with ExitStack() as stack, torch.no_grad(), engine.learner.task_undisturbed(wholly=True):
+        for module in weighted:
+            cause = "the copy calls the original's layers, as through a lambda. Use a method"
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, c=cause: refuse(c)))
+        stack.enter_context(evaluating(engine.learner.held))
+        stack.enter_context(autocast(engine.trainer, engine.world.device))
+        batches = stack.enter_context(closing(engine.feed.evaluate("val", engine.portion)))
+        for batch, _ in islice(batches, 1):
+            with suppress(RuntimeError):  # a loss may need gradients
+                engine.task.loss(copy.eval(), batch)
 
 
 def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn.Module:
@@ -90,7 +135,9 @@ def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn
     import torch
 
     from harness.engine.layout import batch_norms
+    from harness.engine.modes import evaluating
     from harness.engine.randomness import reseed
+    from harness.engine.update import autocast
 
     norms = batch_norms(model)  # a frozen one keeps what it has
     if not norms:
@@ -99,7 +146,14 @@ def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn
         norm.reset_running_stats()
         norm.momentum = None  # a plain mean over the batches
     reseed(engine.seed, "refresh", device=engine.world.device)
-    with torch.no_grad(), closing(engine.feed.train(0, None, engine.portion)) as updates:
+    is_half = any(parameter.element_size() < 4 for parameter in model.parameters())
+    with (
+        torch.no_grad(),
+        autocast(engine.trainer, engine.world.device) if is_half else nullcontext(),
+        engine.learner.task_undisturbed(),
+        evaluating(engine.learner.held),
+        closing(engine.feed.train(0, None, engine.portion)) as updates,
+    ):
         for update in islice(updates, batches):
             for batch, _ in update.pieces:
                 engine.task.loss(model, batch)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from harness.engine.hook import Hook
+from harness.engine.hook import BuiltIn
 from harness.store.tables import EVALS, STEPS, TableWriter
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
 
-class CsvLog(Hook):
+class CsvLog(BuiltIn):
     every_rank = False
     shareable = True
 

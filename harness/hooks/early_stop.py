@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from harness.engine.hook import Hook
+from harness.engine.hook import BuiltIn
 from harness.errors import number, whole
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
 
-class EarlyStop(Hook):
+class EarlyStop(BuiltIn):
     """Stop after `patience` evaluations in a row that don't beat the best by `min_delta`."""
 
     shareable = True

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from harness.engine.hook import Hook
+from harness.engine.hook import BuiltIn
 from harness.errors import FullKeyError, InputError, suggest
+from harness.monitor import Monitor
 from harness.schedules import Frame, Plateau, Schedule
 from harness.schedules.fields import assign, numeric_fields
 from harness.schedules.plateau import PlateauState
@@ -18,8 +20,10 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
+log = logging.getLogger(__name__)
 
-class Scheduler(Hook):
+
+class Scheduler(BuiltIn):
     """Computes the values of update k from k. Preview, training and resume all call `values`."""
 
     def __init__(self, schedule: Schedule, frame: Frame) -> None:
@@ -29,6 +33,7 @@ class Scheduler(Hook):
         self._frame, self._state = frame, PlateauState()
         self._rates = {"lr": self.curve.at, **{f"lr_{n}": r for n, r in self.curve.groups.items()}}
         self._targets: list[list[tuple[str, str, float]]] = []
+        self._scaled: dict[str, tuple[str, float]] = {}
 
     def values(self, step: int) -> dict[str, float]:
         """`lr`, `lr_<group>` and the other scheduled fields, before any group's scale."""
@@ -36,6 +41,23 @@ class Scheduler(Hook):
         for name, rule in self.curve.fields.items():
             values[name] = rule(step)
         return values
+
+    def watching(self, *stated: object) -> Scheduler:
+        """Have plateau take its direction from these monitors, unless it has its own."""
+        if plateau := self.plateau:
+            try:
+                watched = Monitor.parse("scheduler.mode", plateau.stated, stated)
+            except InputError:
+                watched = plateau.watched
+                log.warning(
+                    "scheduler.mode is null, so a lower %s counts as better", watched.metric
+                )
+            self.plateau = replace(plateau, monitor=watched.metric, mode=watched.mode)
+        return self
+
+    @property
+    def has_observed(self) -> bool:
+        return self._state != PlateauState()
 
     def check_groups(self, names: Collection[str]) -> None:
         for name in self.curve.groups.keys() - set(names):
@@ -65,16 +87,23 @@ class Scheduler(Hook):
                 column = f"lr_{group['name']}" if has_own else field
                 targets.append((field, column, group.setdefault(f"{field}_scale", share)))
             self._targets.append(targets)
+        rates = {str(g.get("name", i)): self._targets[i][0][1:] for i, g in enumerate(groups)}
+        self._scaled = {f"group_lr_{name}": rate for name, rate in rates.items() if rate[1] != 1}
 
-    def apply(self, optimizer: Optimizer, step: int) -> dict[str, float]:
+    def apply(self, optimizer: Optimizer, step: int, first: int = 0) -> dict[str, float]:
+        """Assign to the groups from `first` on. Returns `values`, and each scaled group's rate."""
         if len(optimizer.param_groups) != len(self._targets):  # a group was added: unfreezing
             self.attach(optimizer)
         values = self.values(step)
         for name in self._rates:
             check_rate(step, values[name])
-        for group, targets in zip(optimizer.param_groups, self._targets, strict=True):
+        for group, targets in zip(
+            optimizer.param_groups[first:], self._targets[first:], strict=True
+        ):
             for field, column, scale in targets:
                 assign(group, field, values[column] * scale)
+        for name, (column, scale) in self._scaled.items():
+            values[name] = values[column] * scale
         return values
 
     def observe(self, step: int, value: float) -> None:
@@ -86,9 +115,13 @@ class Scheduler(Hook):
     def on_step_start(self, engine: Engine) -> None:
         engine.record.update(self.apply(engine.optimizer, engine.step))
 
+    def after_new_groups(self, engine: Engine) -> None:
+        if len(engine.optimizer.param_groups) > len(self._targets):
+            engine.record.update(self.apply(engine.optimizer, engine.step, len(self._targets)))
+
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
         if self.plateau:
-            self.observe(engine.step, metrics[self.plateau.watched.metric])
+            self.observe(engine.step, self.plateau.watched.among("scheduler.monitor", metrics))
 
     def state_dict(self) -> dict[str, Any]:
         if not self.plateau:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from harness.engine.hook import Hook
+from harness.engine.hook import BuiltIn
 from harness.errors import whole
 from harness.store.events import EventFile, remove_events
 from harness.store.tables import EVALS, STEPS
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _NOT_SCALARS = ("step", "epoch", "elapsed")
 
 
-class TensorBoard(Hook):
+class TensorBoard(BuiltIn):
     """Logs each evaluation, and one update in `every`.
 
     A resumed run writes its history again from the CSV files, so that each step shows once

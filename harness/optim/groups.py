@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from harness.errors import InputError, items, number, suggest, within
+
+_WRAPPING = re.compile(r"\b(_orig_mod|module|parametrizations)\.|\.original\d*$|_(orig|g|v)$")
 
 
 def matches(name: str, patterns: str | Iterable[str]) -> bool:
@@ -18,34 +21,49 @@ def matches(name: str, patterns: str | Iterable[str]) -> bool:
 
 
 def parameter_groups(
-    model: nn.Module, rules: Mapping[str, Any] | None, settings: Collection[str]
-) -> list[dict[str, Any]]:
-    """A parameter goes to the first rule that matches it, or else to the group `default`.
+    named: Mapping[str, Tensor], rules: Mapping[str, Any] | None, settings: Collection[str]
+) -> tuple[list[dict[str, Any]], dict[Tensor, str]]:
+    """The groups, and the name of the one that each frozen parameter will join if it is thawed.
 
-    A rule has `match` (shell-style patterns), and may set `lr_scale` or any of `settings`.
+    A parameter goes to the first rule that matches it, or else to the group `default`. A rule has
+    `match` (shell-style patterns), and may set `lr_scale` or any of `settings`.
     """
-    everything = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not everything:
+    if not any(p.requires_grad for p in named.values()):
         raise InputError("", "the model has no parameters to train")
     if rules and not isinstance(rules, Mapping):
         raise InputError("groups", "must map names to rules: {head: {match: head.*, lr_scale: 10}}")
-    left, groups = dict(everything), []
+    left: dict[Tensor, str] = {}
+    for name, parameter in named.items():
+        left.setdefault(parameter, name)
+    groups, homes = [], {}
+
+    def group(label: str, members: Iterable[Tensor]) -> dict[str, Any]:
+        names = {p: left.pop(p) for p in list(members)}
+        homes.update({p: label for p in names if not p.requires_grad})
+        trained = [p for p in names if p.requires_grad]
+        return {"name": label, "params": trained, "members": [names[p] for p in trained]}
+
     for label, rule in (rules or {}).items():
         with within(f"groups.{label}"):
             patterns, options = _checked(rule, settings)
-            for pattern in patterns:
-                if not any(matches(name, [pattern]) for name in left):
-                    hint = suggest(str(pattern).strip("*"), list(left)[:40])
-                    raise InputError(
-                        "match", f"{pattern} matches no parameter that is left. {hint}"
-                    )
-        names = [name for name in left if matches(name, patterns)]
-        groups.append(
-            {"name": label, "params": [left.pop(n) for n in names], "members": names, **options}
-        )
-    if left:
-        groups.insert(0, {"name": "default", "params": list(left.values()), "members": list(left)})
-    return groups
+            taken = {p for pattern in patterns for p in matching(str(pattern), left, named)}
+        groups.append(group(label, (p for p in left if p in taken)) | options)
+    default = group("default", left)
+    return [default, *groups] if default["params"] else groups, homes
+
+
+def matching(pattern: str, left: Mapping[Tensor, str], named: Mapping[str, Tensor]) -> list[Tensor]:
+    """Those of `left` whose name fits. If none does, their other names are tried: a tied weight's,
+    and those that they had before they were wrapped or reparameterised."""
+    found = [p for p, name in left.items() if fnmatchcase(name, pattern)] or [
+        p
+        for name, p in named.items()
+        if p in left and any(fnmatchcase(own, pattern) for own in (name, _WRAPPING.sub("", name)))
+    ]
+    if not found:
+        hint = suggest(pattern.strip("*"), list(left.values())[:40])
+        raise InputError("match", f"{pattern} matches no parameter that is left. {hint}")
+    return found
 
 
 def _checked(rule: Any, settings: Collection[str]) -> tuple[Iterable[str], dict[str, Any]]:

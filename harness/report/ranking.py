@@ -135,7 +135,9 @@ class Ranking:
             raise InputError(
                 "--metric", f"the runs monitor different things ({listed}): choose one"
             )
-        self.monitor = Monitor.parse("--metric", metric or next(iter(monitors), None) or "val_loss")
+        self.monitor = Monitor.parse(
+            "--metric", metric or next(iter(monitors), None) or "val_loss", monitors
+        )
         if metric and (known := {name for entry in entries for name in entry.result.metrics}):
             one_of("--metric", self.monitor.metric, known)
         self.columns = [key for key in varying(entries) if key != "seed"]

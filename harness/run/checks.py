@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from harness.config.plan import SWEEP_DEFAULTS, Plan
 from harness.engine.hook import EVENTS, Hook
 from harness.engine.protocols import Task
+from harness.engine.trainer import Trainer
 from harness.errors import InputError
 from harness.hooks import EarlyStop
 from harness.store.schema import DataInfo
@@ -56,9 +57,22 @@ def check_targets(task: Task, info: DataInfo) -> None:
         )
 
 
-def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
+def check_optimizer(optimizer: Optimizer, model: nn.Module, trainer: Trainer) -> None:
+    import torch
+
+    from harness.engine.update import needs_closure
+
     if set(model.parameters()).isdisjoint(p for g in optimizer.param_groups for p in g["params"]):
         raise InputError("optimizer", "holds none of the model's parameters")
+    if trainer.precision != "fp16":
+        return
+    if needs_closure(optimizer):
+        cause = f"fp16's loss scaling can't serve {type(optimizer).__name__}'s closure. Use bf16"
+        raise InputError("trainer.precision", cause)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
+            cause = f"fp16 keeps the trained weights in float32, and {name} is {parameter.dtype}"
+            raise InputError("trainer.precision", f"{cause}. Convert it, or use bf16")
 
 
 def check_hooks(hooks: Mapping[str, Hook], taken: Collection[str]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import closing
 
 from harness.config.app import App
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.engine.evaluate import score
+from harness.engine.protocols import Portion
 from harness.engine.randomness import reseed
 from harness.errors import InputError
 from harness.run.parts import assembled
@@ -29,10 +31,15 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
         if info.classes and trained_on.classes and info.classes != trained_on.classes:
             raise InputError("data", "its classes are not the ones that the model was trained on")
         saved.load_into(parts.model)
+        parts.learner.set_step(saved.checkpoint.step)
+        if config["task"] == saved.checkpoint.config["task"]:
+            parts.learner.load_task_state(saved.checkpoint.task)
+        portion = Portion(world.rank, world.size, plan.trainer.micro_batch_size)
         for split in ("val", "test") if info.has_test else ("val",):
             reseed(plan.seed, split, device=world.device)
-            with blamed_on_the_model():
-                metrics |= score(parts.model, parts.task, parts.feed, split, plan.trainer, world)
+            with blamed_on_the_model(), closing(parts.feed.evaluate(split, portion)) as batches:
+                means = score(parts.learner, parts.model, batches, plan.trainer, world)
+            metrics |= {f"{split}_{name}": value for name, value in means.items()}
     return metrics
 
 

@@ -17,11 +17,12 @@ from harness.errors import RunError, describe
 from harness.hooks.csv_log import CsvLog
 from harness.run.parts import Parts
 from harness.run.reopen import check_folder, refuse_changed_inputs, refuse_changes
+from harness.run.upgrade import corrections
 from harness.schedules.survey import Survey
 from harness.store import checkpoint
 from harness.store.folder import RunFolder, locked
 from harness.store.plot import draw_curves
-from harness.store.schema import Checkpoint, Evaluations, Launch, Result, State
+from harness.store.schema import FORMAT, Checkpoint, Evaluations, Launch, Result, State
 from harness.store.tables import EVALS, STEPS, holes
 from harness.system.signals import StopRequest
 from harness.version import VERSION
@@ -71,6 +72,7 @@ class Run:
     def checkpoint(self, state: State) -> Checkpoint:
         """`state`, as this run's own."""
         own: dict[str, Any] = {
+            "format": FORMAT,
             "config": self.config,
             "inputs": self.inputs,
             "data": self.engine.feed.info,
@@ -114,13 +116,22 @@ class Run:
             # Against the checkpoint's config too, since config.yaml may have been edited.
             refuse_changes(self.folder, state.config, config, self.launch.overrides)
             refuse_changed_inputs(state.inputs, self.inputs)
+            self._check_examples(state)
             self.checkpoints.set_aside_after(state.step)
         elif config.get("parent"):
             state = checkpoint.read(Path(config["parent"]["checkpoint"]))
             refuse_changed_inputs(state.inputs, {"data": self.inputs["data"]})
+            self._check_examples(state)
+            old, new = state.config["hooks"], config["hooks"]
+            state.started_hooks = [n for n in state.started_hooks if old.get(n) == new.get(n)]
             # The parent's best checkpoint stays with the parent, and so does the work it did.
             state.progress, state.cost.computed_steps = Evaluations(state.progress.metrics), 0
         return state
+
+    def _check_examples(self, state: Checkpoint) -> None:
+        if before := state.data.examples_checksum:  # format 1 has only the fingerprint
+            now = self.engine.feed.info.examples_checksum
+            refuse_changed_inputs({"data": before}, {"data": str(now)})
 
     def _restore(self, state: Checkpoint | None) -> None:
         engine, config = self.engine, self.plan.config
@@ -135,7 +146,11 @@ class Run:
             )
         self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
         self.parts.start(engine, state)
-        survey = Survey.of(self.plan.scheduler().curve, engine.clock.total)
+        if state and not state.flags and not engine.finished:
+            engine.groups.news_level = logging.WARNING  # format 1 never trained what was thawed
+            for correction in corrections(self.parts, state):
+                log.warning("an earlier version began this run, and %s", correction)
+        survey = Survey.of(self.parts.scheduler.curve, engine.clock.total)
         if self.world.on_first(self._prepare_folder):
             self.save()  # from here on a branch needs nothing of its parent
         elif state:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from harness.engine.modes import in_eval, set_modes
 from harness.errors import InputError
 from harness.store import checkpoint
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint
+
+_WRAPPER = re.compile(r"^module\.|\b_orig_mod\.")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ class Saved:
 
     def load_into(self, model: nn.Module) -> None:
         """Load the weights that were evaluated."""
-        _load(model, self.checkpoint.evaluated_model or self.checkpoint.model, self.file)
+        state, before = self.checkpoint, in_eval(model)
+        set_modes(model, state.flags.in_eval if state.flags else ())  # a mode may rewrite weights
+        _load(model, state.evaluated_model or state.model, self.file)
+        set_modes(model, before)
 
 
 def init_from(where: str, model: nn.Module) -> None:
@@ -66,6 +73,12 @@ def init_from(where: str, model: nn.Module) -> None:
 
 def _load(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     try:
+        # `torch.compile` and DataParallel put their own name before each key.
+        own = {_WRAPPER.sub("", name): name for name in model.state_dict()}
+        if own.keys() == {_WRAPPER.sub("", name) for name in weights} and [*own.values()] != [
+            *weights
+        ]:
+            weights = {own[_WRAPPER.sub("", name)]: value for name, value in weights.items()}
         model.load_state_dict(weights)
     except (RuntimeError, TypeError) as error:
         cause = " ".join(str(error).split())[:400]

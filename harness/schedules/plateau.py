@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from harness.errors import number, one_of, whole
+from harness.errors import number, whole
 from harness.monitor import Monitor
 from harness.schedules.base import Curve, Frame, Schedule, member
 from harness.schedules.decays import Constant
@@ -39,11 +39,14 @@ class Plateau(Schedule):
     @property
     def watched(self) -> Monitor:
         """The metric, with `mode` or else the direction that its name suggests."""
-        text = self.monitor if self.mode is None else f"{self.monitor}:{self.mode}"
-        return Monitor.parse("mode", text, otherwise="min")
+        return Monitor.parse("mode", self.stated, otherwise="min")
+
+    @property
+    def stated(self) -> str:
+        return self.monitor if self.mode is None else f"{self.monitor}:{self.mode}"
 
     def define(self, frame: Frame) -> Curve:
-        one_of("mode", "min" if self.mode is None else self.mode, ("min", "max"))
+        Monitor.parse("mode", self.stated, otherwise="min")
         number("factor", self.factor, 0, 1, strict=True)
         number("threshold", self.threshold, 0, 1)
         number("final_ratio", self.final_ratio, 0, 1)
@@ -65,6 +68,9 @@ class Plateau(Schedule):
         return PlateauState(cut if worthwhile else factor, best, 0, self.cooldown)
 
     def _improves(self, value: float, best: float | None) -> bool:
-        if self.watched.mode == "min":
-            return value < (float("inf") if best is None else best * (1 - self.threshold))
-        return value > (float("-inf") if best is None else best * (1 + self.threshold))
+        watched = self.watched
+        if best is None:
+            return watched.better(value, None)
+        # torch's bar is on the wrong side of a negative best, where a flat metric would clear it.
+        further = (watched.mode == "max") == (best >= 0)
+        return watched.better(value, best * (1 + self.threshold if further else 1 - self.threshold))

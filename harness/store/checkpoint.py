@@ -13,17 +13,25 @@ from typing import Any
 import torch
 
 from harness.errors import InputError
-from harness.store.schema import Checkpoint, Cost, Damaged, DataInfo, Evaluations, refuse_newer
+from harness.store.schema import (
+    Checkpoint,
+    Cost,
+    Damaged,
+    DataInfo,
+    Evaluations,
+    Flags,
+    refuse_newer,
+)
 from harness.system.files import replacing
 
-_NESTED = {"progress": Evaluations, "cost": Cost, "data": DataInfo}
+_NESTED = {"progress": Evaluations, "cost": Cost, "data": DataInfo, "flags": Flags}
 
 log = logging.getLogger(__name__)
 
 
 def write(path: Path, state: Checkpoint, check: bool = False) -> None:
     """`check` also makes sure that the state holds nothing that `read` would refuse."""
-    nested = {key: asdict(getattr(state, key)) for key in _NESTED}
+    nested = {key: asdict(getattr(state, key)) for key in _NESTED if getattr(state, key)}
     with replacing(path, "w+b") as file:
         try:
             torch.save(vars(state) | nested, file)
@@ -36,7 +44,7 @@ def write(path: Path, state: Checkpoint, check: bool = False) -> None:
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
                 raise InputError(
                     "state_dict",
-                    "a hook, stream or optimizer saves "
+                    "a hook, task, stream or optimizer saves "
                     f"{', '.join(sorted(unsafe))}, which could not "
                     "be loaded again. Save only tensors, numbers, strings, lists and dicts",
                 )
@@ -48,7 +56,8 @@ def read(path: Path) -> Checkpoint:
         cause = "is not a checkpoint of a run. To start from bare weights, use init_from="
         raise InputError(path, cause)
     try:
-        return Checkpoint(**content | {key: kind(**content[key]) for key, kind in _NESTED.items()})
+        nested = {k: kind(**content[k]) for k, kind in _NESTED.items() if content.get(k)}
+        return Checkpoint(**content | nested)
     except (KeyError, TypeError) as error:
         raise Damaged(path, f"is not as it was written ({error})") from error
 

@@ -98,11 +98,11 @@ def draw_curves(folder: Path, steps: int, metric: str) -> None:
     ) as figure:
         margins = {"left": 0.07, "right": 0.98, "bottom": 0.16, "top": 0.9, "wspace": 0.25}
         rate, loss, *rest = figure.subplots(1, 2 + len(third), gridspec_kw=margins)
-        rates = [name for name in updates if name == "lr" or name.startswith("lr_")]
+        rates = [name for name in updates if name == "lr" or name.startswith(("lr_", "group_lr_"))]
         for name in rates:
             rate.plot(*updates[name], label=name)
         rate.set(title="learning rate", ylim=(0, None))
-        if len(rates) > 1:
+        if 1 < len(rates) <= len(COLOURS):
             rate.legend(loc="upper right")
         loss.plot(*updates["loss"], label="training", linewidth=0.8)
         loss.plot(*evals["val_loss"], ".-", label="validation")

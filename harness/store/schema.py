@@ -11,7 +11,7 @@ from harness.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 
 Config = dict[str, Any]
 
@@ -32,6 +32,8 @@ class DataInfo:
     """What is known of the data once it is loaded."""
 
     fingerprint: str
+    examples_checksum: str | None = None
+    """Of every kind of value in a dataset's examples, where `fingerprint` sees only numbers."""
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
     """How many outputs a model needs."""
@@ -67,6 +69,15 @@ class Cost:
     computed_steps: int = 0
 
 
+@dataclass
+class Flags:
+    """The frozen parameters, and the modules of the model and of the task that are in eval mode."""
+
+    frozen: list[str]
+    in_eval: list[str]
+    task_in_eval: list[str]
+
+
 @dataclass(kw_only=True)
 class State:
     """All that changes as a run trains."""
@@ -78,8 +89,8 @@ class State:
     evaluated_model: dict[str, Tensor] | None
     """The weights that metrics describe, if they are not `model`."""
     optimizer: dict[str, Any]
-    groups: list[list[int | None]]
-    """The members of each parameter group, as places in `model.parameters()`."""
+    groups: list[list[str | int | None]]
+    """Each parameter group's members by name. In format 1, by place in `model.parameters()`."""
     scaler: dict[str, Any]
     skipped_steps: int
     hooks: dict[str, dict[str, Any]]
@@ -88,6 +99,11 @@ class State:
     data_position: Any
     progress: Evaluations
     cost: Cost
+    flags: Flags | None = None
+    """None in format 1, which lacks this key and those below."""
+    task: dict[str, Any] = field(default_factory=dict)
+    started_hooks: list[str] = field(default_factory=list)
+    """Those whose `on_fit_start` has had its effect on `flags`."""
 
 
 @dataclass(kw_only=True)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from harness.errors import listed
 from harness.system.files import naming, replacing, set_aside
 from harness.system.sheets import Sheet, count, decimal
 
@@ -118,8 +119,7 @@ def holes(folder: Path, completed: int, eval_every: int | None, since: int = 0) 
     for table, steps in ((STEPS, range(completed)), (EVALS, evaluated)):
         if gaps := table.missing(folder, steps):
             spans = [f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps]
-            listed = ", ".join(spans[:5]) + (f" and {len(spans) - 5} more" if spans[5:] else "")
-            found.append(f"{folder / table.name} has no rows for steps {listed}")
+            found.append(f"{folder / table.name} has no rows for steps {listed(spans)}")
     return found
 
 

@@ -77,6 +77,7 @@ def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Pat
     setting: list[object] = [family(run.config), run.inputs["data"], run.world.device.type]
     unshared = (k for k, when in MAY_CHANGE.items() if when & When.RESUME and not when & When.SHARE)
     setting += map(dict(flatten(run.config)).get, unshared)
+    setting += filter(None, [run.engine.feed.info.examples_checksum])
     history, done = hashlib.sha256(json.dumps(setting).encode()), 0
     for step in steps:
         for k in range(done, step):
@@ -124,6 +125,7 @@ def _adopt(run: Run, fork: Path) -> bool:
 
     A fork that is not whole is removed, to be computed again.
     """
+    from harness.run.upgrade import corrections
     from harness.store import checkpoint
 
     engine, theirs = run.engine, checkpoint.Checkpoints(fork)
@@ -135,7 +137,8 @@ def _adopt(run: Run, fork: Path) -> bool:
             checkpoint.read(theirs.path(step))
     except InputError:
         state = None
-    if state is None or holes(fork, state.step, engine.timetable.eval_every):
+    every = engine.timetable.eval_every
+    if state is None or holes(fork, state.step, every) or any(corrections(run.parts, state)):
         shutil.rmtree(fork)
         return False
     # Logs first and checkpoints in order: at every moment the folder can be resumed.

@@ -13,7 +13,6 @@ from harness.config.overrides import as_typed, key_of
 from harness.config.plan import Plan
 from harness.config.resolve import resolved
 from harness.errors import InputError
-from harness.monitor import Monitor
 from harness.report.ranking import objective
 from harness.store.folder import RunFolder
 from harness.sweeps.sweep import Sweep
@@ -25,7 +24,7 @@ def search(sweep: Sweep) -> None:
     plan = Plan(
         base.config, set_by_user={*base.launch.chosen, *(hydra.sweeper.get("params") or ())}
     )
-    monitor = Monitor.parse("trainer.monitor", plan.trainer.monitor or plan.task().monitor)
+    monitor = plan.monitor(plan.task())
     direction = {"min": "minimize", "max": "maximize"}[monitor.mode]
     for override in sweep.launch.overrides:
         if key_of(override) == "hydra.sweeper.direction" and not override.endswith(direction):

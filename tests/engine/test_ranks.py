@@ -6,14 +6,20 @@ import pytest
 
 from harness.engine.protocols import Portion
 from tests.loopback import TCPStore
-from tests.support import NOISY, TINY, assert_same_run, column, finish, hook, own, result, spawn
+from tests.support import (
+    NOISY,
+    TINY,
+    assert_same_run,
+    column,
+    finish,
+    free_port,
+    hook,
+    own,
+    result,
+    spawn,
+)
 
 UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,59 @@
+"""What this version computes differently for a run that was saved in format 1."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+from harness.engine.losses import count_of
+from harness.engine.modes import switches_itself
+from harness.engine.protocols import Portion
+from harness.errors import listed
+from harness.hooks import WeightAverage
+from harness.optim import Muon
+from harness.run.parts import Parts
+from harness.store.schema import State
+from harness.tasks import NextToken
+
+_LOOKED_AT = 256
+
+
+def corrections(parts: Parts, state: State) -> Iterator[str]:
+    """A sentence on each fault of format 1 that this run met."""
+    if state.flags is not None:
+        return
+    task, model = parts.task, parts.model
+    with closing(parts.feed.evaluate("val", Portion(micro_batch_size=1))) as examples:
+        counts = {float(count_of(task, batch) or 0) for batch, _ in islice(examples, _LOOKED_AT)}
+    if len(counts) > 1:
+        yield (
+            "micro-batches, ranks and validation batches were weighted by their examples, and now "
+            "are by their targets. Earlier validation figures, and so the best, are not comparable"
+        )
+    if isinstance(task, NextToken) and task.shifts_labels:
+        yield "the model was trained to copy its input, and now the labels are shifted. Start anew"
+    if parts.kept_in_eval:
+        yield f"{listed(parts.kept_in_eval)} trained in train mode, and now stay in eval mode"
+    if own := [name or "the model" for name, m in model.named_modules() if switches_itself(m)]:
+        yield (
+            f"the own train() of {listed(own)} was not called after evaluations, and now is. If "
+            "their eval() merges weights, the saved ones are wrong: start anew"
+        )
+    if parts.learner.task_state():
+        yield "the task's state was not saved, so it starts afresh. Its parameters now train"
+    trained = {place for group in state.groups for place in group}
+    named = enumerate(model.named_parameters())
+    if frozen := [name for i, (name, p) in named if i in trained and not p.requires_grad]:
+        yield f"what was frozen was not saved. These are, as when the run began: {listed(frozen)}"
+    optimizer = parts.groups.optimizer
+    if isinstance(optimizer, Muon) and (misplaced := optimizer.misplaced()):
+        yield f"{listed(misplaced)} stay with Muon, where a new run gives them to AdamW"
+    saved, now = state.hooks["scheduler"]["plateau"], parts.scheduler.plateau
+    if saved and now and saved["watching"] != str(now.watched):
+        yield f"plateau watched {saved['watching']}, and now watches {now.watched}"
+    if saved and now and (saved["best"] or 0) < 0:
+        yield "plateau took a flat, negative metric for an improving one, and now cuts the rate"
+    is_averaged = any(isinstance(hook, WeightAverage) for hook in parts.hooks.values())
+    if is_averaged and any(p.element_size() < 4 for p in model.parameters()):
+        yield "half-precision weights were averaged in half precision, and now are in float32"

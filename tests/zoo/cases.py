@@ -1,0 +1,463 @@
+"""Awkward models, losses and hooks. To add one, write a function that returns a `Case`."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from harness import Hook, Task
+from harness.tasks import Classification, NextToken, OwnLoss, Regression
+
+CASES = {}
+EXAMPLES, BATCH, UPDATES = 14, 6, 8
+
+
+def cross_entropy(model, batch, step):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def own_loss(model, batch, step):
+    return model(**batch).loss
+
+
+def points(labels=lambda: torch.randint(3, ()), shape=(4,)):
+    return [(torch.randn(shape), labels()) for _ in range(EXAMPLES)]
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1, momentum=0.5, weight_decay=0.01)
+
+
+@dataclass
+class Case:
+    model: nn.Module
+    data: list = field(default_factory=points)
+    task: Task = field(default_factory=Classification)
+    loss: object = cross_entropy
+    """The plain loop's: (model, batch, step) to a number. `step` is None when it validates."""
+    optimizer: object = sgd
+    extra: list = field(default_factory=list)
+    """Parameters to train besides the model's."""
+    prepare: object = lambda model: model.train()
+    """What the plain loop does before its first update."""
+    event: object = None
+    """(model, optimizer, step), called before each update by a hook and by the plain loop."""
+    cut: bool = False
+    """Whether the loss depends on how a batch is cut, so the plain loop makes the same cuts."""
+    tolerance: float = 2e-5
+
+
+class Event(Hook):
+    def __init__(self, event):
+        self.event = event
+
+    def on_step_start(self, engine):
+        self.event(engine.model, engine.optimizer, engine.step)
+
+
+def case(build):
+    def seeded():
+        torch.manual_seed(0)
+        return build()
+
+    CASES[build.__name__] = seeded
+
+
+def net(*middle):
+    return nn.Sequential(nn.Linear(4, 5), *middle, nn.Tanh(), nn.Linear(5, 3))
+
+
+def text(labels=lambda tokens, i: tokens.masked_fill(torch.arange(7) < i % 6, -100)):
+    """Rows with from one to seven targets, and one with none."""
+    rows = [torch.randint(1, 11, (7,)) for _ in range(EXAMPLES)]
+    data = [{"input_ids": row, "labels": labels(row, i)} for i, row in enumerate(rows)]
+    data[3]["labels"] = torch.full_like(data[3]["labels"], -100)
+    return data
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    calm = {
+        "resid_pdrop": 0,
+        "embd_pdrop": 0,
+        "attn_pdrop": 0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    return GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1, **calm))
+
+
+def bert(head):
+    import transformers
+
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=11, num_labels=11, **sizes, **calm)
+    return getattr(transformers, f"BertFor{head}")(config)
+
+
+@case
+def causal():
+    return Case(gpt2(), text(), OwnLoss(), own_loss)
+
+
+@case
+def causal_as_next_token():
+    return Case(gpt2(), text(), NextToken(), own_loss)
+
+
+@case
+def masked():
+    return Case(bert("MaskedLM"), text(), OwnLoss(), own_loss)
+
+
+@case
+def token_classes():
+    return Case(bert("TokenClassification"), text(), OwnLoss(), own_loss)
+
+
+@case
+def sequence_classes():
+    return Case(bert("SequenceClassification"), text(lambda row, i: row[0]), OwnLoss(), own_loss)
+
+
+@case
+def sequence_to_sequence():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    config = T5Config(vocab_size=11, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    data = text(lambda row, i: row.flip(0).masked_fill(torch.arange(7) > i % 7, -100))
+    return Case(T5ForConditionalGeneration(config), data, OwnLoss(), own_loss, tolerance=1e-4)
+
+
+@case
+def peft_lora():
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = gpt2()
+    model.gradient_checkpointing_enable()
+    return Case(get_peft_model(model, config), text(), OwnLoss(), own_loss)
+
+
+class NanoGPT(nn.Module):
+    """Tied weights, targets that are shifted already, and -1 for padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.wte, self.head = nn.Embedding(11, 4, max_norm=1.5), nn.Linear(4, 11)
+        self.out = nn.Linear(4, 11, bias=False)
+        self.out.weight = self.head.weight
+
+    def forward(self, tokens, targets):
+        x = self.wte(tokens)
+        logits = self.head(x) + self.out(x.tanh())
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1), logits
+
+
+@case
+def tied_with_its_own_padding():
+    data = [(row["input_ids"], row["labels"].roll(1).clamp(min=-1)) for row in text()]
+    return Case(NanoGPT(), data, OwnLoss(), lambda model, batch, step: model(*batch)[0])
+
+
+@case
+def loralib_layer():
+    import loralib
+
+    model = nn.Sequential(loralib.Linear(4, 5, r=2), nn.Tanh(), nn.Linear(5, 3))
+    return Case(model)
+
+
+@case
+def timm_resnet():
+    import timm
+
+    model = timm.create_model("test_resnet", num_classes=3)
+    model.bn1.eval()
+    data = points(shape=(3, 40, 40))
+    return Case(
+        model,
+        data,
+        prepare=lambda m: (m.train(), m.bn1.eval()),
+        cut=True,
+        tolerance=2e-3,
+        optimizer=lambda p: torch.optim.SGD(p, 0.001),
+    )
+
+
+@case
+def frozen_batch_norm():
+    model = net(nn.BatchNorm1d(5).eval(), nn.Dropout().eval())
+    return Case(model, prepare=lambda m: (m.train(), m[1].eval(), m[2].eval()))
+
+
+@case
+def a_model_left_in_eval_mode():
+    return Case(net(nn.BatchNorm1d(5)).eval(), cut=True, tolerance=1e-4)
+
+
+@case
+def dropout():
+    return Case(net(nn.Dropout(0.3)), cut=True)
+
+
+class Weighted(Task):
+    def __init__(self):
+        self.weight = torch.tensor([1.0, 10, 0])
+
+    def loss(self, model, batch):
+        losses = F.cross_entropy(model(batch[0]), batch[1], self.weight, reduction="none")
+        return losses.sum() / self.loss_count(batch)  # 0/0 for the last class alone
+
+    def loss_count(self, batch):
+        return self.weight[batch[1]].sum()
+
+
+@case
+def class_weights():
+    labels = iter([1, 2, 0, 1, 0, 1, 0, 2, 1, 0, 0, 1, 1, 0])
+    weight = torch.tensor([1.0, 10, 0])
+    return Case(
+        net(),
+        points(lambda: torch.tensor(next(labels))),
+        Weighted(),
+        lambda model, batch, step: F.cross_entropy(model(batch[0]), batch[1], weight),
+    )
+
+
+@case
+def soft_labels():
+    return Case(net(), points(lambda: torch.randn(3).softmax(0)))
+
+
+@case
+def segmentation():
+    data = points(lambda: torch.randint(-3, 3, (6,)), shape=(2, 6))
+    return Case(nn.Conv1d(2, 3, 1), [(x, y.masked_fill(y < 0, -100)) for x, y in data])
+
+
+class Distilled(Task):
+    """A learned temperature, a teacher, a ramp by step, a named part and a call past `forward`."""
+
+    def __init__(self):
+        self.scale = nn.Parameter(torch.zeros(()))
+        self.teacher = net(nn.Dropout()).eval().requires_grad_(False)
+
+    def loss(self, model, batch):
+        return self.at(model, batch, self.engine_step)
+
+    def at(self, model, batch, step):
+        logits = model[1:](model[0](batch[0])) * self.scale.exp()
+        gap = F.mse_loss(logits, self.teacher(batch[0]))
+        return {"loss": F.cross_entropy(logits, batch[1]) + step / 8 * gap, "gap": gap}
+
+
+@case
+def a_task_with_parameters():
+    task = Distilled()
+
+    def loss(model, batch, step):
+        return task.at(model, batch, UPDATES if step is None else step)["loss"]
+
+    return Case(net(), task=task, loss=loss, extra=[task.scale])
+
+
+class Ramp(Task):
+    """It counts the examples that it has seen."""
+
+    def __init__(self):
+        self.seen = 0
+
+    def loss(self, model, batch):
+        self.seen += len(batch[0])
+        return F.cross_entropy(model(batch[0]), batch[1]) * math.tanh(self.seen / 20)
+
+    def metrics(self, model, batch):
+        self.loss(model, batch)
+        return {"loss": F.cross_entropy(model(batch[0]), batch[1])}
+
+
+class DeclaredRamp(Ramp):
+    def __init__(self):
+        self.counts = {"seen": 0}
+
+    seen = property(lambda self: self.counts["seen"], lambda self, n: self.counts.update(seen=n))
+
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = dict(state)
+
+
+def ramped(task):
+    def loss(model, batch, step):
+        return cross_entropy(model, batch, step) if step is None else task.loss(model, batch)
+
+    return Case(net(), task=task, loss=loss, cut=True)
+
+
+@case
+def a_task_with_state():
+    return ramped(DeclaredRamp())
+
+
+@case
+def a_task_with_a_bare_counter():
+    return ramped(Ramp())
+
+
+@case
+def thawed_and_frozen_by_a_hook():
+    def event(model, optimizer, step):
+        if step == 2:
+            model[0].requires_grad_(True), model[1].eval()
+        if step == 3:
+            model[-1].bias.requires_grad_(False)
+
+    model = net(nn.Dropout(0.0), nn.LayerNorm(5))
+    model[0].requires_grad_(False)
+    return Case(
+        model, event=event, optimizer=lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3, fused=True)
+    )
+
+
+@case
+def a_group_added_by_a_hook():
+    def event(model, optimizer, step):
+        if step == 2:
+            optimizer.add_param_group(
+                {"params": model[0].requires_grad_().parameters(), "lr": 0.05}
+            )
+
+    model = net()
+    model[0].requires_grad_(False)
+    return Case(model, event=event, optimizer=lambda ps: sgd([p for p in ps if p.requires_grad]))
+
+
+@case
+def reparameterised():
+    model = net(nn.Linear(5, 5))
+    nn.utils.parametrizations.weight_norm(model[0])
+    nn.utils.parametrizations.orthogonal(model[1])
+    return Case(model)
+
+
+@case
+def spectral_norm():
+    model = net()
+    nn.utils.parametrizations.spectral_norm(model[0])
+    return Case(model, cut=True)
+
+
+@case
+def pruned():
+    from torch.nn.utils import prune
+
+    model = net()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    return Case(model)
+
+
+class Lazy(nn.LazyLinear):
+    def reset_parameters(self):
+        if not self.has_uninitialized_params() and self.in_features:
+            self.weight.data.copy_(torch.arange(20.0).sin().view(5, 4)), self.bias.data.zero_()
+
+
+@case
+def lazy():
+    model = nn.Sequential(Lazy(5), nn.Tanh(), nn.Linear(5, 3))
+    return Case(model, prepare=lambda m: m(torch.zeros(1, 4)))
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x)
+        return checkpoint(self[1:], x, use_reentrant=True) if x.requires_grad else self[1:](x)
+
+    def __getitem__(self, index):
+        return nn.Sequential(*self)[index]
+
+
+@case
+def reentrant_checkpointing():
+    return Case(Recomputed(*net()))
+
+
+class Experts(nn.Module):
+    """Each example uses one expert, and one expert is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 3) for _ in range(4))
+        self.register_buffer("calls", torch.zeros(2, 3).t())
+
+    def forward(self, x):
+        self.calls += not self.training
+        return torch.stack([self.experts[int(row[:3].argmax())](row) for row in x])
+
+
+@case
+def unused_parameters():
+    return Case(Experts())
+
+
+@case
+def sparse_gradients():
+    model = nn.Sequential(nn.EmbeddingBag(11, 4, sparse=True), nn.Linear(4, 3))
+    data = [(torch.randint(11, (3,)), torch.randint(3, ())) for _ in range(EXAMPLES)]
+    return Case(model, data, optimizer=lambda p: torch.optim.Adagrad(p, 0.1))
+
+
+@case
+def half_precision():
+    data = [(x.bfloat16(), y) for x, y in points()]
+    return Case(net().bfloat16(), data, tolerance=0.03)
+
+
+@case
+def wrapped():
+    return Case(torch.compile(net(), backend="eager"))
+
+
+@case
+def a_closure():
+    data = [(x.double(), y.double()) for x, y in points(lambda: torch.randn(3))]
+    return Case(
+        net().double(),
+        data,
+        Regression(),
+        lambda model, batch, step: F.mse_loss(model(batch[0]), batch[1]),
+        lambda p: torch.optim.LBFGS(p, 0.1, max_iter=3),
+    )
+
+
+class Sharp(torch.optim.SGD):
+    """As SAM: it climbs along the gradient, and descends by the one that it finds there."""
+
+    def step(self, closure=None):
+        assert closure is not None, "Sharp requires a closure"
+        moves = [(p, 0.1 * p.grad) for p in self.param_groups[0]["params"]]
+        for p, move in moves:
+            p.data += move
+        closure()
+        for p, move in moves:
+            p.data -= move
+        super().step()
+
+
+@case
+def a_second_gradient():
+    return Case(net(), optimizer=lambda p: Sharp(p, 0.1))

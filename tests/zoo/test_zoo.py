@@ -1,0 +1,93 @@
+"""The harness against a plain loop, on each of the cases."""
+
+import math
+import socket
+
+import pytest
+import torch
+
+import harness
+from harness.hooks import WeightAverage
+from tests.support import checkpoints, column, finish, free_port, last, plain, result, spawn
+from tests.zoo.cases import CASES, Ramp
+from tests.zoo.loops import by_hand, by_harness
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ON_TWO_RANKS = [
+    "causal",
+    "peft_lora",
+    "loralib_layer",
+    "class_weights",
+    "a_task_with_parameters",
+    "thawed_and_frozen_by_a_hook",
+    "a_group_added_by_a_hook",
+    "frozen_batch_norm",
+    "reparameterised",
+    "lazy",
+    "reentrant_checkpointing",
+    "unused_parameters",
+    "sparse_gradients",
+    "half_precision",
+    "wrapped",
+    "a_closure",
+]
+
+
+def assert_as_by_hand(name, folder, micro=None):
+    case, weights, losses, validation = by_hand(
+        name, lambda size: math.ceil(size / (micro or size))
+    )
+    close = {"rel": case.tolerance, "abs": case.tolerance}
+    assert column(folder, "loss") == pytest.approx(losses, **close)
+    assert result(folder)["metrics"]["val_loss"] == pytest.approx(validation, **close)
+    torch.testing.assert_close(last(folder)["model"], weights, rtol=close["rel"], atol=close["abs"])
+
+
+def assert_same_bits(a, b):
+    assert column(a, "loss") == column(b, "loss") and result(a)["metrics"] == result(b)["metrics"]
+    for key in ("model", "optimizer", "task", "flags"):
+        assert plain(last(a)[key]) == plain(last(b)[key])
+
+
+@pytest.mark.parametrize("micro", [None, 1, 4])
+@pytest.mark.parametrize("name", CASES)
+def test_it_trains_as_a_plain_loop_whatever_the_cuts_evaluations_and_pauses(name, micro, caplog):
+    if micro == 1 and name == "a_model_left_in_eval_mode":
+        micro = 2  # batch norm needs two
+    by_harness(name, "calm", micro_batch_size=micro)
+    assert_as_by_hand(name, "calm", micro)
+    warned = any(record.name.startswith("harness") for record in caplog.records)
+    assert warned == bool(micro and isinstance(CASES[name]().task, Ramp))  # it counts by pieces
+    by_harness(name, "busy", micro_batch_size=micro, eval_every=1, stop_at=5)
+    by_harness(name, "busy", micro_batch_size=micro, eval_every=1)
+    assert_same_bits("busy", "calm")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_averaged_saved_and_loaded(name):
+    saves = {"checkpoint_every": 1, "keep_checkpoints": 9}
+    by_harness(name, "run", {"mean": WeightAverage(1, refresh_batches=1)}, **saves)
+    history = [torch.load(path)["model"] for path in checkpoints("run")]
+    case = CASES[name]()
+    for key in dict(case.model.named_parameters()):
+        mean = torch.stack([weights[key].double() for weights in history]).mean(0)
+        found = last("run")["evaluated_model"][key]
+        torch.testing.assert_close(
+            found, mean.to(found.dtype), rtol=1e-2 if "half" in name else 1e-5, atol=1e-5
+        )
+    if not case.extra:
+        model = harness.load_model("run", into=case.model.eval())
+        loss = case.loss(model, torch.utils.data.default_collate(case.data), None).item()
+        assert loss == pytest.approx(result("run")["metrics"]["val_loss"], rel=case.tolerance)
+
+
+def test_two_ranks_train_as_a_plain_loop(monkeypatch):
+    """In one launch, which takes longer than all the runs."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    finish(spawn(*launcher, "-m", "tests.zoo.loops", *ON_TWO_RANKS, module="tests.loopback"))
+    for name in ON_TWO_RANKS:
+        assert_as_by_hand(name, f"{name}/whole")
+        assert_as_by_hand(name, f"{name}/cut")
+        assert_same_bits(f"{name}/paused", f"{name}/cut")
