@@ -51,3 +51,9 @@ hydra:
     handlers:
       file:
         delay: true
+    loggers:  # these would print each request, file and font
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}
+      matplotlib: {level: ERROR}
+      numexpr: {level: WARNING}
+      timm: {level: WARNING}

@@ -72,10 +72,9 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
     that module and nothing else is run.
     """
     saved = Saved.find(Path(path).expanduser(), best)
-    if into is None:
-        if "_target_" not in saved.checkpoint.config["model"]:
-            raise InputError(path, "was trained by harness.fit: pass its model as `into`")
-        with torch.random.fork_rng(devices=[]):
-            into = Plan(saved.checkpoint.config).model(saved.checkpoint.data)
-    saved.load_into(into)
-    return into.eval()
+    if into is not None:
+        saved.load_into(into)
+        return into.eval()
+    if "_target_" not in saved.checkpoint.config["model"]:
+        raise InputError(path, "was trained by harness.fit: pass its model as `into`")
+    return saved.built()[0].eval()

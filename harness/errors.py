@@ -6,6 +6,7 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any, TypeVar, cast
 
@@ -102,6 +103,12 @@ def one_of(key: str, value: Any, options: Iterable[str]) -> str:
         if str(value).strip().lower() == option.lower():
             return option
     raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
+
+
+def require(key: str, module: str, extra: str) -> None:
+    """Refuse an option whose library is not installed, without importing it."""
+    if find_spec(module) is None:
+        raise FullKeyError(key, f"needs {module}: pip install 'lr-harness[{extra}]'")
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

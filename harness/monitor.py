@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 from harness.errors import FullKeyError, InputError, one_of, suggest
 
-_BY_NAME = {"min": ("loss", "error", "perplexity"), "max": ("accuracy",)}
+_BY_NAME = {
+    "min": ("loss", "error", "perplexity"),
+    "max": ("accuracy", "_f1", "_auroc", "_precision", "_recall"),
+}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 os.environ.pop("HYDRA_FULL_ERROR", None)
+os.environ["HF_HUB_OFFLINE"] = os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 import pytest
 from hypothesis import settings
@@ -23,6 +25,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _scratch_directory(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
     logger = logging.getLogger("harness")  # as a script finds it: a command line takes it over
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)

@@ -353,3 +353,29 @@ class Scored(Flat):
 class Rising(Hook):
     def on_eval_end(self, engine, metrics):
         metrics["rise"] = torch.tensor(engine.step)
+
+
+class Reporter(Hook):
+    reports_only = True
+
+    def __init__(self, fails=False):
+        self.fails = fails
+
+    def on_fit_start(self, engine):
+        self._note(engine, engine.config["model"]["width"])
+
+    def on_step_end(self, engine):
+        assert not self.fails
+
+    def on_eval_end(self, engine, metrics):
+        metrics.clear()
+
+    def on_save(self, engine, path):
+        self._note(engine, path.name)
+
+    def on_result(self, engine, result):
+        self._note(engine, result.status)
+
+    def _note(self, engine, what):
+        with (engine.folder / "heard").open("a") as file:
+            print(what, file=file)

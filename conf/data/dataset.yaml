@@ -8,5 +8,7 @@ batch_size: 64
 workers: 0
 limit: null
 val_fraction: 0.0
+val_limit: null  # at most this many examples of each validation set
+extra_val: null  # more validation sets: {name: {_target_: ...}}
 num_classes: null  # passed to a model that takes it
 tokens_per_example: null  # for durations in tokens

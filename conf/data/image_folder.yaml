@@ -1,4 +1,4 @@
-# Your images: train/ and val/ or test/, with a folder for each class.
+# Your images: a folder for each class, which may lie in train/, val/ and test/.
 _target_: harness.data.ImageFolder
 path: null
 image_size: null  # resize and centre-crop to a square; required if sizes differ
@@ -7,6 +7,9 @@ workers: 2  # for streaming
 batch_size: 64
 limit: null  # at most this many examples of each split
 val_fraction: 0.0  # at 0 the test set validates
+val_limit: null  # at most this many examples of each validation set
+val_path: null  # class folders to validate on
+extra_val: null  # more of those: {name: FOLDER}
 crop_pad: 0
 flip: false
 mean: null  # null measures it on the training set

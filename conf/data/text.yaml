@@ -11,6 +11,8 @@ data:
   batch_size: 32
   limit: null
   val_fraction: 0.1  # the end of the file
+  val_limit: null  # at most this many examples of each validation set
+  extra_val: null  # more validation sets: {name: FILE}
 
 trainer:
   duration: 3000

@@ -10,6 +10,7 @@ optimizer:
   eps: 1.0e-8
   weight_decay: 0.01
   groups: {}
+  layer_decay: null
 
 hooks:
   schedule_free:

@@ -2,3 +2,5 @@
 _target_: harness.tasks.Classification
 label_smoothing: 0.0
 target_key: labels  # for dict batches
+class_weights: null  # balanced, a list, or {name: weight}
+scores: null  # any of [f1, precision, recall, balanced_accuracy, auroc] (the `scores` extra)

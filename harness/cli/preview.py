@@ -14,9 +14,8 @@ from harness.cli.arguments import Parser, path, refuse_sweeps
 from harness.cli.chart import chart
 from harness.clock import Clock, NeedsData
 from harness.config.app import App, Job
+from harness.config.outline import Outline
 from harness.errors import InputError, whole
-from harness.hooks.scheduler import Scheduler
-from harness.schedules.survey import Survey
 from harness.store.folder import check_output
 from harness.store.plot import picture
 from harness.system.files import replacing
@@ -31,16 +30,16 @@ MAX_CSV_ROWS = 10**7
 @dataclass(frozen=True)
 class Previewed:
     label: str
-    scheduler: Scheduler
-    survey: Survey
+    outline: Outline
 
     def columns(self, most: int) -> dict[str, list[float]]:
         """`step` and each scheduled value, thinned to about `most` points and the landmarks."""
-        steps = self.survey.steps[:: -(-len(self.survey.steps) // most)]
+        steps = self.outline.survey.steps
+        steps = steps[:: -(-len(steps) // most)]
         steps = sorted(
-            {*steps, *(near for k, _ in self.survey.landmarks() for near in (k, max(0, k - 1)))}
+            {*steps, *(near for k, _ in self.outline.landmarks() for near in (k, max(0, k - 1)))}
         )
-        rows = [{"step": k, **self.scheduler.values(k)} for k in steps]
+        rows = [{"step": k, **self.outline.values(k)} for k in steps]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
 
@@ -57,7 +56,7 @@ def run(arguments: list[str]) -> int:
     args = parser.with_overrides(arguments)
     if args.steps_per_epoch is not None:
         whole("--steps-per-epoch", args.steps_per_epoch)
-    app = App(vars(args))
+    app = App(vars(args), to_run=False)
     composed = app.compose(args.overrides)
     if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
         points = list(
@@ -80,7 +79,12 @@ def run(arguments: list[str]) -> int:
             write(curves, file)
     tables = {curve.label: curve.columns(400) for curve in curves}
     lines = {label: list(zip(t["step"], t["lr"], strict=True)) for label, t in tables.items()}
-    print(chart(lines, max(curve.survey.total for curve in curves)))
+    if len(curves) == 1:
+        (table,), derived = tables.values(), curves[0].outline.derived
+        lines = {
+            name: list(zip(table["step"], table[name], strict=True)) for name in (*derived, "lr")
+        }
+    print(chart(lines, max(curve.outline.clock.total for curve in curves)))
     for curve in curves:
         _list_landmarks(curve)
     for file in filter(None, (args.csv, args.plot)):
@@ -94,7 +98,7 @@ def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
         size = whole("data.batch_size", job.config["data"].get("batch_size", 1))
         units = Clock(0, steps_per_epoch, size, steps_per_epoch * size)
     try:
-        scheduler = job.plan(units).scheduler()
+        return Previewed(label, Outline(job.plan(units)))
     except NeedsData:  # only now is the data looked at
         try:
             found = job.plan().units
@@ -102,46 +106,48 @@ def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
             raise InputError(error.key, f"{error.cause}. Or give --steps-per-epoch") from error
         if steps_per_epoch:
             found = replace(units, tokens_per_example=found.tokens_per_example)
-        scheduler = job.plan(found).scheduler()
-    return Previewed(label, scheduler, Survey.of(scheduler.curve, scheduler.clock.total))
+        return Previewed(label, Outline(job.plan(found)))
 
 
 def _list_landmarks(curve: Previewed) -> None:
-    scheduler, clock = curve.scheduler, curve.scheduler.clock
-    names = list(scheduler.values(0))
+    outline, scheduler, clock = curve.outline, curve.outline.scheduler, curve.outline.clock
+    widths = {name: max(15, len(name) + 2) for name in outline.values(0)}
     epoch = f"{'epoch':>9}" if clock.steps_per_epoch else ""
     print(
         f"\n{curve.label}".rstrip(),
-        f"{'update':>12}{epoch}" + "".join(f"{name:>15}" for name in names),
+        f"{'update':>12}{epoch}" + "".join(f"{name:>{width}}" for name, width in widths.items()),
         sep="\n",
     )
-    for k, label in curve.survey.landmarks():
+    for k, label in outline.landmarks():
         epoch = f"{clock.epoch(k):>9}" if clock.steps_per_epoch else ""
         print(
-            f"{k:>12,}{epoch}" + "".join(f"{v:>15.6g}" for v in scheduler.values(k).values()),
+            f"{k:>12,}{epoch}"
+            + "".join(f"{v:>{widths[n]}.6g}" for n, v in outline.values(k).items()),
             "",
             label,
         )
+    for note in outline.notes:
+        print(note)
     if scheduler.plateau:
         print(
             f"The curve depends on {scheduler.plateau.monitor}: "
             "this is the rate if it never stalls."
         )
-    for warning in curve.survey.warnings():
+    for warning in outline.survey.warnings():
         log.warning("%s", f"{curve.label}: {warning}" if curve.label else warning)
 
 
 def _write_csv(curves: list[Previewed], file: Path) -> None:
     """Several schedules are stacked, with a `schedule` column that tells them apart."""
-    if sum(curve.survey.total for curve in curves) > MAX_CSV_ROWS:
+    if sum(curve.outline.clock.total for curve in curves) > MAX_CSV_ROWS:
         raise InputError("--csv", f"writes at most {MAX_CSV_ROWS:,} rows")
-    names = dict.fromkeys(name for curve in curves for name in curve.scheduler.values(0))
+    names = dict.fromkeys(name for curve in curves for name in curve.outline.values(0))
 
     def rows() -> Iterator[dict[str, object]]:
         for curve in curves:
             label = {"schedule": curve.label.lstrip("+~")} if len(curves) > 1 else {}
-            for k in range(curve.survey.total):
-                yield {"step": k, **curve.scheduler.values(k), **label}
+            for k in range(curve.outline.clock.total):
+                yield {"step": k, **curve.outline.values(k), **label}
 
     with replacing(file) as out:
         writer = csv.DictWriter(
@@ -153,7 +159,10 @@ def _write_csv(curves: list[Previewed], file: Path) -> None:
 
 def _draw(curves: list[Previewed], file: Path) -> None:
     tables = [curve.columns(2000) for curve in curves]
-    names = list(dict.fromkeys(name for table in tables for name in table if name != "step"))
+    beside = curves[0].outline.derived if len(curves) == 1 else {}
+    names = list(
+        dict.fromkeys(n for table in tables for n in table if n != "step" and n not in beside)
+    )
     with picture(file, 7, 1 + 2 * len(names)) as figure:
         panels = figure.subplots(len(names), 1, sharex=True, squeeze=False)[:, 0]
         for axes, name in zip(panels, names, strict=True):
@@ -162,6 +171,10 @@ def _draw(curves: list[Previewed], file: Path) -> None:
                     table["step"] if name in table else [], table.get(name, []), label=curve.label
                 )
             axes.set_ylabel(name)
+        for name in beside:
+            panels[0].plot(tables[0]["step"], tables[0][name], "--", label=name)
+        if beside:
+            panels[0].legend(loc="upper right")
         panels[0].set_ylim(bottom=0)
         panels[-1].set_xlabel("update")
         if len(curves) > 1:

@@ -66,9 +66,16 @@ class App:
     """Composes configs from the shipped options and the user's."""
 
     def __init__(
-        self, flags: Mapping[str, str | None] | None = None, earlier: Launch | None = None
+        self,
+        flags: Mapping[str, str | None] | None = None,
+        earlier: Launch | None = None,
+        to_run: bool = True,
     ) -> None:
-        """A flag that is not given now is that of the `earlier` launch, if its folder is there."""
+        """A flag that is not given now is that of the `earlier` launch, if its folder is there.
+
+        Without `to_run`, configs are only looked at, so the user's hooks are not imported.
+        """
+        self.to_run = to_run
         self.flags: dict[str, str | None] = {}
         for flag in FLAGS:
             old = earlier.flags.get(flag) if earlier else None
@@ -119,7 +126,8 @@ class App:
 
     def job(self, composed: DictConfig) -> Job:
         HydraConfig.instance().set_config(composed)
-        overrides, config = as_typed(composed.hydra.overrides.task), resolved(composed)
+        overrides = as_typed(composed.hydra.overrides.task)
+        config = resolved(composed, to_run=self.to_run)
         set_by_user = {key_of(override) for override in overrides}
         option = self.loader.repository.load_config(
             f"optimizer/{composed.hydra.runtime.choices.get('optimizer')}"

@@ -17,6 +17,7 @@ from harness.engine.protocols import Task
 from harness.engine.trainer import Trainer
 from harness.schedules import Schedule
 from harness.schedules.fields import numeric_fields
+from harness.store.schema import REPORTS_ONLY
 
 _FINGERPRINTED = ("train", "val", "test")
 _CHOICE_OF_KERNEL = ("fused", "foreach", "capturable")
@@ -42,9 +43,14 @@ def described(value: Any) -> Any:
 def _settings(value: Any) -> Mapping[str, Any]:
     """Those that can be told from state. Of any other object only the class is known."""
     if isinstance(value, Schedule | Trainer | Source | Task) and is_dataclass(value):
-        return {
+        own = {
             f.name: getattr(value, f.name) for f in fields(value) if f.name not in _FINGERPRINTED
         }
+        if isinstance(value, Source) and value.extra_val:
+            own["extra_val"] = list(value.extra_val)
+        return own | getattr(value, "_harness_settings", {})
+    if isinstance(value, Hook) and value.reports_only:
+        return {REPORTS_ONLY: True}
     if isinstance(value, Hook) and type(value).__module__.startswith("harness."):
         return {key: item for key, item in vars(value).items() if not key.startswith("_")}
     if not isinstance(value, Optimizer):

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from harness.config.spellings import unknown_key
 from harness.errors import InputError, describe, instance, within
+from harness.store.schema import REPORTS_ONLY
 
 T = TypeVar("T")
 
-_RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+_RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_", REPORTS_ONLY)
 
 
 def target(node: Any, key: str) -> Callable[..., Any]:
@@ -90,3 +91,15 @@ def _nested(value: Any, key: str) -> Any:
     if "_target_" in value:
         return instantiate(value, key)
     return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}
+
+
+def mark_reporters(config: Mapping[str, Any]) -> None:
+    """Note in a config which hooks only report, since a folder is compared without its code."""
+    hooks = config.get("hooks")
+    for name, node in hooks.items() if isinstance(hooks, Mapping) else ():
+        if isinstance(node, dict) and name not in ("progress", "tensorboard"):
+            with suppress(InputError):  # it is refused when it is built
+                if getattr(target(node, name), "reports_only", False) is True:
+                    node[REPORTS_ONLY] = True
+                else:
+                    node.pop(REPORTS_ONLY, None)

@@ -12,7 +12,8 @@ from torch import Tensor
 from harness.config.instantiate import built, parameters, target
 from harness.engine.learner import Learner
 from harness.errors import flag, listed, within
-from harness.optim.groups import parameter_groups
+from harness.optim.groups import by_depth, parameter_groups
+from harness.optim.layers import depths
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,14 @@ def build_optimizer(
     with within("optimizer"):
         groups, homes = parameter_groups(named, node.get("groups"), settings)
     options = {key: value for key, value in node.items() if key != "groups"}
+    # A factory that names this argument, as timm's does, applies it by itself.
+    is_ours = options.get("layer_decay") is None or "layer_decay" not in accepted
+    if is_ours and (decay := options.pop("layer_decay", None)):
+        groups, homes = by_depth(groups, homes, layers := depths(model), decay)
+        log.info(
+            "layer_decay: %d layers, from the head at the full rate to the first at %.3g of it",
+            *(1 + max(layers.values()), decay ** max(layers.values())),
+        )
     options["lr"] = 1.0 if options.get("lr") is None else options["lr"]
     if options.get("betas"):
         options["betas"] = tuple(map(float, options["betas"]))

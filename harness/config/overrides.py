@@ -14,7 +14,9 @@ from omegaconf import OmegaConf
 from harness.config.files import MAX_DEPTH
 from harness.errors import InputError
 
-_TEXT_KEYS = (".path", ".file", ".dir", "init_from", ".step_rules")
+_TEXT_KEY = re.compile(
+    r"(\.path|\.file|\.dir|init_from|\.step_rules|data\.val_path|data\.extra_val\.\w+)$"
+)
 
 
 def quoted(text: str) -> str:
@@ -70,9 +72,9 @@ def _readable(override: str, sweeping: bool) -> str:
         raise InputError(key, f"nests deeper than the limit of {MAX_DEPTH}")
     # A path is text even if it looks like a number, a list or a function call.
     is_text = (
-        key.endswith(_TEXT_KEYS) and value not in ("", "null") and not value.startswith(("'", '"'))
+        _TEXT_KEY.search(key) and value not in ("", "null") and not value.startswith(("'", '"'))
     )
-    if not is_text:
+    if not is_text or (".extra_val." in key and value.startswith("{")):
         try:
             parse([override])
             return override

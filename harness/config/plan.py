@@ -7,10 +7,10 @@ import hashlib
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from harness.clock import Clock
-from harness.config.instantiate import blamed_on, built
+from harness.config.instantiate import blamed_on, built, target
 from harness.config.spellings import unknown_key
 from harness.data.source import Source
 from harness.engine.hook import Hook
@@ -29,10 +29,19 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from harness.engine.learner import Learner
+    from harness.models.pretrained import Pretrained
 
 T = TypeVar("T")
 
 SWEEP_DEFAULTS = {"share_prefixes": True, "rank_by": "last", "tune": None}
+_OPTIONAL = (
+    "task.scores",
+    "task.class_weights",
+    "data.val_limit",
+    "data.val_path",
+    "data.extra_val",
+)
+"""Not passed when null, since a user's class under the same option need not take them."""
 
 
 class Plan:
@@ -51,7 +60,7 @@ class Plan:
         to `fit`, by section: the config then only describes them.
         """
         self.config, self.given = config, given or {}
-        self._units, self._set_by_user = units, set_by_user
+        self._units, self.set_by_user = units, set_by_user
         if not given:
             _check_sections(config)
         self.seed = whole("seed", config.get("seed"), 0, 2**63)
@@ -60,8 +69,11 @@ class Plan:
         )
 
     def _part(self, key: str, kind: type[T], **offered: Any) -> T:
-        part: T = self.given[key] if self.given else built(kind, self.config[key], key, **offered)
-        return part
+        if self.given:
+            return cast(T, self.given[key])
+        items = self.config[key].items()
+        node = {k: v for k, v in items if v is not None or f"{key}.{k}" not in _OPTIONAL}
+        return built(kind, node, key, **offered)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -112,7 +124,7 @@ class Plan:
         curve, fields = scheduler.curve, self.frame.optimizer
         if "lr" not in fields and not curve.absolute:
             raise InputError("optimizer.lr", "is required: it is this schedule's peak")
-        if "lr" in fields and curve.absolute and "optimizer.lr" in self._set_by_user:
+        if "lr" in fields and curve.absolute and "optimizer.lr" in self.set_by_user:
             own = (
                 "scheduler.base_lr or scheduler.peak"
                 if isinstance(self.schedule, Noam)
@@ -125,7 +137,7 @@ class Plan:
                 f"{instead}, and leave optimizer.lr unset or null",
             )
         for name in curve.fields.keys() - (self.schedule.fields or {}).keys():
-            if f"optimizer.{name}" in self._set_by_user:
+            if f"optimizer.{name}" in self.set_by_user:
                 raise InputError(
                     f"optimizer.{name}",
                     "has no effect: the schedule sets it (see its cycle_momentum)",
@@ -146,9 +158,32 @@ class Plan:
     def task(self) -> Task:
         return self._part("task", Task)
 
-    def model(self, info: DataInfo) -> nn.Module:
+    def pretrained(self, kept: Path | None) -> Pretrained | None:
+        """The model's option, if it is one that starts from published weights.
+
+        `kept` is the `base/` folder of a run whose saved weights are about to be loaded.
+        """
+        node = self.config.get("model", {})
+        if not str(node.get("_target_")).startswith("harness.models."):
+            return None
+        from harness.models import from_torchvision
+        from harness.models.pretrained import Pretrained
+
+        kind = target(node, "model")
+        if kind is from_torchvision and node.get("pretrained"):
+            node = node | {"_target_": "harness.models.torchvision.Torchvision"}
+        elif not (isinstance(kind, type) and issubclass(kind, Pretrained)):
+            return None
+        option = built(Pretrained, node, "model")
+        option.kept = kept
+        return option
+
+    def model(self, info: DataInfo, pretrained: Pretrained | None) -> nn.Module:
         from torch import nn
 
+        if pretrained:
+            with blamed_on("model"):
+                return pretrained.build(info)
         offered = {"input_shape": info.input_shape, "num_classes": info.num_classes}
         return self._part("model", nn.Module, **offered)
 
@@ -195,9 +230,11 @@ def _numbers(optimizer: Config) -> dict[str, float]:
     for key in ("lr", "momentum", "weight_decay", "eps"):
         if optimizer.get(key) is not None:
             number(f"optimizer.{key}", optimizer[key])
+    if optimizer.get("layer_decay") is not None:
+        number("optimizer.layer_decay", optimizer["layer_decay"], 1e-6, 1)
     if (betas := optimizer.get("betas")) is not None:
         if not isinstance(betas, list) or len(betas) < 2:
             raise InputError("optimizer.betas", f"must be a list such as [0.9,0.999], not {betas}")
         for beta in betas:
             number("optimizer.betas", beta, 0, 1)
-    return numeric_fields(optimizer)
+    return numeric_fields({**optimizer, "layer_decay": None})

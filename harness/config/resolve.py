@@ -10,6 +10,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from harness.config.instantiate import mark_reporters
 from harness.config.overrides import literal
 from harness.config.spellings import unknown_key
 from harness.errors import InputError
@@ -30,10 +31,11 @@ _SECTIONS = (
 )
 
 
-def resolved(composed: DictConfig, known: Iterable[str] = ()) -> Config:
+def resolved(composed: DictConfig, known: Iterable[str] = (), to_run: bool = True) -> Config:
     """With interpolations filled in and paths made absolute.
 
-    A top-level key that is not ours, nor `known`, must be used by an interpolation.
+    A top-level key that is not ours, nor `known`, must be used by an interpolation. Only a
+    config that is `to_run` has its hooks imported.
     """
     written = cast(Config, OmegaConf.to_container(composed))
     written.pop("hydra", None)
@@ -49,6 +51,8 @@ def resolved(composed: DictConfig, known: Iterable[str] = ()) -> Config:
         raise InputError(error.full_key, "is required") from error
     except OmegaConfBaseException as error:
         raise InputError(error.full_key, str(error).partition("\n")[0]) from error
+    if to_run:
+        mark_reporters(config)
     return cast(Config, _mapped(config, "", _absolute))
 
 

@@ -35,6 +35,13 @@ _KEYS = {
     "trainer.eval_every": "val_check_interval check_val_every_n_epoch eval_steps",
     "trainer.checkpoint_every": "save_steps",
     "trainer.device": "accelerator devices gpus",
+    "model.pretrained": "weights",
+    "model.name": "model_name model_name_or_path pretrained_model_name_or_path arch",
+    "model.lora.r": "rank lora_r lora_rank",
+    "model.lora.alpha": "lora_alpha",
+    "model.lora.dropout": "lora_dropout",
+    "data.max_length": "max_seq_length seq_len block_size context",
+    "data.context": "max_seq_length seq_len block_size max_length",
     "data.workers": "num_workers",
     "data.path": "root data_dir",
     "hooks.progress.seconds": "verbosity_interval",
@@ -65,7 +72,9 @@ def unknown_key(key: str, known: Collection[str]) -> InputError:
     """A refusal that offers the nearest of the `known` dotted keys."""
     section, _, name = key.lower().rpartition(".")
     if key == "data.path":
-        return InputError(key, "this data takes none. Choose data=image_folder, arrays or text")
+        return InputError(
+            key, "this data takes none. Choose data=image_folder, arrays, text, jsonl or tokens"
+        )
     same = [k for k, names in _KEYS.items() if name in names.split() and k in known]
     same += [k for k in known if k.rpartition(".")[2] == name]
     if same:

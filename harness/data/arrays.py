@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.images import Images
-from harness.data.source import existing
+from harness.data.source import existing, key_of_part
 from harness.engine.protocols import Feed
 from harness.errors import InputError
 
@@ -45,6 +45,9 @@ class Arrays(Images):
         # Decompressing is the only decoding there is, and only a large file makes it worth sharing.
         large = path.stat().st_size > 2**24
         stored, info = once(_checked, scratch if large else None, path, path.stat().st_mtime_ns)
+        stored = stored | {
+            split: _extra(split, file, stored["train"]) for split, file in self.extra_sets.items()
+        }
         for key in ("crop_pad", "flip", "mean", "std"):
             if getattr(self, key) and stored["train"][0].dtype != "uint8":
                 raise InputError(key, f"applies to uint8 images, and {path} holds features")
@@ -105,6 +108,31 @@ def _checked(path: Path, version: int) -> tuple[dict[str, Labelled], dict[str, A
         "targets": "classes",
         "num_classes": 1 + max(int(y.max()) for _, y in stored.values()),
     }
+
+
+def _extra(split: str, file: str, train: Labelled) -> Labelled:
+    """Another validation set: a file's `x` and `y`, or else its validation or test set."""
+    import numpy as np
+
+    path = existing(file, "a .npz file with x and y", key := key_of_part(split))
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            found = {name.lower(): name for name in archive.files}
+            end = next(
+                (e for e in ("", "_val", "_test") if {f"x{e}", f"y{e}"} <= found.keys()), None
+            )
+            if end is None:
+                raise ValueError(f"has no x and y, only {', '.join(archive.files)}")
+            x, y = _inputs("x", archive[found[f"x{end}"]]), _targets("y", archive[found[f"y{end}"]])
+        if len(x) != len(y) or [(a.shape[1:], a.dtype) for a in (x, y)] != [
+            (a.shape[1:], a.dtype) for a in train
+        ]:
+            raise ValueError("x and y must be of one length, and shaped as the training set's")
+        if y.dtype.kind != "f" and y.max() > train[1].max():
+            raise ValueError(f"class {y.max()} is not in the training set")
+    except (ValueError, OSError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(key, f"{path}: {error}") from error
+    return x, y
 
 
 def _numbers(name: str, array: Any) -> Any:

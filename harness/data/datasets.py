@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.data.source import Source
+from harness.data.source import Source, key_of_part
 from harness.engine.protocols import Feed
 from harness.errors import InputError, whole
 from harness.store.schema import DataInfo
@@ -38,8 +38,13 @@ class Datasets(Source):
             raise InputError(
                 "collate", "must be a function: {_target_: module.name, _partial_: true}"
             )
-        for key in ("train", "val", "test"):
-            dataset = getattr(self, key)
+        extra = {key_of_part(split): dataset for split, dataset in self.extra_sets.items()}
+        for key, dataset in {
+            "train": self.train,
+            "val": self.val,
+            "test": self.test,
+            **extra,
+        }.items():
             if key != "train" and dataset is None:
                 continue
             if hasattr(dataset, "batch_sampler"):
@@ -68,6 +73,7 @@ class Datasets(Source):
         from harness.data.feeds import WorkerFeed
 
         stored = {p: d for p in ("train", "val", "test") if (d := getattr(self, p)) is not None}
+        stored |= self.extra_sets
         splits = self.split({part: len(d) for part, d in stored.items() if not _is_stream(d)})
         parts = {split: (stored[part], rows) for split, (part, rows) in splits.parts.items()}
         examples = Examples(parts, self.collate or default_collate, seed)
@@ -77,6 +83,7 @@ class Datasets(Source):
         feed = WorkerFeed(
             info=DataInfo(
                 num_classes=self.num_classes,
+                classes=_classes(self.train),
                 **seen,
                 **splits.info,
             ),
@@ -93,6 +100,13 @@ class Datasets(Source):
         from harness.data.streams import StreamFeed
 
         return StreamFeed(self.train, examples.collate, feed, device)
+
+
+def _classes(dataset: object) -> tuple[str, ...] | None:
+    """Their names, where the dataset has them as torchvision's do."""
+    names = getattr(dataset, "classes", None)
+    is_names = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return tuple(names) if is_names and names else None
 
 
 def _is_stream(dataset: object) -> bool:

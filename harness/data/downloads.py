@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,8 @@ class Download(Images):
 
     name: str
     path: str | Path | None = None
+
+    extra_val: None = field(default=None, init=False)
 
     def stored_size(self) -> int:
         return _SIZES[one_of("name", self.name, _SIZES)]

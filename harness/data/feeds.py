@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from harness.data.order import Order, stored_order
 from harness.engine.protocols import Portion, Update
 from harness.errors import FullKeyError, InputError
 from harness.store.schema import DataInfo
@@ -58,6 +59,7 @@ class _Indexed:
     sizes: Mapping[str, int]
     batch_size: int
     seed: int
+    shuffled: Callable[[list[int], int], Order] = stored_order
 
     @property
     def _epoch_length(self) -> int:
@@ -67,7 +69,7 @@ class _Indexed:
         first_epoch, first = divmod(step, self._epoch_length)
         whole = portion.weighted(self.batch_size)
         for epoch in count(first_epoch):
-            order = np.random.default_rng([self.seed, epoch, 0]).permutation(self.sizes["train"])
+            order = self.shuffled([self.seed, epoch, 0], self.sizes["train"])
             for batch in range(first if epoch == first_epoch else 0, self._epoch_length):
                 rows = order[batch * self.batch_size : (batch + 1) * self.batch_size]
                 cuts = whole if len(rows) == self.batch_size else portion.weighted(len(rows))

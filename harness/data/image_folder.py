@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.data.images import Images, statistics_rows
-from harness.data.source import existing
+from harness.data.class_folders import Listing, listing
+from harness.data.images import Images, class_counts, statistics_rows
+from harness.data.source import held_out_share
 from harness.engine.protocols import Feed
 from harness.errors import InputError, number, whole
 
@@ -21,29 +21,16 @@ if TYPE_CHECKING:
 
     from harness.data.feeds import Rows
 
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-)
-_BESIDE_IMAGES = (".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini")
-_PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFolder(Images):
-    """`train/` and `val/` or `test/`. Images are read as RGB, and streamed if past `memory_gb`."""
+    """Class folders: in `path` itself, or in its `train/`, `val/` and `test/`.
+
+    Images are read as RGB, and streamed if past `memory_gb`.
+    """
 
     path: str | Path | None = None
+    val_path: str | Path | None = None
     image_size: int | None = None
     memory_gb: float = 4
     workers: int = 2
@@ -51,6 +38,7 @@ class ImageFolder(Images):
     def __post_init__(self) -> None:
         super().__post_init__()
         number("memory_gb", self.memory_gb)
+        held_out_share(self.val_fraction, self.val_path, 0)
         object.__setattr__(self, "workers", whole("workers", self.workers, 0, 1024))
         if self.image_size is not None:
             object.__setattr__(self, "image_size", whole("image_size", self.image_size, 1, 16384))
@@ -70,7 +58,7 @@ class ImageFolder(Images):
         files = {split: [file for file, _ in pairs] for split, pairs in chosen.items()}
         labels = {split: np.array([label for _, label in pairs]) for split, pairs in chosen.items()}
         decoder = _Decoder(files, self.image_size, _open(files["train"][0], self.image_size).shape)
-        info = {"num_classes": len(classes), "classes": classes}
+        info = {"num_classes": len(classes), "classes": classes, "resized_to": self.image_size}
 
         if sum(splits.sizes.values()) * np.prod(decoder.shape) <= self.memory_gb * 2**30:
             stamps = [Path(file).stat().st_mtime_ns for own in files.values() for file in own]
@@ -91,6 +79,7 @@ class ImageFolder(Images):
             seed,
             device,
             fingerprint=hashlib.sha256(ascii(seen).encode()).hexdigest()[:16],
+            class_counts=class_counts(labels["train"], len(classes)),
             **info,
         )
 
@@ -110,50 +99,10 @@ class ImageFolder(Images):
         )
 
     @cached_property
-    def _listing(self) -> tuple[tuple[str, ...], dict[str, list[tuple[str, int]]]]:
-        """The classes, and each part's (file, label) pairs."""
-        root = existing(self.path, "a folder with train/ and val/ or test/ in it")
-        parts: dict[str, Path] = {}
-        for folder in _visible(root) if root.is_dir() else ():
-            part = _PARTS.get(folder.name.lower())
-            if part and parts.setdefault(part, Path(folder)) != Path(folder):
-                raise InputError("path", f"{parts[part]} and {folder.path} are both the {part} set")
-        if "train" not in parts:
-            raise InputError("path", f"{root} has no train/ folder, with a folder a class in it")
-        found = {part: _by_class(folder) for part, folder in parts.items()}
-        labels = {name: label for label, name in enumerate(found["train"])}
-        for part, by_class in found.items():
-            for name in by_class:
-                if not found["train"].get(name):
-                    raise InputError(
-                        "path", f"{parts[part] / name}: the class has no training images"
-                    )
-        return tuple(labels), {
-            part: [(file, labels[name]) for name, files in by_class.items() for file in files]
-            for part, by_class in found.items()
-        }
-
-
-def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _by_class(part: Path) -> dict[str, list[str]]:
-    entries = _visible(part)
-    for entry in entries:
-        if entry.is_file() and entry.name.lower().endswith(_SUFFIXES):
-            raise InputError("path", f"{entry.path} has no class: put it in a folder named for one")
-    return {entry.name: list(_images(entry.path)) for entry in entries if entry.is_dir()}
-
-
-def _images(folder: str) -> Iterator[str]:
-    for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _images(entry.path)
-        elif not entry.name.lower().endswith(_BESIDE_IMAGES):
-            yield entry.path  # whatever it is, it is either decoded or refused by name
+    def _listing(self) -> Listing:
+        return listing(
+            self.path, ({"val": self.val_path} if self.val_path else {}) | self.extra_sets
+        )
 
 
 def _open(file: str, size: int | None) -> NDArray[Any]:

@@ -58,6 +58,8 @@ class Images(Source):
         tensors = {s: (on_device(x, device), on_device(y, device)) for s, (x, y) in chosen.items()}
         inputs = chosen["train"][0]
         info["fingerprint"] = checksum(*(array for pair in chosen.values() for array in pair))
+        if info.get("targets", "classes") == "classes":
+            info["class_counts"] = class_counts(chosen["train"][1], info["num_classes"])
         augment, described = None, DataInfo(input_shape=inputs.shape[1:], **splits.info, **info)
         if inputs.dtype == "uint8":
             sample = inputs[statistics_rows(inputs.shape)]
@@ -122,6 +124,12 @@ class Images(Source):
             std=std,
             **{"targets": "classes", **splits.info, **info},
         )
+
+
+def class_counts(labels: NDArray[Any], classes: int) -> tuple[int, ...]:
+    import numpy as np
+
+    return tuple(np.bincount(labels, minlength=classes).tolist())
 
 
 def statistics_rows(shape: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -42,11 +43,21 @@ class Source(ABC):
     batch_size: int = 64
     limit: int | None = None
     val_fraction: float = 0.0
+    val_limit: int | None = None
+    extra_val: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
-        if self.limit is not None:
-            object.__setattr__(self, "limit", whole("limit", self.limit))
+        for key in ("limit", "val_limit"):
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, whole(key, getattr(self, key)))
+        if not isinstance(self.extra_val, Mapping | None):
+            raise InputError("extra_val", "must map names to validation sets, as in {news: PATH}")
+        for name in self.extra_val or ():
+            if not re.fullmatch(r"\w+", str(name)):
+                raise InputError(
+                    "extra_val", f"{name!r} must be letters, digits and _, to name a column"
+                )
         if self.val_fraction != 0:
             number("val_fraction", self.val_fraction, 0, 1, strict=True)
 
@@ -60,6 +71,18 @@ class Source(ABC):
 
     def example_tokens(self) -> int | None:
         return None
+
+    @property
+    def extra_sets(self) -> dict[str, Any]:
+        """`extra_val`, by split."""
+        return {
+            f"val_{name}": own for name, own in (self.extra_val or {}).items() if own is not None
+        }
+
+    def most(self, split: str) -> int | None:
+        """The limit on a split's examples."""
+        limits = (self.limit, self.val_limit if split.startswith("val") else None)
+        return min(filter(None, limits), default=None)
 
     def train_size(self) -> int | None:
         stored = self.stored_size()
@@ -100,7 +123,10 @@ class Source(ABC):
         if not others:
             raise InputError("val_fraction", "there is nothing to validate on: set it, say to 0.1")
         parts |= dict(zip(("val", "test"), others, strict=False))
-        return Splits({s: (part, np.sort(rows[: self.limit])) for s, (part, rows) in parts.items()})
+        parts |= {part: (part, order[part]) for part in stored if part.startswith("val_")}
+        return Splits(
+            {s: (part, np.sort(rows[: self.most(s)])) for s, (part, rows) in parts.items()}
+        )
 
     def held_out(self, size: int) -> int:
         held = nearest_step(size * Fraction(str(self.val_fraction)))
@@ -109,13 +135,30 @@ class Source(ABC):
         return held
 
 
-def existing(path: str | Path | None, what: str) -> Path:
+def existing(path: str | Path | None, what: str, key: str = "path") -> Path:
     if path is None:
-        raise InputError("path", f"is required: {what}")
+        raise InputError(key, f"is required: {what}")
     found = Path(str(path)).expanduser()
     if not found.exists():
-        raise InputError("path", f"{found} does not exist. It should be {what}")
+        raise InputError(key, f"{found} does not exist. It should be {what}")
     return found
+
+
+def key_of_part(part: str) -> str:
+    """The key that says where a stored part is."""
+    return {"train": "path", "val": "val_path"}.get(part, part.replace("val_", "extra_val.", 1))
+
+
+def held_out_share(val_fraction: float | None, val_path: object, usual: float) -> float:
+    """For options that validate on `val_path` if it is given, and else on a share of `path`."""
+    if val_fraction and val_path is not None:
+        raise InputError("val_fraction", "has no effect, since val_path gives the validation set")
+    return 0.0 if val_path is not None else usual if val_fraction is None else val_fraction
+
+
+def evenly(rows: NDArray[Any], size: int, stored: int) -> Any:
+    """Where those of `size` examples lie, that are spread evenly over `stored`."""
+    return rows * stored // size
 
 
 def checksum(*arrays: NDArray[Any]) -> str:

@@ -24,6 +24,8 @@ from harness.system.signals import ignore_stopping_signals
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
 
+_ANCHOR_EVERY, _CHECKED = 256, 4
+
 
 @dataclass
 class StreamFeed:
@@ -36,6 +38,7 @@ class StreamFeed:
 
     def __post_init__(self) -> None:
         self.info, self.evaluate = self.held_out.info, self.held_out.evaluate
+        self.sizes = self.held_out.sizes
 
     def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
         seed = self.held_out.seed
@@ -70,8 +73,9 @@ class _Endless(IterableDataset[Any]):
 class _Cursor:
     """Reads a stream, again from the top when it ends, seeding each example by its position.
 
-    A stream whose `state_dict` holds its whole position jumps to a saved one. Any other is read up
-    to it.
+    A stream's own state may leave something out, such as a shuffle buffer. So what is saved is an
+    anchor: its state a little earlier, with checksums of the examples that followed. If a jump to
+    the anchor does not give those, the stream is read from its top, as is one that has no state.
     """
 
     def __init__(self, stream: Any, seed: tuple[int, int]) -> None:
@@ -80,6 +84,7 @@ class _Cursor:
         self._passes = self._read = 0
         self._examples: Iterator[Any] | None = None
         self._seeks: bool | None = None
+        self._anchors: list[dict[str, Any]] = []
         self._first_after_loading: str | None = None
         """The state after the first example since a load; empty until there has been one."""
 
@@ -94,6 +99,7 @@ class _Cursor:
             for example in self._one():
                 if not self._stuck_at_the_loaded_state(starting):
                     self._read += 1
+                    self._note(example)
                     return example
             if starting:  # it did not go back to its top by itself
                 self._stream, self._first_after_loading = self._fresh(), None
@@ -103,17 +109,41 @@ class _Cursor:
         raise FullKeyError("data.train", "the stream has no examples left, even from its start")
 
     def state_dict(self) -> dict[str, Any]:
-        own = self._stream.state_dict() if self._seeks else None
-        return {"passes": self._passes, "read": self._read, "stream": own}
+        anchor = self._anchors[0] if self._anchors else {"stream": None}
+        return {"passes": self._passes, "read": self._read, **copy.deepcopy(anchor)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes, self._read, self._examples = state["passes"], 0, None
         self._seeks = state["stream"] is not None if state["read"] else None
-        if self._seeks:
-            self._stream.load_state_dict(state["stream"])
-            self._read, self._first_after_loading = state["read"], ""
+        if self._seeks and not self._jump(state):
+            self._stream, self._first_after_loading = self._fresh(), None
+            self._passes, self._read, self._examples = state["passes"], 0, None
+            self._seeks, self._anchors = False, []
         while self._read < state["read"]:
             next(self)
+
+    def _jump(self, state: dict[str, Any]) -> bool:
+        """Format 1 stored the state at `read` itself, with nothing to check it by."""
+        self._stream.load_state_dict(copy.deepcopy(state["stream"]))
+        self._read, self._first_after_loading = state.get("at", state["read"]), ""
+        self._anchors = [{"stream": state["stream"], "at": self._read, "checks": []}]
+        checks = state.get("checks", [])
+        return all(content_checksum([next(self)]) == check for check in checks)
+
+    def _note(self, example: Any) -> None:
+        if not self._seeks:
+            return
+        if self._read % _ANCHOR_EVERY == 1:
+            anchor = {
+                "stream": copy.deepcopy(self._stream.state_dict()),
+                "at": self._read,
+                "checks": [],
+            }
+            self._anchors = [*self._anchors[-1:], anchor] if self._read > 1 else [anchor]
+        elif len(checks := self._anchors[-1]["checks"]) < _CHECKED:
+            checks.append(content_checksum([example]))
+            if len(checks) == _CHECKED:
+                del self._anchors[:-1]
 
     def _fresh(self) -> Any:
         """A stream that tracks its position is copied, so that each reader starts from the top."""
@@ -135,12 +165,12 @@ class _Cursor:
         return stuck
 
     def _state_is_enough(self) -> bool:
-        """Try a jump: a shuffle buffer, for one, is left out of the state."""
+        """A pass's first anchor may be saved before any example has followed it: try that jump."""
         straight, jumped = (_Cursor(self._original, self._seed) for _ in range(2))
         straight._seeks = True
         next(straight)
-        jumped.load_state_dict(copy.deepcopy(straight.state_dict()))
-        ahead = (content_checksum(islice(cursor, 3)) for cursor in (straight, jumped))
+        jumped.load_state_dict(straight.state_dict())
+        ahead = (content_checksum(islice(cursor, _CHECKED)) for cursor in (straight, jumped))
         return next(ahead) == next(ahead)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.data.source import Source, checksum, existing
+from harness.data.source import Source, checksum, evenly, existing, key_of_part
 from harness.engine.protocols import Feed
 from harness.errors import InputError, number, whole
 from harness.store.schema import DataInfo
@@ -54,18 +54,39 @@ class Text(Source):
         content = np.fromfile(existing(self.path, "a text file"), np.uint8)
         tokens, window = on_device(content, device), torch.arange(context + 1, device=device)
 
+        # For each validation set: its tokens, and the windows that are its own.
+        sets = {"val": (tokens, range(stored - held + 1, stored + 1))}
+        contents = [content]
+        for split, file in self.extra_sets.items():
+            contents.append(
+                np.fromfile(existing(file, "a text file", key_of_part(split)), np.uint8)
+            )
+            if len(contents[-1]) <= context:
+                raise InputError(key_of_part(split), f"{file} must have over {context} bytes")
+            sets[split] = (
+                on_device(contents[-1], device),
+                range((len(contents[-1]) - 1) // context),
+            )
+        sizes = {s: min(len(own), self.most(s) or len(own)) for s, (_, own) in sets.items()}
+
         def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
             if split == "train":
-                start = int(np.random.default_rng([seed, epoch, 1]).integers(context))
+                own, start = tokens, int(np.random.default_rng([seed, epoch, 1]).integers(context))
             else:
-                start = (stored - held + 1) * context
-            text = tokens[on_device(start + rows * context, device)[:, None] + window].long()
+                own, windows = sets[split]
+                start = windows.start * context
+                rows = evenly(rows, sizes[split], len(windows)) if self.val_limit else rows
+            text = own[on_device(start + rows * context, device)[:, None] + window].long()
             return text[:, :-1], text[:, 1:]
 
         info = DataInfo(
-            fingerprint=checksum(content), input_shape=(context,), num_classes=256, targets="tokens"
+            fingerprint=checksum(*contents),
+            input_shape=(context,),
+            num_classes=256,
+            targets="tokens",
+            tokens_are_bytes=True,
         )
-        sizes = {"train": self.train_size() or 0, "val": min(held, self.limit or held)}
+        sizes["train"] = self.train_size() or 0
         return MemoryFeed(
             info=info, sizes=sizes, batch_size=self.batch_size, seed=seed, fetch=fetch
         )

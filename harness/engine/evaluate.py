@@ -117,15 +117,16 @@ def score(
     with (
         learner.task_undisturbed(),
         evaluating(model),
-        evaluating(learner.held),
+        evaluating(learner.held, learner.held.parameters()),  # `loss` may move a teacher
         torch.no_grad(),
-        autocast(trainer, world.device),
     ):
-        for batch, size in batches:
-            tally.add(task.metrics(model, batch), batch, size)
-    means = tally.means(world) | tally.computed(world)
-    tally.reset()
-    first, *others = world.gather({n: float(v) for n, v in task.summarize(means).items()})
+        with autocast(trainer, world.device):
+            for batch, size in batches:
+                tally.add(task.metrics(model, batch), batch, size)
+        means = tally.means(world) | tally.computed(world)
+        tally.reset()
+        summary = {name: float(value) for name, value in task.summarize(means).items()}
+    first, *others = world.gather(summary)
     if apart := [n for n, v in first.items() if any(repr(own.get(n)) != repr(v) for own in others)]:
         _warn_of_ranks_apart(listed(apart))
     return first

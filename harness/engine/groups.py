@@ -30,6 +30,7 @@ class Groups:
         optimizer.defaults.setdefault("differentiable", False)
         self._sizes: list[int] = []
         self._named: set[str] = set()
+        self._configured: list[dict[str, Any]] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -44,6 +45,9 @@ class Groups:
         named = self.learner.parameters()
         self.parameters = list(named.values())
         self.outside = {name: p for name, p in named.items() if p not in inside}
+        teachers = set(self.outside.values()) - set(self.learner.model.parameters())
+        self.clipped = [p for p in self.parameters if p not in teachers]
+        self._configured += map(_tunable, groups[len(self._configured) :])
         self.on_new_group()
 
     def take_in(self) -> None:
@@ -95,8 +99,16 @@ class Groups:
         names = {parameter: name for name, parameter in self.learner.parameters().items()}
         return [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
 
+    def tuned(self) -> list[dict[str, Any]]:
+        """The settings that hooks have changed, each as it was configured and as it is."""
+        pairs = zip(self._configured, map(_tunable, self.optimizer.param_groups), strict=False)
+        return [
+            {k: [old[k], v] for k, v in now.items() if old.get(k, v) != v} for old, now in pairs
+        ]
+
     def load(self, state: State) -> None:
-        """Take the members, moments and counters from `state`. Settings stay as configured."""
+        """Take the members, moments and counters from `state`. Settings stay as configured,
+        but for those that a hook had changed from the same value."""
         optimizer, saved, configured = self.optimizer, state.optimizer, []
         for i, (members, old) in enumerate(zip(state.groups, saved["param_groups"], strict=True)):
             if late := i >= len(optimizer.param_groups):
@@ -108,6 +120,8 @@ class Groups:
             if late and state.flags is None:  # format 1 did not record what was frozen
                 for parameter in optimizer.param_groups[i]["params"]:
                     parameter.requires_grad_()
+        for own, tuned in zip(configured, state.tuned, strict=False):
+            own.update({key: now for key, (old, now) in tuned.items() if own.get(key) == old})
         groups = [old | own for old, own in zip(saved["param_groups"], configured, strict=True)]
         optimizer.load_state_dict({**saved, "param_groups": groups})
         for group, old, own in zip(optimizer.param_groups, groups, configured, strict=True):
@@ -138,6 +152,21 @@ class Groups:
 def _settings(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
     keys = {"lr", "name", *inspect.signature(type(optimizer)).parameters} - {"params"}
     return {key: value for key, value in group.items() if key in keys or key.endswith("_scale")}
+
+
+def _tunable(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The plain settings that no schedule assigns."""
+    scheduled = {
+        "lr",
+        *(key.removesuffix("_scale").rstrip("12") for key in group if key.endswith("_scale")),
+    }
+    return {
+        key: float(value) if isinstance(value, float) else value
+        for key, value in group.items()
+        if isinstance(value, bool | int | float | tuple)
+        and not {key, key.rstrip("s")} & scheduled
+        and not key.endswith("_scale")
+    }
 
 
 def _keep_precision(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from harness.errors import describe
 
 if TYPE_CHECKING:
     from torch import nn
 
     from harness.engine.loop import Engine
+    from harness.store.schema import Result
+
+log = logging.getLogger(__name__)
 
 
 class Hook:
     """Override the events you need. Whatever must survive a resume goes in `state_dict`."""
 
     every_rank = True
-    """False for a hook that only reports: it then runs on rank 0 alone."""
+    """False runs it on rank 0 alone."""
 
     shareable = False
     """True if its effect up to an update depends on neither the run's length nor its folder,
     and its state is all in `state_dict`. Jobs of a sweep can then share updates."""
+
+    reports_only = False
+    """True if it has no effect on training. It may then be added or changed on resume, bars no
+    sharing, runs on rank 0 alone, and is switched off with a warning if it raises."""
 
     def on_fit_start(self, engine: Engine) -> None:
         """After any saved state is restored: `engine.step` need not be 0."""
@@ -42,6 +54,12 @@ class Hook:
 
     def on_fit_end(self, engine: Engine) -> None:
         """However the run ends, pauses or fails."""
+
+    def on_save(self, engine: Engine, path: Path) -> None:
+        """On rank 0, once a checkpoint is on the disk."""
+
+    def on_result(self, engine: Engine, result: Result) -> None:
+        """On rank 0, last of all, with what result.json holds."""
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         """A chance to evaluate other weights than the training ones. Leave `model` unchanged."""
@@ -71,10 +89,38 @@ def overrides(hook: Hook, name: str) -> bool:
 
 def listeners(hooks: Mapping[str, Hook], rank: int) -> dict[str, dict[str, Callable[..., Any]]]:
     """For each event, the methods that this rank calls, in order and by their hook's name."""
-    active = {name: hook for name, hook in hooks.items() if hook.every_rank or not rank}
+    reporters = {name for name, hook in hooks.items() if hook.reports_only}
+    active = {n: h for n, h in hooks.items() if not rank or (h.every_rank and n not in reporters)}
+    failed: set[str] = set()
     found = {
-        event: {name: getattr(h, event) for name, h in active.items() if overrides(h, event)}
+        event: {
+            name: _contained(name, getattr(h, event), failed)
+            if name in reporters
+            else getattr(h, event)
+            for name, h in active.items()
+            if overrides(h, event) and (event in EVENTS or name not in reporters)
+        }
         for event in (*EVENTS, "model_to_evaluate", "after_new_groups")
     }
-    late = [name for name in found["on_eval_end"] if isinstance(hooks[name], BuiltIn)]
+    late = [name for name in found["on_eval_end"] if hears_late(hooks[name])]
     return found | {"after_eval_end": {name: found["on_eval_end"].pop(name) for name in late}}
+
+
+def hears_late(hook: Hook) -> bool:
+    """Whether it is told of an evaluation only once no more metrics can be added."""
+    return isinstance(hook, BuiltIn) or hook.reports_only
+
+
+def _contained(name: str, method: Callable[..., None], failed: set[str]) -> Callable[..., None]:
+    def call(engine: Engine, *details: object) -> None:
+        if name in failed:
+            return
+        try:
+            method(engine, *map(copy.copy, details))
+        except Exception as error:
+            failed.add(name)
+            log.warning(
+                "hooks.%s failed, and the run goes on without it: %s", name, describe(error)
+            )
+
+    return call

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.engine.attributes import Attributes
 from harness.engine.modes import equal, in_eval, saved_buffers, set_modes
 from harness.engine.nested import leaves, mapped
 from harness.engine.protocols import Task
@@ -29,8 +31,9 @@ class Learner:
         self.held = task if isinstance(task, nn.Module) else nn.Module()
         """The task's modules and parameters, as one module."""
         self._gather()
-        self.advanced_by_loss: Collection[str] = ()
-        """The task's attributes that a call of `loss` changes."""
+        self.numbers = Attributes(model)
+        self.other_ranks: list[dict[str, Any]] = []
+        """Their `own_state`, gathered for a save."""
         self._at_first = self.attributes()
 
     def parameters(self, aliases: bool = False) -> dict[str, Tensor]:
@@ -49,11 +52,12 @@ class Learner:
 
     def flags(self) -> Flags:
         frozen = [name for name, p in self.parameters().items() if not p.requires_grad]
-        return Flags(frozen, in_eval(self.model), in_eval(self.held))
+        return Flags(frozen, in_eval(self.model), in_eval(self.held), self.numbers.changed())
 
     def set_flags(self, flags: Flags) -> None:
         set_modes(self.model, flags.in_eval)
         set_modes(self.held, flags.task_in_eval)
+        self.numbers.assign(flags.attributes)
         frozen = set(flags.frozen)
         for name, parameter in self.parameters().items():
             parameter.requires_grad = name not in frozen
@@ -61,45 +65,72 @@ class Learner:
     def task_state(self) -> dict[str, Any]:
         """What it declares, the modules that it holds, and the attributes that have changed."""
         parts = {
-            "declared": self._declared(),
+            **self.own_state(),
+            "other_ranks": self.other_ranks if any(self.other_ranks) else None,
             "held": self.held.state_dict(),
             "loose": {name: tensor.detach() for name, tensor in self.loose.items()},
-            "attributes": self.changed_since(self._at_first),
         }
         return {name: part for name, part in parts.items() if part}
 
-    def load_task_state(self, state: Mapping[str, Any]) -> None:
+    def own_state(self) -> dict[str, Any]:
+        """The part that may differ from rank to rank."""
+        changed = mapped(self.changed_since(self._at_first), lambda v: v.item(), _is_numpy)
+        parts = {"declared": self._declared(), "attributes": changed}
+        return {name: part for name, part in parts.items() if part}
+
+    def load_task_state(self, state: Mapping[str, Any], rank: int = 0) -> None:
         if "held" in state:
             self.held.load_state_dict(state["held"])
         for name in self.loose.keys() & state.get("loose", {}).keys():
             self.loose[name].detach().copy_(state["loose"][name])
-        self._assign(self._on_device(state.get("attributes", {})))
-        self._declare(self._on_device(state.get("declared")))
+        others = state.get("other_ranks", ())
+        own = others[rank - 1] if 0 < rank <= len(others) else state
+        self._assign(self._on_device(own.get("attributes", {})))
+        self._declare(self._on_device(own.get("declared")))
 
     @contextmanager
     def task_undisturbed(self, wholly: bool = False) -> Iterator[None]:
-        """Undo what calls of `loss` do to the task's state or, `wholly`, any change to it."""
-        declared = copy.deepcopy(self._declared())
-        before = self.attributes(None if wholly else self.advanced_by_loss)
+        """Undo what calls of `loss` do to the task or, `wholly`, any change to it.
+
+        Its other methods may keep attributes, such as the best score so far.
+        """
+        declared, task = copy.deepcopy(self._declared()), vars(self.task)
+        loss, shadowed = self.task.loss, "loss" in task
+
+        def traceless(*arguments: Any, **named: Any) -> Any:
+            with self._attributes_undisturbed():
+                return loss(*arguments, **named)
+
+        with self._attributes_undisturbed() if wholly else nullcontext():
+            task["loss"] = traceless
+            try:
+                yield
+            finally:
+                task.update(loss=loss) if shadowed else task.pop("loss")
+                self._declare(declared)
+
+    @contextmanager
+    def _attributes_undisturbed(self) -> Iterator[None]:
+        before, there = self.attributes(), set(vars(self.task))
         try:
             yield
         finally:
-            self._assign(
-                {name: before[name] for name in self.changed_since(before) if name in before}
-            )
-            self._declare(declared)
+            for name in self.changed_since(before):
+                if name in there and name in before:
+                    self._assign({name: before[name]})
+                elif name not in there:
+                    del vars(self.task)[name]
 
-    def attributes(self, names: Collection[str] | None = None) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         """A copy of the task's numbers, strings and untrained tensors."""
         trained = set(self.loose.values())
         inherited = {name: getattr(type(self.task), name) for name in _class_values(self.task)}
         return {
             name: value.detach().clone() if isinstance(value, Tensor) else value
             for name, value in (inherited | vars(self.task)).items()
-            if (names is None or name in names)
-            and name not in ("engine_step", "training")
+            if name not in ("engine_step", "training")
             and not name.startswith("_harness_")
-            and type(value) in _PLAIN
+            and (type(value) in _PLAIN or _is_numpy(value))
             and value not in trained
         }
 
@@ -147,7 +178,7 @@ class Learner:
         return task.state_dict() if declares and task is not self.held else None
 
     def _declare(self, state: Any) -> None:
-        if state:
+        if state is not None:
             getattr(self.task, "load_state_dict")(state)  # noqa: B009
 
 
@@ -157,6 +188,10 @@ def _class_values(task: Task) -> set[str]:
     return {
         n for kind in kinds for n, v in vars(kind).items() if type(v) in _PLAIN and n[:2] != "__"
     }
+
+
+def _is_numpy(value: object) -> bool:
+    return isinstance(value, np.number | np.bool_)
 
 
 def _differ(a: Any, b: Any) -> bool:

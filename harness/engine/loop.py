@@ -15,7 +15,7 @@ from torch import nn
 
 from harness.engine.evaluate import all_finite, score
 from harness.engine.groups import Groups
-from harness.engine.protocols import Feed, Portion, Stateful, Update
+from harness.engine.protocols import Feed, Portion, Stateful, Update, validation_sets
 from harness.engine.randomness import reseed
 from harness.engine.records import average_parts, hold_values, make_plain, plain_metrics
 from harness.engine.trainer import Timetable, Trainer
@@ -23,7 +23,7 @@ from harness.engine.update import Updater
 from harness.engine.world import World
 from harness.errors import RunError
 from harness.monitor import Monitor
-from harness.store.schema import Cost, Evaluations, State
+from harness.store.schema import Config, Cost, Evaluations, State
 from harness.system.signals import StopRequest
 
 _LOG_SECONDS = 0.25
@@ -48,6 +48,7 @@ class Engine:
     seed: int
     world: World
     folder: Path
+    config: Config
     save: Callable[[], None]
     stop: StopRequest
 
@@ -138,6 +139,7 @@ class Engine:
             cost=self.cost,
             flags=self.learner.flags(),
             task=self.learner.task_state(),
+            tuned=self.groups.tuned(),
             started_hooks=sorted(self._started_hooks),
         )
 
@@ -145,7 +147,7 @@ class Engine:
         if state.flags:  # first, since a change of mode may rewrite weights
             self.learner.set_flags(state.flags)
         self.model.load_state_dict(state.model)
-        self.learner.load_task_state(state.task)
+        self.learner.load_task_state(state.task, self.world.rank)
         self.learner.set_step(state.step)
         self.updater.load_state(state)
         for name, hook in self.hooks.items():
@@ -185,7 +187,8 @@ class Engine:
                 start(self)
             if flags:
                 self.learner.set_flags(flags)
-            self._started_hooks.add(name)
+            if getattr(self.hooks[name], "every_rank", True):  # the others only report
+                self._started_hooks.add(name)
 
     def _emit(self, event: str, *details: object) -> None:
         for listener in self.listeners[event].values():
@@ -242,7 +245,8 @@ class Engine:
         """Returns whether this is the best evaluation so far."""
         self._check()
         found, name = self.evaluations, self.monitor.metric
-        found.metrics = self.score("val")
+        scored = map(self.score, validation_sets(self.feed))
+        found.metrics = {name: value for own in scored for name, value in own.items()}
         self._emit("on_eval_end", found.metrics)
         found.metrics = self.world.gather(plain_metrics(found.metrics))[0]
         value = self.monitor.among("trainer.monitor", found.metrics)

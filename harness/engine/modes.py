@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -35,15 +35,18 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, after which modes, buffers and weights are as they were, bit for bit."""
+def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Eval mode, after which modes, buffers and weights are as they were, bit for bit.
+
+    Of the weights, only those `exposed` are watched, and those that a change of mode may rewrite.
+    """
     evaluated = in_eval(model)
     trainable = [(p, p.requires_grad) for p in model.parameters()]
     buffers = {name: (b, b.detach().clone()) for name, b in saved_buffers(model).items()}
     # An embedding with `max_norm` rescales the rows that it looks up.
     restless = (m for m in model.modules() if switches_itself(m) or getattr(m, "max_norm", None))
-    exposed = {p for module in restless for p in module.parameters() if not nn.parameter.is_lazy(p)}
-    weights = [(p, p.detach().to("cpu", copy=True)) for p in exposed]
+    exposed = {*exposed, *(p for module in restless for p in module.parameters())}
+    weights = [(p, p.detach().to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)]
     model.eval()
     try:
         yield
@@ -52,8 +55,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             for parameter, required in trainable:
                 parameter.requires_grad = required
-            for parameter, value in weights:
-                parameter.copy_(value)
+            for weight, value in weights:
+                if not equal(weight.detach().cpu(), value):  # an expanded one can't be written
+                    weight.copy_(value)
             for name, buffer in saved_buffers(model).items():
                 same, value = buffers.get(name, (None, buffer))
                 if buffer is same and buffer.shape != value.shape:

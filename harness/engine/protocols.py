@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -60,12 +60,18 @@ class Feed(Protocol):
     """Loaded data. It keeps no position, so reading from it never disturbs training."""
 
     info: DataInfo
+    sizes: Mapping[str, int]
+    """The examples in each split: `val`, maybe `train` and `test`, and any `val_<name>`."""
 
     def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
         """Every update from `step` on, without end."""
 
     def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
-        """This rank's (batch, size) pairs of `val` or `test`."""
+        """This rank's (batch, size) pairs of a split other than `train`."""
+
+
+def validation_sets(feed: Feed) -> list[str]:
+    return [split for split in feed.sizes if split.startswith("val")]
 
 
 class Task(ABC):
@@ -105,11 +111,13 @@ class Task(ABC):
 
 
 class Adjusting(Task):
-    """A shipped task that must see the model and a batch to tell how they are laid out.
+    """A shipped task that must see the data, the model and a batch to tell how they are laid out.
 
     It keeps what it finds under a name that begins with `_harness_`, which is not saved as state.
     """
 
-    @abstractmethod
-    def adjust_to_model(self, model: nn.Module, batch: Any) -> None:
-        """Called once, in eval mode, before anything is trained or scored."""
+    def adjust_to_data(self, info: DataInfo, on_device: Callable[[Tensor], Tensor]) -> None:
+        """Called once, before the model is."""
+
+    def adjust_to_model(self, model: nn.Module, batches: Iterator[Any]) -> None:
+        """Called once, in eval mode, before anything is trained. It takes the batches it needs."""

@@ -134,7 +134,7 @@ class Updater:
         return {name: value.detach() for name, value in losses.items()}
 
     def _measure_and_clip(self, record: dict[str, Any]) -> None:
-        parameters = self.groups.parameters
+        parameters = self.groups.clipped
         if self.trainer.precision == "fp16":
             self.scaler.unscale_(self.optimizer)
             for parameter in self.groups.outside.values():

@@ -2,7 +2,19 @@
 
 from harness.hooks.averaging import ScheduleFreeWeights, WeightAverage
 from harness.hooks.early_stop import EarlyStop
+from harness.hooks.mlflow import MLflow
 from harness.hooks.progress import Progress
 from harness.hooks.tensorboard import TensorBoard
+from harness.hooks.thaw import Thaw
+from harness.hooks.wandb import WandB
 
-__all__ = ["EarlyStop", "Progress", "ScheduleFreeWeights", "TensorBoard", "WeightAverage"]
+__all__ = [
+    "EarlyStop",
+    "MLflow",
+    "Progress",
+    "ScheduleFreeWeights",
+    "TensorBoard",
+    "Thaw",
+    "WandB",
+    "WeightAverage",
+]

@@ -6,7 +6,7 @@ Both hooks work on a copy of the model, so how often a run is evaluated can't ch
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -122,12 +122,15 @@ def _check_it_can_be_copied(engine: Engine) -> None:
         for module in weighted:
             cause = "the copy calls the original's layers, as through a lambda. Use a method"
             stack.enter_context(module.register_forward_pre_hook(lambda *_, c=cause: refuse(c)))
-        stack.enter_context(evaluating(engine.learner.held))
+        stack.enter_context(evaluating(engine.learner.held, engine.learner.held.parameters()))
         stack.enter_context(autocast(engine.trainer, engine.world.device))
         batches = stack.enter_context(closing(engine.feed.evaluate("val", engine.portion)))
         for batch, _ in islice(batches, 1):
-            with suppress(RuntimeError):  # a loss may need gradients
+            try:
                 engine.task.loss(copy.eval(), batch)
+            except Exception as error:  # a loss may need gradients, train mode or a training batch
+                if isinstance(error, FullKeyError) and error.key == "model":
+                    raise
 
 
 def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn.Module:
@@ -151,7 +154,7 @@ def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn
         torch.no_grad(),
         autocast(engine.trainer, engine.world.device) if is_half else nullcontext(),
         engine.learner.task_undisturbed(),
-        evaluating(engine.learner.held),
+        evaluating(engine.learner.held, engine.learner.held.parameters()),
         closing(engine.feed.train(0, None, engine.portion)) as updates,
     ):
         for update in islice(updates, batches):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
-log = logging.getLogger(__name__)
-
 
 class Scheduler(BuiltIn):
     """Computes the values of update k from k. Preview, training and resume all call `values`."""
@@ -30,6 +27,8 @@ class Scheduler(BuiltIn):
         self.curve, self.clock = schedule.curve(frame), frame.clock
         self.plateau = schedule if isinstance(schedule, Plateau) else None
         self.shareable = self.plateau is None
+        self.guessed = False
+        """Whether nothing says which way plateau's metric is better."""
         self._frame, self._state = frame, PlateauState()
         self._rates = {"lr": self.curve.at, **{f"lr_{n}": r for n, r in self.curve.groups.items()}}
         self._targets: list[list[tuple[str, str, float]]] = []
@@ -48,10 +47,7 @@ class Scheduler(BuiltIn):
             try:
                 watched = Monitor.parse("scheduler.mode", plateau.stated, stated)
             except InputError:
-                watched = plateau.watched
-                log.warning(
-                    "scheduler.mode is null, so a lower %s counts as better", watched.metric
-                )
+                watched, self.guessed = plateau.watched, True
             self.plateau = replace(plateau, monitor=watched.metric, mode=watched.mode)
         return self
 
@@ -67,7 +63,7 @@ class Scheduler(BuiltIn):
     def attach(self, optimizer: Optimizer) -> None:
         """Work out what each group takes: a value, times its share of the optimizer's own."""
         groups, defaults = optimizer.param_groups, numeric_fields(optimizer.defaults)
-        self.check_groups([str(group["name"]) for group in groups if "name" in group])
+        self.check_groups([str(_rule_of(group)) for group in groups if "name" in group])
         if "lr" in defaults:  # a tensor there would be overwritten with the group's
             optimizer.defaults["lr"] = defaults["lr"]
         self._targets = []
@@ -83,8 +79,8 @@ class Scheduler(BuiltIn):
                     and share != 1
                 ):
                     raise InputError("", f"sets {field} for every group, so none may have its own")
-                has_own = field == "lr" and group.get("name") in self.curve.groups
-                column = f"lr_{group['name']}" if has_own else field
+                has_own = field == "lr" and _rule_of(group) in self.curve.groups
+                column = f"lr_{_rule_of(group)}" if has_own else field
                 targets.append((field, column, group.setdefault(f"{field}_scale", share)))
             self._targets.append(targets)
         rates = {str(g.get("name", i)): self._targets[i][0][1:] for i, g in enumerate(groups)}
@@ -137,3 +133,8 @@ class Scheduler(BuiltIn):
             self._state = PlateauState(**saved)
         else:  # a branch that watches another metric keeps only the cuts made so far
             self._state = PlateauState(saved["factor"])
+
+
+def _rule_of(group: Mapping[str, Any]) -> Any:
+    """The name that a schedule knows it by: `layer_decay` splits a group into several."""
+    return group.get("part_of", group.get("name"))

@@ -1,8 +1,19 @@
 """The models that configs name. Each takes `input_shape` and `num_classes` from the data."""
 
+from harness.models.huggingface import HuggingFace
 from harness.models.mlp import MLP
 from harness.models.resnet import BottleneckNet, ResNet
+from harness.models.timm import Timm
 from harness.models.torchvision import from_torchvision
 from harness.models.transformer import GPT, Transformer
 
-__all__ = ["GPT", "MLP", "BottleneckNet", "ResNet", "Transformer", "from_torchvision"]
+__all__ = [
+    "GPT",
+    "MLP",
+    "BottleneckNet",
+    "HuggingFace",
+    "ResNet",
+    "Timm",
+    "Transformer",
+    "from_torchvision",
+]

@@ -7,14 +7,20 @@ from typing import Any, cast
 
 from torch import nn
 
-from harness.errors import FullKeyError, one_of
+from harness.errors import FullKeyError, InputError, one_of
+from harness.models.pretrained import Pretrained
 from harness.models.resnet import image_channels
+from harness.store.schema import DataInfo
 
 
 def from_torchvision(
-    input_shape: Sequence[int], num_classes: int, name: str, **options: Any
+    input_shape: Sequence[int],
+    num_classes: int,
+    name: str,
+    pretrained: bool | str | None = None,
+    **options: Any,
 ) -> nn.Module:
-    """An untrained model; `options` go to its builder."""
+    """`pretrained` is true, or the name of one set of weights. `options` go to the builder."""
     from torchvision import models
 
     name = one_of("name", name, models.list_models(models))
@@ -24,4 +30,61 @@ def from_torchvision(
             f"{name} takes 3 channels, and the images have {channels}. "
             "To repeat a grey channel, give three means: data.mean=[0.5,0.5,0.5]",
         )
-    return cast(nn.Module, models.get_model(name, num_classes=num_classes, **options))
+    model = cast(nn.Module, models.get_model(name, num_classes=num_classes, **options))
+    if pretrained:
+        _take_what_fits(model, _weights(name, pretrained).get_state_dict(check_hash=True))
+    return model
+
+
+class Torchvision(Pretrained):
+    """`from_torchvision` with `pretrained` set."""
+
+    def __init__(self, name: str, pretrained: bool | str, **options: Any) -> None:
+        self._name, self._pretrained, self._options = name, pretrained, options
+
+    def data_defaults(self) -> dict[str, Any]:
+        own = _weights(self._name, self._pretrained).transforms()
+        return {"mean": own.mean, "std": own.std, "image_size": own.crop_size[0]}
+
+    def build(self, info: DataInfo) -> nn.Module:
+        given = {
+            "input_shape": info.input_shape,
+            "num_classes": info.num_classes or len(info.classes or ()),
+        }
+        options: dict[str, Any] = given | self._options
+        if not options["num_classes"]:
+            raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
+        if str(self._name).lower() in ("googlenet", "inception_v3"):  # as their weights expect
+            options = {
+                "transform_input": True,
+                "aux_logits": False,
+                "init_weights": False,
+            } | options
+        fresh = self._pretrained if self.kept is None else None
+        return from_torchvision(name=self._name, pretrained=fresh, **options)
+
+
+def _weights(name: str, pretrained: bool | str) -> Any:
+    from torchvision import models
+
+    known = models.get_model_weights(one_of("name", name, models.list_models(models)))
+    return known[
+        one_of("pretrained", "DEFAULT" if pretrained is True else pretrained, known.__members__)
+    ]
+
+
+def _take_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
+    """All but the head, which is the last layer, and which keeps its own if its size differs."""
+    own = model.state_dict()
+    head = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
+    resized = [
+        n for n in weights if n.startswith(head) and n in own and own[n].shape != weights[n].shape
+    ]
+    for name in resized:
+        weights[name] = own[name]
+    # DenseNet's files say norm.1 for norm1.
+    by_letters = {name.replace(".", ""): name for name in own}
+    for name in [name for name in weights if name not in own]:
+        weights[by_letters.get(name.replace(".", ""), name)] = weights.pop(name)
+    if missing := model.load_state_dict(weights, strict=False).missing_keys:
+        raise InputError("pretrained", f"these weights lack {missing[0]}, which the model has")

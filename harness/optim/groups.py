@@ -52,6 +52,30 @@ def parameter_groups(
     return [default, *groups] if default["params"] else groups, homes
 
 
+def by_depth(
+    groups: list[dict[str, Any]],
+    homes: dict[Tensor, str],
+    depths: Mapping[Tensor, int],
+    decay: float,
+) -> tuple[list[dict[str, Any]], dict[Tensor, str]]:
+    """Split each group into one a layer, whose rate is `decay` times that of the layer above."""
+    rules: dict[str, Any] = {"default": {"params": [], "members": []}} | {
+        group["name"]: group for group in groups
+    }
+    split, new_homes = [], dict[Tensor, str]()
+    for label, rule in rules.items():
+        frozen = [p for p, home in homes.items() if home == label]
+        for depth in sorted({depths.get(p, 0) for p in (*rule["params"], *frozen)}):
+            name = f"{label}_{depth}_down" if depth else label
+            pairs = zip(rule["params"], rule["members"], strict=True)
+            own = {member: p for p, member in pairs if depths.get(p, 0) == depth}
+            scale = rule.get("lr_scale", 1) * decay**depth
+            members = {"params": list(own.values()), "members": list(own)}
+            split.append({**rule, **members, "name": name, "part_of": label, "lr_scale": scale})
+            new_homes |= {p: name for p in frozen if depths.get(p, 0) == depth}
+    return split, new_homes
+
+
 def matching(pattern: str, left: Mapping[Tensor, str], named: Mapping[str, Tensor]) -> list[Tensor]:
     """Those of `left` whose name fits. If none does, their other names are tried: a tied weight's,
     and those that they had before they were wrapped or reparameterised."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from harness.errors import listed
 from harness.optim.groups import matches
+from harness.optim.layers import heads
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Muon(torch.optim.Optimizer):
     def split_by_type(self, model: nn.Module) -> None:
         """Leave the model's embeddings and output layer to AdamW, whatever they are called."""
         layers = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        self._by_type = {p for layer in (*layers, *_heads(model)) for p in layer.parameters()}
+        self._by_type = {p for layer in (*layers, *heads(model)) for p in layer.parameters()}
         self._names, self._sizes = {p: name for name, p in model.named_parameters()}, []
         named = [pair for group in self.param_groups for pair in self._members(group)]
         matrices = [(name, self._is_hidden(name, p)) for name, p in named if p.ndim == 2]
@@ -98,14 +99,3 @@ class Muon(torch.optim.Optimizer):
         for parameter, state in self.state.items():
             if "step" in state:  # fused AdamW wants its counter beside the parameter
                 state["step"] = state["step"].to(parameter.device)
-
-
-def _heads(model: nn.Module) -> list[nn.Module]:
-    """The output layers, of the libraries that say which they are."""
-    found = []
-    for module in model.modules():
-        methods = (getattr(module, n, None) for n in ("get_output_embeddings", "get_classifier"))
-        found += [method() for method in methods if callable(method)]
-        if hasattr(type(module), "base_model_prefix") and module.base_model is not module:
-            found += [child for child in module.children() if isinstance(child, nn.Linear)]
-    return [layer for layer in found if isinstance(layer, nn.Module)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,12 @@ from harness.engine.losses import named_losses
 from harness.engine.nested import mapped
 from harness.engine.randomness import reseed
 from harness.engine.world import World
+from harness.tasks.supervised import Supervised
 
 log = logging.getLogger(__name__)
+
+Sample = tuple[Any, int]
+"""A batch, and the number of its examples."""
 
 
 def rows(batch: Any, size: int, cut: slice) -> Any:
@@ -31,51 +35,78 @@ def rows(batch: Any, size: int, cut: slice) -> Any:
     return mapped(batch, lambda v: v[cut].clone() if isinstance(v, Tensor) else v[cut], is_column)
 
 
-def check_cutting(learner: Learner, batch: Any, size: int, training_is_cut: bool) -> None:
-    """Call it in eval mode. It compares the examples together with each one alone."""
+def check_cutting(learner: Learner, validated: Sample, trained: Sequence[Sample]) -> None:
+    """Call it in eval mode. It compares some examples together with each one alone."""
     task, model = learner.task, learner.model
-    exact = all(p.element_size() >= 4 for p in model.parameters() if p.is_floating_point())
+
+    def losses_apart(samples: Sequence[Sample]) -> str | None:
+        found = (
+            _apart(learner, *own, lambda b: named_losses(task.loss(model, b))) for own in samples
+        )
+        return next((text for own in found for text in own.values()), None)
+
+    # A subclass's own loss may be a mean over examples, where its parent's is over targets.
+    owners = [
+        method.__module__.startswith("harness.")
+        for method in (type(task).loss, type(task).loss_count)
+    ]
+    if (
+        isinstance(task, Supervised)
+        and owners == [False, True]
+        and losses_apart(trained or [validated])
+    ):
+        vars(task).update(_harness_counts=False)
+        vars(task).update(_harness_counts=bool(losses_apart(trained or [validated])))
+    if text := losses_apart(trained):
+        log.warning(
+            "task: %s, so micro-batches and ranks change the update. If it is a mean over "
+            "something other than examples, return their number from the task's "
+            "loss_count(batch). A loss that compares examples always depends on the cut",
+            text,
+        )
+    for name, text in _apart(learner, *validated, lambda piece: task.metrics(model, piece)).items():
+        log.warning(
+            "task: %s, so val_%s depends on the batch size. Say what it is a mean over, in "
+            "loss_count or metric_count, or return a torchmetrics metric",
+            *(text, name),
+        )
+
+
+def _apart(
+    learner: Learner, batch: Any, size: int, compute: Callable[[Any], Mapping[str, Any]]
+) -> dict[str, str]:
+    """A phrase on each figure that differs."""
+    exact = all(p.element_size() >= 4 for p in learner.model.parameters() if p.is_floating_point())
     exact = exact and not torch.is_autocast_enabled(learner.device.type)
 
-    def apart(compute: Callable[[Any], Mapping[str, Any]]) -> dict[str, str]:
-        def means(seed: int, step: int) -> dict[str, float]:
-            tally = Tally(task)
-            reseed("cutting", seed, device=learner.device)
-            try:
-                for start in range(0, size, step):
-                    piece = rows(batch, size, slice(start, start + step))
-                    with learner.task_undisturbed(wholly=True):
-                        tally.add(compute(piece), piece, step)
-                return tally.means(World(learner.device))
-            finally:
-                tally.reset()
-
+    def means(seed: int, step: int) -> dict[str, float]:
+        tally = Tally(learner.task)
+        reseed("cutting", seed, device=learner.device)
         try:
-            whole, again, cut = means(0, size), means(1, size), means(0, 1)
-        except Exception as error:  # not every batch can be cut from outside, nor run with one row
-            if isinstance(error, NotPerExample):
-                raise
-            return {}
-        return {
-            name: f"{value:.4g} together and {cut[name]:.4g} one at a time"
-            for name, value in whole.items()
-            if value == again.get(name)  # or else it is random, or NaN
-            and not math.isclose(
-                value, cut.get(name, value), rel_tol=1e-3 if exact else 0.05, abs_tol=1e-6
-            )
-        }
+            for start in range(0, size, step):
+                piece = rows(batch, size, slice(start, start + step))
+                with learner.task_undisturbed(wholly=True):
+                    tally.add(compute(piece), piece, step)
+            return tally.means(World(learner.device))
+        finally:
+            tally.reset()
 
-    if training_is_cut and (found := apart(lambda b: named_losses(task.loss(model, b)))):
-        name, values = next(iter(found.items()))
-        log.warning(
-            "task: the %s of %d examples is %s, so micro-batches and ranks change the update. If "
-            "it is a mean over something other than examples, return their number from the task's "
-            "loss_count(batch). A loss that compares examples always depends on the cut",
-            *(name, size, values),
-        )
-    for name, values in apart(lambda piece: task.metrics(model, piece)).items():
-        log.warning(
-            "task: the %s of %d examples is %s, so val_%s depends on the batch size. Say what it "
-            "is a mean over, in loss_count or metric_count, or return a torchmetrics metric",
-            *(name, size, values, name),
-        )
+    try:
+        whole, cut = means(0, size), means(0, 1)
+        tolerance = 0.05 if not exact else 1e-4 if learner.device.type == "cpu" else 2e-3
+        differing = {
+            n: v
+            for n, v in whole.items()
+            if not math.isclose(v, cut.get(n, v), rel_tol=tolerance, abs_tol=1e-6)
+        }
+        again = means(1, size) if differing else {}
+    except Exception as error:  # not every batch can be cut from outside, nor run with one row
+        if isinstance(error, NotPerExample):
+            raise
+        return {}
+    return {
+        name: f"the {name} of {size} examples is {value:.4g} together "
+        f"and {cut[name]:.4g} one at a time"
+        for name, value in differing.items()
+        if value == again.get(name)  # or else it is random, or NaN
+    }

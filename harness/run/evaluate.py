@@ -9,7 +9,7 @@ from harness.config.app import App
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.engine.evaluate import score
-from harness.engine.protocols import Portion
+from harness.engine.protocols import Portion, validation_sets
 from harness.engine.randomness import reseed
 from harness.errors import InputError
 from harness.run.parts import assembled
@@ -26,7 +26,10 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
         if key in config["data"] and config["data"][key] is None and getattr(trained_on, key):
             config["data"][key] = list(getattr(trained_on, key))
     plan, metrics = Plan(config), dict[str, float]()
-    with working_in(saved.folder.launch().cwd), assembled(plan, trained_on=trained_on) as parts:
+    with (
+        working_in(saved.folder.launch().cwd),
+        assembled(plan, trained_on=trained_on, kept=saved.base.path) as parts,
+    ):
         info, world = parts.feed.info, parts.world
         if info.classes and trained_on.classes and info.classes != trained_on.classes:
             raise InputError("data", "its classes are not the ones that the model was trained on")
@@ -35,7 +38,7 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
         if config["task"] == saved.checkpoint.config["task"]:
             parts.learner.load_task_state(saved.checkpoint.task)
         portion = Portion(world.rank, world.size, plan.trainer.micro_batch_size)
-        for split in ("val", "test") if info.has_test else ("val",):
+        for split in [*validation_sets(parts.feed), *["test"] * info.has_test]:
             reseed(plan.seed, split, device=world.device)
             with blamed_on_the_model(), closing(parts.feed.evaluate(split, portion)) as batches:
                 means = score(parts.learner, parts.model, batches, plan.trainer, world)

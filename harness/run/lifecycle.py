@@ -13,8 +13,11 @@ from typing import Any
 import torch
 
 from harness.engine.loop import Diverged
+from harness.engine.nested import mapped
 from harness.errors import RunError, describe
 from harness.hooks.csv_log import CsvLog
+from harness.run.base import Base
+from harness.run.opening import announce, warn_of_unsaved_flags
 from harness.run.parts import Parts
 from harness.run.reopen import check_folder, refuse_changed_inputs, refuse_changes
 from harness.run.upgrade import corrections
@@ -39,6 +42,7 @@ class Run:
         self.parts, self.plan, self.world = parts, parts.plan, parts.world
         self.folder, self.launch = folder, launch
         self.checkpoints = checkpoint.Checkpoints(folder.checkpoints)
+        self.base = Base(folder.path)
         silenced = {"progress": None} if quiet else {}
         self.engine = parts.engine(folder.path, self.save, stop, csv=CsvLog(), **silenced)
         self.inputs = {"data": parts.feed.info.fingerprint, **self.plan.files()}
@@ -64,9 +68,13 @@ class Run:
                     self._check_folder_is_there()  # which would be the true cause
                     with suppress(RunError, OSError):  # the disk may be what failed
                         self.folder.write_failure(self._result("failed"), error)
+                    with suppress(Exception):
+                        self._tell("on_result", self._result("failed", error=describe(error)))
                 raise
             self.world.on_first(self._draw)
             self._write(result)
+            if not self.world.rank:
+                self._tell("on_result", result)
         return result
 
     def checkpoint(self, state: State) -> Checkpoint:
@@ -77,10 +85,14 @@ class Run:
             "inputs": self.inputs,
             "data": self.engine.feed.info,
         }
-        return Checkpoint(**vars(state) | own)
+        return Checkpoint(**vars(self.base.stripped(state)) | own)
 
     def save(self) -> None:
         self.engine.evaluated_model()  # every rank must take part in this
+        if self.world.size > 1:
+            learner = self.engine.learner
+            own = mapped(learner.own_state(), torch.Tensor.cpu, torch.is_tensor)
+            learner.other_ranks = self.world.gather(own)[1:]
         self.world.on_first(self._save)
 
     def prune(self) -> None:
@@ -95,6 +107,11 @@ class Run:
         self._check_folder_is_there()
         self.checkpoints.save(self.checkpoint(self.engine.state()))
         self.prune()
+        self._tell("on_save", self.checkpoints.path(self.engine.step))
+
+    def _tell(self, event: str, detail: object) -> None:
+        for listener in self.engine.listeners[event].values():
+            listener(self.engine, detail)
 
     def _take_folder(self, held: ExitStack) -> None:
         held.enter_context(locked(self.folder.path))
@@ -145,15 +162,25 @@ class Run:
                 threads,
             )
         self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
+        if (option := self.parts.pretrained) and option.kept and state:
+            state = Base(option.kept.parent).filled(state, engine.model)
+        elif option and option.kept:
+            raise RunError(
+                f"{self.folder.checkpoints} was emptied as the run began. Start it again"
+            )
         self.parts.start(engine, state)
         if state and not state.flags and not engine.finished:
             engine.groups.news_level = logging.WARNING  # format 1 never trained what was thawed
             for correction in corrections(self.parts, state):
                 log.warning("an earlier version began this run, and %s", correction)
+        if state and state.flags and not engine.finished:
+            warn_of_unsaved_flags(engine.model, state.flags)
         survey = Survey.of(self.parts.scheduler.curve, engine.clock.total)
         if self.world.on_first(self._prepare_folder):
             self.save()  # from here on a branch needs nothing of its parent
-        elif state:
+        elif not state:
+            announce(self.parts)
+        else:
             self.world.on_first(self.prune)
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
@@ -169,6 +196,9 @@ class Run:
         branching = bool(parent) and not self.checkpoints.steps()
         if branching:
             self.take_logs(Path(parent["checkpoint"]).parent.parent, engine.step)
+        if option := self.parts.pretrained:
+            runs = [*([option.kept.parent] if option.kept else ()), *folder.path.parent.glob("*/")]
+            self.base.keep(option, engine.model, not self.checkpoints.steps(), runs)
         since = parent.get("step", 0)
         for hole in holes(folder.path, engine.step, engine.timetable.eval_every, since):
             log.warning("%s. The run goes on, but its log and curves lack them", hole)

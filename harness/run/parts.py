@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import copy
+import logging
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from harness.config.instantiate import blamed_on
 from harness.config.plan import Plan
+from harness.engine.attributes import Attributes
 from harness.engine.groups import Groups
 from harness.engine.hook import Hook, listeners
 from harness.engine.layout import follow_parameters, place
@@ -31,33 +35,71 @@ from harness.run.saved import init_from
 from harness.store.schema import DataInfo, State
 from harness.system.signals import StopRequest
 
+log = logging.getLogger(__name__)
+
+_PROBES = 16
+
 
 class Parts:
     """The data, task and model, on their device. That is enough to score: `engine` adds more."""
 
     def __init__(
-        self, plan: Plan, world: World, scratch: Path | None, trained_on: DataInfo | None
+        self,
+        plan: Plan,
+        world: World,
+        scratch: Path | None,
+        trained_on: DataInfo | None,
+        kept: Path | None,
     ) -> None:
         self.plan, self.world = plan, world
         reseed(plan.seed, "task", device=world.device)
         self.task, source = plan.task(), plan.source
+        self.pretrained = plan.pretrained(kept)
+        if self.pretrained:
+            with blamed_on("model"):
+                offered = self.pretrained.data_defaults()
+            unset = {k: v for k, v in offered.items() if getattr(source, k, 0) is None}
+            source = copy.copy(source)  # with whatever it has listed so far
+            vars(source).update(unset)
         with blamed_on("data"):
             self.feed = source.load(plan.seed, world.device, scratch)
         check_targets(self.task, self.feed.info)
+        if isinstance(self.task, Adjusting):
+            with within("task"):
+                self.task.adjust_to_data(trained_on or self.feed.info, lambda t: t.to(world.device))
         self._sample = self.sample(plan.trainer.micro_batch_size or 8)[0]
+        # With no gradients kept, four examples take less memory than one does in training.
+        self._few = min(8, max(4, plan.trainer.micro_batch_size or 8))
         reseed(plan.seed, "model", device=world.device)
-        self.model = plan.model(trained_on or self.feed.info)
+        self.model = plan.model(trained_on or self.feed.info, self.pretrained)
         place(self.model, self.feed, world.device)
         self.learner = Learner(self.model, self.task, world.device)
         materialize(self.learner, self._sample_loss)
         if isinstance(self.task, Adjusting):
-            with trial(self.learner), autocast(plan.trainer, world.device):
-                self.task.adjust_to_model(self.model, self._sample)
+            with (
+                trial(self.learner),
+                autocast(plan.trainer, world.device),
+                closing(self._samples()) as batches,
+            ):
+                self.task.adjust_to_model(self.model, batches)
+        self.learner.numbers = Attributes(self.model)  # lazy layers now have their sizes
 
     def sample(self, most: int) -> tuple[Any, int]:
         """The first few validation examples as a batch, and their number, alike on all ranks."""
         with closing(self.feed.evaluate("val", Portion(micro_batch_size=most))) as batches:
             return next(batches)
+
+    def training_samples(self) -> list[tuple[Any, int]]:
+        """The first update's examples, a few at a time. None of a stream, which may not rewind."""
+        if not (size := min(self.feed.sizes.get("train", 0), self.plan.source.batch_size)):
+            return []
+        with closing(self.feed.train(0, None, Portion(micro_batch_size=self._few))) as updates:
+            return [(batch, round(share * size)) for batch, share in next(updates).pieces]
+
+    def _samples(self) -> Generator[Any, None, None]:
+        yield from (batch for batch, _ in self.training_samples()[:_PROBES])
+        with closing(self.feed.evaluate("val", Portion(micro_batch_size=self._few))) as batches:
+            yield from (batch for batch, _ in islice(batches, _PROBES))
 
     def engine(
         self, folder: Path, save: Callable[[], None], stop: StopRequest, **first: Hook | None
@@ -96,6 +138,7 @@ class Parts:
             seed=plan.seed,
             world=self.world,
             folder=folder,
+            config=plan.config,
             save=save,
             stop=stop,
         )
@@ -111,24 +154,39 @@ class Parts:
         watched = {"trainer.monitor": engine.monitor.metric}
         if plateau := self.scheduler.plateau:
             watched["scheduler.monitor"] = plateau.watched.metric
-        # With no gradients kept, four examples take less memory than one does in training.
-        few = self.sample(min(8, max(4, self.plan.trainer.micro_batch_size or 8)))
-        preflight(engine, watched, self.hooks.values(), *few)
+        is_cut = self.plan.trainer.micro_batch_size or self.world.size > 1
+        trained = self.training_samples()[:2] if is_cut else []
+        preflight(engine, watched, self.hooks.values(), self.sample(self._few), trained)
+        if plateau and self.scheduler.guessed:
+            log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
 
     def _sample_loss(self) -> Tensor:
         with autocast(self.plan.trainer, self.world.device):
-            return named_losses(self.task.loss(self.model, self._sample))["loss"]
+            try:
+                return named_losses(self.task.loss(self.model, self._sample))["loss"]
+            except Exception:  # it may need train mode, or a training batch
+                if not (trained := self.training_samples()):
+                    raise
+            self.model.train()
+            return named_losses(self.task.loss(self.model, trained[0][0]))["loss"]
 
 
 @contextmanager
 def assembled(
-    plan: Plan, slot: int = 0, scratch: Path | None = None, trained_on: DataInfo | None = None
+    plan: Plan,
+    slot: int = 0,
+    scratch: Path | None = None,
+    trained_on: DataInfo | None = None,
+    kept: Path | None = None,
 ) -> Iterator[Parts]:
-    """Join the ranks and build the parts. `trained_on` shapes the model in place of the data."""
+    """Join the ranks and build the parts. `trained_on` shapes the model in place of the data.
+
+    `kept` is the `base/` folder of the run whose weights will be loaded.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(plan.trainer.threads or threads)
     try:
         with joined(plan.trainer.device, slot) as world:
-            yield Parts(plan, world, scratch, trained_on)
+            yield Parts(plan, world, scratch, trained_on, kept)
     finally:
         torch.set_num_threads(threads)

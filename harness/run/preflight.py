@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -12,42 +13,54 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.engine.attributes import attributes_undisturbed
 from harness.engine.evaluate import score
-from harness.engine.hook import BuiltIn, Hook, overrides
+from harness.engine.hook import Hook, hears_late, overrides
 from harness.engine.layout import batch_norms
 from harness.engine.learner import Learner
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
 from harness.engine.modes import evaluating
+from harness.engine.protocols import validation_sets
 from harness.engine.update import autocast
 from harness.errors import FullKeyError, describe, listed
 from harness.monitor import Monitor
-from harness.run.cutting import check_cutting, rows
+from harness.run.cutting import Sample, check_cutting, rows
+from harness.tasks import Classification
+
+log = logging.getLogger(__name__)
 
 
 def preflight(
-    engine: Engine, watched: Mapping[str, str], hooks: Iterable[Hook], batch: Any, size: int
+    engine: Engine,
+    watched: Mapping[str, str],
+    hooks: Iterable[Hook],
+    validated: Sample,
+    trained: Sequence[Sample],
 ) -> None:
-    """`watched` are the metrics that settings name, by key. `batch` holds `size` examples."""
+    """`watched` are the metrics that settings name, by key. `trained` is for cut updates."""
     learner, trainer, world = engine.learner, engine.trainer, engine.world
     with trial(learner), autocast(trainer, world.device):
-        before = learner.attributes()
-        with suppress(RuntimeError):  # a loss may need gradients, which metrics do without
-            named_losses(engine.task.loss(engine.model, rows(batch, size, slice(None))))
-        changed = learner.changed_since(before)
-        learner.advanced_by_loss = [name for name in changed if before.get(name) is not None]
-        if size > 1:
-            check_cutting(learner, batch, size, bool(trainer.micro_batch_size) or world.size > 1)
+        returned: Any = torch.zeros(())
+        with suppress(Exception):  # a loss may need gradients, train mode or a training batch
+            returned = engine.task.loss(engine.model, rows(*validated, slice(None)))
+        named_losses(returned)
+        is_cut = bool(trainer.micro_batch_size) or world.size > 1
+        check_cutting(learner, validated, [*trained, validated] if is_cut else [])
     with (
+        _outputs_checked(engine),
         _norms_over_examples_alone(engine.model) as norms,
         trial(learner),
         closing(engine.feed.evaluate("val", engine.portion)) as batches,
     ):
         means = score(learner, engine.model, islice(batches, 1), trainer, world)
     # A hook may add a metric, and hooks hear only of real evaluations.
-    if not any(overrides(h, "on_eval_end") and not isinstance(h, BuiltIn) for h in hooks):
+    if not any(overrides(h, "on_eval_end") and not hears_late(h) for h in hooks):
+        known = {
+            f"{split}_{n}": v for split in validation_sets(engine.feed) for n, v in means.items()
+        }
         for key, name in watched.items():
-            Monitor(name, "").among(key, {f"val_{own}": value for own, value in means.items()})
+            Monitor(name, "").among(key, known)
     if any(world.gather(bool(norms))):
         _refuse_a_lone_example(engine)
 
@@ -77,8 +90,10 @@ def trial(learner: Learner) -> Iterator[None]:
         blamed_on_the_model(),
         warnings.catch_warnings(action="ignore"),
         learner.task_undisturbed(wholly=True),
-        evaluating(learner.model),
-        evaluating(learner.held),
+        # A layer may set itself up from the first batch that it sees.
+        attributes_undisturbed(learner.model),
+        evaluating(learner.model, (p for p in learner.model.parameters() if p.requires_grad)),
+        evaluating(learner.held, learner.held.parameters()),
         torch.no_grad(),
     ):
         yield
@@ -91,6 +106,35 @@ def blamed_on_the_model() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise FullKeyError("model", f"fails on a batch of this data. {describe(error)}") from error
+
+
+@contextmanager
+def _outputs_checked(engine: Engine) -> Iterator[None]:
+    """Warn if the model's scores are not one for each of the data's classes."""
+    info, widths = engine.feed.info, set[int]()
+    classes = info.num_classes or len(info.classes or ())
+    is_plain = isinstance(engine.task, Classification)
+
+    def look(model: nn.Module, inputs: object, output: Any) -> None:
+        logits = getattr(output, "logits", output)
+        if isinstance(logits, Tensor) and (logits.ndim == 2 or (logits.ndim > 2 and is_plain)):
+            widths.add(logits.shape[1])
+
+    with ExitStack() as hooks:
+        if (
+            classes
+            and (is_plain or info.targets == "classes")
+            and not isinstance(engine.model, torch.jit.ScriptModule)
+        ):
+            hooks.enter_context(engine.model.register_forward_hook(look))
+        try:
+            yield
+        finally:
+            if widths and classes not in widths and (is_plain or (classes, widths) != (2, {1})):
+                log.warning(
+                    "model: gives %s outputs, and the data has %s classes. Change its last layer",
+                    *(f"{min(widths):,}", f"{classes:,}"),
+                )
 
 
 @contextmanager

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from harness.config.plan import Plan
+from harness.engine.attributes import Attributes
 from harness.engine.modes import in_eval, set_modes
 from harness.errors import InputError
+from harness.models.pretrained import Pretrained
+from harness.run.base import Base
 from harness.store import checkpoint
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint
@@ -50,12 +55,26 @@ class Saved:
     def folder(self) -> RunFolder:
         return RunFolder(self.file.parent.parent)
 
+    @property
+    def base(self) -> Base:
+        return Base(self.folder.path)
+
+    def built(self) -> tuple[nn.Module, Pretrained | None]:
+        """The model that its config describes, with its weights, and the option that made it."""
+        plan = Plan(self.checkpoint.config)
+        with torch.random.fork_rng(devices=[]):
+            option = plan.pretrained(self.base.path)
+            model = plan.model(self.checkpoint.data, option)
+        self.load_into(model)
+        return model, option
+
     def load_into(self, model: nn.Module) -> None:
         """Load the weights that were evaluated."""
-        state, before = self.checkpoint, in_eval(model)
+        state, before = self.base.filled(self.checkpoint, model), in_eval(model)
         set_modes(model, state.flags.in_eval if state.flags else ())  # a mode may rewrite weights
         _load(model, state.evaluated_model or state.model, self.file)
         set_modes(model, before)
+        Attributes(model).assign(state.flags.attributes if state.flags else {})
 
 
 def init_from(where: str, model: nn.Module) -> None:

@@ -57,7 +57,15 @@ def train(plan: Plan, path: Path, launch: Launch, host: Host | None = None) -> O
         from harness.run.lifecycle import Run
         from harness.run.parts import assembled
 
-        with host.job, assembled(plan, host.slot, host.scratch) as parts:
+        with host.job, assembled(plan, host.slot, host.scratch, kept=_kept(folder, plan)) as parts:
             run = Run(parts, folder, launch, host.stop, host.quiet)
             with host.stop.listening():
                 return Outcome(run.train(host.waypoints(run) if host.waypoints else None), False)
+
+
+def _kept(folder: RunFolder, plan: Plan) -> Path | None:
+    """The `base/` of the run whose state this one will start from, if there is one."""
+    if folder.has_checkpoints():
+        return folder.path / "base"
+    parent = plan.config.get("parent")
+    return Path(parent["checkpoint"]).parent.parent / "base" if parent else None

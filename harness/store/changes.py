@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from harness.store.schema import Config
+from harness.store.schema import REPORTS_ONLY, Config
 from harness.store.settings import flatten, is_location
 
 
@@ -42,7 +42,8 @@ MAY_CHANGE = {
     "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
     "trainer": When.BRANCH,
     "scheduler": When.BRANCH | When.SHARE,
-    "optimizer._target_": When.NEVER,  # these four decide what state the optimizer holds
+    "optimizer._target_": When.NEVER,  # these decide what state the optimizer holds
+    "optimizer.layer_decay": When.NEVER,
     "optimizer.amsgrad": When.NEVER,
     "optimizer.centered": When.NEVER,
     "optimizer.groups.*.match": When.NEVER,
@@ -76,13 +77,23 @@ def can_branch(key: str, stored: Config) -> bool:
 
 def decisive(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
     """The settings that affect the result. Null is the same as absent."""
-    free = When.RESUME | but
-    return {k: v for k, v in flatten(config) if v is not None and not may_change(k, free)}
+    free, reporters = When.RESUME | but, _reporters(config)
+    return {
+        key: value
+        for key, value in flatten(config)
+        if value is not None and not may_change(key, free) and not key.startswith(reporters)
+    }
+
+
+def _reporters(config: Mapping[str, Any]) -> tuple[str, ...]:
+    hooks = flatten(config.get("hooks"), "hooks")
+    return tuple(key.removesuffix(REPORTS_ONLY) for key, _ in hooks if key.endswith(REPORTS_ONLY))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, after = decisive(old), decisive(new)
-    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    keys = (k for k in {**before, **after} if not k.startswith(_reporters(old) + _reporters(new)))
+    pairs = {key: (before.get(key), after.get(key)) for key in keys}
     return {
         key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not _moved(key, pair)
     }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from harness.errors import InputError
 from harness.store.schema import (
@@ -69,6 +70,8 @@ def is_of_a_run(content: Mapping[str, Any]) -> bool:
 def load(path: Path) -> dict[str, Any]:
     """Whatever plain data the file holds, once its checksums are verified."""
     try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
         # torch.load doesn't verify the archive's checksums, and reads an entry that is flagged
         # as a folder as uninitialised memory.
         with zipfile.ZipFile(path) as archive:

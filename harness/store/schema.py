@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 2
+REPORTS_ONLY = "_reports_only_"
+"""Marks a hook in a config as no part of the run's identity."""
 
 Config = dict[str, Any]
 
@@ -46,6 +48,11 @@ class DataInfo:
     classes: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    resized_to: int | None = None
+    """The side of the square that images were scaled and cropped to."""
+    tokens_are_bytes: bool = False
+    class_counts: tuple[int, ...] | None = None
+    """The training examples of each class."""
 
 
 class Best(TypedDict):
@@ -76,6 +83,8 @@ class Flags:
     frozen: list[str]
     in_eval: list[str]
     task_in_eval: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """The plain attributes of the model's modules that have changed, as `module:attribute`."""
 
 
 @dataclass(kw_only=True)
@@ -102,6 +111,8 @@ class State:
     flags: Flags | None = None
     """None in format 1, which lacks this key and those below."""
     task: dict[str, Any] = field(default_factory=dict)
+    tuned: list[dict[str, Any]] = field(default_factory=list)
+    """For each group, the settings that a hook has changed: as configured, and as they are."""
     started_hooks: list[str] = field(default_factory=list)
     """Those whose `on_fit_start` has had its effect on `flags`."""
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+_LOCATION = re.compile(r"init_from|data\.(path|val_path|extra_val\.\w+)|scheduler\.(.+\.)?file")
 
 
 def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -20,9 +23,7 @@ def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def is_location(key: str) -> bool:
     """Whether the key says where an input is."""
-    return key in ("data.path", "init_from") or (
-        key.startswith("scheduler.") and key.endswith(".file")
-    )
+    return _LOCATION.fullmatch(key) is not None
 
 
 def shown(value: Any) -> str:

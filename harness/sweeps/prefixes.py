@@ -49,7 +49,7 @@ def through_forks(
 ) -> Generator[int, None, None]:
     """Bring `run` to its last fork. Yields the steps that it must train up to by itself."""
     engine, plan = run.engine, run.plan
-    if not all(hook.shareable for hook in run.parts.hooks.values()):
+    if not all(hook.shareable or hook.reports_only for hook in run.parts.hooks.values()):
         return
     steps = set()
     for sibling in siblings:
@@ -148,6 +148,6 @@ def _adopt(run: Run, fork: Path) -> bool:
         earlier.cost.computed_steps = engine.cost.computed_steps
         run.checkpoints.save(run.checkpoint(earlier))
     state.cost.computed_steps = engine.cost.computed_steps
-    engine.load_state(state)
+    engine.load_state(run.base.filled(state, engine.model))
     run.prune()
     return True

@@ -45,9 +45,32 @@ def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is durable once its folder is synced
-        folder = os.open(path.parent, os.O_RDONLY)
+    _sync(path.parent)  # the rename is durable once its folder is synced
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Fill the folder that this yields. It appears as `folder` whole and synced, or not at all."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        with naming(folder):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            yield partial
+            for path in [*partial.rglob("*"), partial]:
+                if path.is_file():  # safetensors makes files that only their owner can read
+                    path.chmod(partial.stat().st_mode & 0o666)
+                _sync(path)
+            partial.replace(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)

@@ -1,6 +1,8 @@
 """The tasks that configs name."""
 
+from harness.tasks.classification import Classification
+from harness.tasks.next_token import NextToken
 from harness.tasks.own_loss import OwnLoss
-from harness.tasks.supervised import Classification, NextToken, Regression
+from harness.tasks.supervised import Regression
 
 __all__ = ["Classification", "NextToken", "OwnLoss", "Regression"]

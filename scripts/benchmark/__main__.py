@@ -7,82 +7,24 @@ is the median of the rounds' ratios, so that a machine that speeds up or slows d
 from __future__ import annotations
 
 import argparse
-import csv
-import json
 import os
 import platform
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from harness import schedules
+from scripts.benchmark.finetunes import finetunes, shards
+from scripts.benchmark.timing import HARNESS, Measured, measure, race
 
-ROOT = Path(__file__).parents[2]
-HARNESS = ["-m", "harness"]
 MLP = ["model=mlp"]
 RESNET = ["experiment=cifar10_explicit", "scheduler=cosine"]
 WORKERS = sorted({0, min(8, os.cpu_count() or 1)})
-
-
-class Measured(NamedTuple):
-    seconds: float
-    megabytes: float
-
-
-Contenders = Mapping[str, Callable[[], Measured]]
-
-
-def measure(*arguments: object, skip: int | None = None, status: int = 0) -> Measured:
-    """The whole command's time or, with `skip`, that of an update once that many have warmed up."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        began = time.perf_counter()
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            env=environment,
-        )
-        _, code, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        if os.waitstatus_to_exitcode(code) != status:
-            sys.exit(f"{arguments} failed:\n{Path(log.name).read_text()[-3000:]}")
-        if skip is not None:
-            if steps := next(Path(folder).rglob("steps.csv"), None):
-                stamps = [
-                    float(row["elapsed"]) for row in csv.DictReader(steps.read_text().splitlines())
-                ]
-            else:
-                stamps = json.loads(Path(folder, "stamps.json").read_text())
-            seconds = (stamps[-1] - stamps[skip - 1]) / (len(stamps) - skip)
-    return Measured(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
-
-
-def race(work: str, contenders: Contenders, rounds: int, memory: bool = True) -> None:
-    """Print a row for each contender, with its time as a multiple of the first one's."""
-    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    for name in contenders:
-        ratios = [own[name].seconds / next(iter(own.values())).seconds for own in results]
-        seconds, megabytes = (statistics.median(own[name][i] for own in results) for i in (0, 1))
-        shown = f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3f} ms"
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        peak = f"{megabytes:,.0f}" if memory else ""
-        first = name == next(iter(contenders))
-        print(
-            f"| {work if first else ''} | {name} | {shown} | {'' if first else ratio} | {peak} |",
-            flush=True,
-        )
 
 
 def random_data(folder: Path, shape: tuple[int, ...]) -> Path:
@@ -214,7 +156,9 @@ def scaling(folder: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (resnet, mlp, sweeps, startup, scaling)}
+    parts = {
+        part.__name__: part for part in (resnet, mlp, sweeps, startup, scaling, finetunes, shards)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -22,7 +22,7 @@ def test_every_option_opens_by_saying_what_it_is_for():
         assert path.read_text().removeprefix("# @package _global_\n").startswith("# "), path
 
 
-@pytest.mark.parametrize("model", sorted(set(options("model")) - {"gpt"}))
+@pytest.mark.parametrize("model", sorted(set(options("model")) - {"gpt", "huggingface", "timm"}))
 def test_every_image_model_trains(cli, model):
     cli(
         f"model={model}",
@@ -41,6 +41,7 @@ def test_every_optimizer_learns(train, optimizer):
         train(
             "run",
             f"optimizer={optimizer}",
+            *["optimizer.lr=0.003"] * optimizer.endswith("finetune"),
             "model.width=64",
             "model.depth=2",
             "trainer.duration=60",

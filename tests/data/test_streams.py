@@ -59,3 +59,21 @@ def test_a_resumed_stream_goes_on_and_then_starts_from_its_top(name, pauses):
             seen += update.pieces[0][0]["x"].tolist()
             position = update.position()
     assert seen == expected
+
+
+@pytest.mark.parametrize("buffer", [1, 50, 300])
+@pytest.mark.parametrize("pause", [4, 26, 40])
+def test_a_long_stream_resumes_whatever_its_state_leaves_out(buffer, pause):
+    import datasets
+
+    def read(step, position, count):
+        stream = datasets.Dataset.from_dict({"x": range(450)}).to_iterable_dataset(3)
+        data = Datasets(
+            train=stream.shuffle(seed=0, buffer_size=buffer), val=[{"x": 0}], batch_size=10
+        )
+        updates = list(
+            islice(data.load(0, torch.device("cpu")).train(step, position, Portion()), count)
+        )
+        return [update.pieces[0][0]["x"].tolist() for update in updates], updates[-1].position()
+
+    assert read(pause, read(0, None, pause)[1], 10)[0] == read(0, None, pause + 10)[0][pause:]

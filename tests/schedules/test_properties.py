@@ -92,7 +92,7 @@ def test_wsd_holds_its_floor_from_the_runs_end_on(total, past, shape):
 
 @given(
     trace=st.lists(
-        st.sampled_from([1.0, 0.995, math.nan]) | st.floats(-2, 2), min_size=30, max_size=80
+        st.sampled_from([1.0, 0.995, math.nan]) | st.floats(0, 2), min_size=30, max_size=80
     ),
     mode=st.sampled_from(["min", "max"]),
     patience=st.integers(0, 4),
@@ -101,6 +101,7 @@ def test_wsd_holds_its_floor_from_the_runs_end_on(total, past, shape):
     floor=st.sampled_from([0, 0.05]),
 )
 def test_plateau_equals_torchs(trace, mode, patience, cooldown, factor, floor):
+    """Not below zero, where torch takes a flat metric for an improving one."""
     theirs, ours = (torch.optim.SGD([torch.zeros(1)], lr=0.3) for _ in range(2))
     common = {
         "mode": mode,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -461,3 +462,103 @@ class Sharp(torch.optim.SGD):
 @case
 def a_second_gradient():
     return Case(net(), optimizer=lambda p: Sharp(p, 0.1))
+
+
+class Drifting(Task):
+    """State of every kind that `loss` moves by itself, some of it only later."""
+
+    def __init__(self):
+        self.beta, self.late, self.centre, self.counts = 0.0, 1.0, None, {}
+        self.teacher = net().requires_grad_(False).eval()
+
+    def loss(self, model, batch):
+        if self.counts.get("step") != self.engine_step and model.training:
+            self.counts["step"] = self.engine_step
+            self.advance(model)
+        elif not model.training:
+            self.advance(model)  # which must leave no trace
+            return cross_entropy(model, batch, None)
+        pull = F.mse_loss(model(batch[0]) - self.centre, self.teacher(batch[0]))
+        return self.beta * self.late * self.first * cross_entropy(model, batch, None) + pull
+
+    def advance(self, model):
+        self.beta = np.minimum(1.0, self.beta + 0.1)
+        self.late += 0.1 * (self.engine_step >= 2)
+        self.first = getattr(self, "first", 1 + model.training)
+        self.centre = torch.zeros(3) if self.centre is None else self.centre + 0.1
+        for theirs, own in zip(self.teacher.parameters(), model.parameters(), strict=True):
+            theirs.lerp_(own.detach(), 0.1)
+
+    def state_dict(self):
+        return dict(self.counts)
+
+    def load_state_dict(self, state):
+        self.counts = dict(state)
+
+
+@case
+def a_task_that_drifts():
+    task = Drifting()
+
+    def loss(model, batch, step):
+        task.engine_step = step or 0
+        return task.loss(model, batch)
+
+    return Case(net(), task=task, loss=loss)
+
+
+@case
+def settings_changed_by_a_hook():
+    def event(model, optimizer, step):
+        if step == 3:
+            optimizer.param_groups[0].update(weight_decay=0.1, momentum=0.9)
+            model[1].negative_slope = 0.0
+
+    return Case(net(nn.LeakyReLU(0.5)), event=event)
+
+
+class Counting(nn.Embedding):
+    """It masks a pad of its own, works time first, and divides by the count itself."""
+
+    def forward(self, input_ids, labels):
+        targets = labels.t().masked_fill(labels.t() == 10, -100).flatten()
+        logits = super().forward(input_ids.t()).flatten(0, 1)
+        return F.cross_entropy(logits, targets, reduction="sum") / (targets != -100).sum()
+
+
+@case
+def a_model_that_counts_by_itself():
+    data = text(lambda tokens, i: (tokens % 10).masked_fill(torch.arange(7) < i % 6, 10))
+    return Case(Counting(11, 11), data, OwnLoss(), lambda model, batch, step: model(**batch))
+
+
+class Delayed(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(F.pad(tokens[:, :-1], (1, 0)))
+
+
+def over_positions(model, batch, step):
+    return F.cross_entropy(model(batch["input_ids"]).transpose(1, 2), batch["labels"])
+
+
+@case
+def a_model_that_shifts_by_itself():
+    return Case(Delayed(11, 11), text(), NextToken(), over_positions)
+
+
+class PerSequence(NextToken):
+    def loss(self, model, batch):
+        logits, labels = self.predict(model, batch)
+        each = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none").sum(1)
+        return (each / (labels != -100).sum(1).clamp(min=1)).mean()
+
+
+@case
+def a_subclass_with_another_mean():
+    data, task = (
+        text(lambda tokens, i: tokens.flip(0).masked_fill(torch.arange(7) < i % 6, -100)),
+        PerSequence(),
+    )
+    return Case(
+        nn.Embedding(11, 11), data, task, lambda model, batch, step: task.loss(model, batch)
+    )

@@ -10,17 +10,17 @@ import harness
 from harness.data import Datasets
 from harness.engine.randomness import reseed
 from harness.schedules import Linear
-from tests.zoo.cases import BATCH, CASES, EXAMPLES, UPDATES, Event, Sharp
+from tests.zoo.cases import BATCH, CASES, EXAMPLES, UPDATES, Event, Sharp, cross_entropy
 
 
-def by_harness(name, folder, hooks=None, **trainer):
+def by_harness(name, folder, hooks=None, task=None, **trainer):
     case = CASES[name]()
     harness.fit(
         model=case.model,
         optimizer=case.optimizer([*case.model.parameters(), *case.extra]),
         schedule=Linear(),
         data=Datasets(train=case.data, val=case.data, batch_size=BATCH),
-        task=case.task,
+        task=task or case.task,
         trainer=harness.Trainer(
             **{"duration": UPDATES, "eval_every": None, "device": "cpu"} | trainer
         ),
@@ -76,6 +76,17 @@ def by_hand(name, pieces=lambda size: 1):
         )
 
 
+class Normalising(harness.Task):
+    """Its state differs from rank to rank."""
+
+    average = 1.0
+
+    def loss(self, model, batch):
+        loss = cross_entropy(model, batch, None)
+        self.average = (self.average + loss.item()) / 2
+        return loss / self.average
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     for name in sys.argv[1:]:
@@ -83,4 +94,7 @@ if __name__ == "__main__":
         by_harness(name, f"{name}/cut", micro_batch_size=2)
         by_harness(name, f"{name}/paused", micro_batch_size=2, eval_every=1, stop_at=5)
         by_harness(name, f"{name}/paused", micro_batch_size=2, eval_every=1)
+    for folder, stops in (("by_rank/straight", [None]), ("by_rank/paused", [5, None])):
+        for stop_at in stops:
+            by_harness("wrapped", folder, task=Normalising(), stop_at=stop_at)
     torch.distributed.destroy_process_group()

@@ -31,6 +31,7 @@ ON_TWO_RANKS = [
     "half_precision",
     "wrapped",
     "a_closure",
+    "a_task_that_drifts",
 ]
 
 
@@ -91,3 +92,4 @@ def test_two_ranks_train_as_a_plain_loop(monkeypatch):
         assert_as_by_hand(name, f"{name}/whole")
         assert_as_by_hand(name, f"{name}/cut")
         assert_same_bits(f"{name}/paused", f"{name}/cut")
+    assert_same_bits("by_rank/paused", "by_rank/straight")

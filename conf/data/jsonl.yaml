@@ -1,0 +1,22 @@
+# @package _global_
+# Your rows of "text", or of "prompt" and "completion". It brings the settings of a fine-tune.
+defaults:
+  - override /task: next_token
+  - override /model: huggingface
+  - override /optimizer: adamw_finetune
+
+data:
+  _target_: harness.data.Jsonl
+  path: null
+  tokenizer: null  # null is the model's
+  max_length: null  # tokens in a row; null is what the model takes, up to 1,024
+  add_eos: true  # learn to end each row
+  batch_size: 8
+  limit: null
+  val_path: null
+  val_fraction: null  # null is 0.1, unless there is a val_path
+  val_limit: 1024  # at most this many rows of each validation set
+  extra_val: null  # more validation sets: {name: FILE}
+
+trainer:
+  duration: 3ep

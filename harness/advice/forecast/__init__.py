@@ -1,0 +1,1 @@
+"""Forecast the loss of an untried schedule from a few tried ones. Nothing here imports torch."""

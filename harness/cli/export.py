@@ -1,0 +1,25 @@
+"""Write a run's weights as safetensors, with what is needed to use them."""
+
+from __future__ import annotations
+
+from harness.cli.arguments import Parser, path
+from harness.system.process import load_torch
+from harness.system.shell import short
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_argument("source", type=path, metavar="CHECKPOINT_OR_DIR")
+    parser.add_argument("--out", type=path, required=True, metavar="FOLDER", help="a new folder")
+    parser.add_argument(
+        "--best", action="store_true", help="the folder's best checkpoint, not its last"
+    )
+    args = parser.parse_args(arguments)
+    load_torch()
+    from harness.run.export import export
+    from harness.run.saved import Saved
+
+    saved = Saved.find(args.source, args.best)
+    names = export(saved, args.out)
+    print(f"wrote step {saved.checkpoint.step:,} to {short(args.out)}: {', '.join(names)}")
+    return 0

@@ -1,0 +1,73 @@
+"""What a run says as it starts."""
+
+from __future__ import annotations
+
+import logging
+
+from torch import nn
+
+from harness.engine.protocols import validation_sets
+from harness.errors import listed
+from harness.run.parts import Parts
+from harness.store.schema import Flags
+
+log = logging.getLogger(__name__)
+
+_FROM_SCRATCH_RATE = 0.003
+_FORWARD_SHARE = 1 / 3
+_BATCHES_WORTH_A_WARNING = 200
+
+
+def announce(parts: Parts) -> None:
+    weights = parts.learner.parameters().values()
+    total, trained = (
+        sum(p.numel() for p in weights),
+        sum(p.numel() for p in weights if p.requires_grad),
+    )
+    log.info("%s parameters, %s of them trainable", f"{total:,}", f"{trained:,}")
+    _warn_of_the_rate(parts)
+    _warn_of_long_evaluations(parts)
+
+
+def warn_of_unsaved_flags(model: nn.Module, flags: Flags) -> None:
+    modules, lost = dict(model.named_modules()), []
+    for place, value in flags.attributes.items():
+        name, _, key = place.rpartition(":")
+        if type(value) is bool and getattr(modules.get(name), key, None) != value:
+            lost.append(f"{name}.{key}".lstrip("."))
+    if lost:
+        log.warning(
+            "model: %s had changed, and starts again as it was built. If it must last through a "
+            "resume, make it a buffer",
+            listed(lost),
+        )
+
+
+def _warn_of_the_rate(parts: Parts) -> None:
+    plan, option = parts.plan, parts.pretrained
+    if (
+        not option
+        or not option.has_weights
+        or option.stores_frozen_once
+        or parts.scheduler.curve.absolute
+    ):
+        return
+    if plan.frame.peak == _FROM_SCRATCH_RATE and "optimizer.lr" not in plan.set_by_user:
+        log.warning(
+            "optimizer.lr is %g, the default for untrained models, which can wipe out pretrained "
+            "weights. Set it, or use optimizer=adamw_finetune",
+            _FROM_SCRATCH_RATE,
+        )
+
+
+def _warn_of_long_evaluations(parts: Parts) -> None:
+    timetable = parts.plan.timetable
+    examples = sum(parts.feed.sizes[split] for split in validation_sets(parts.feed))
+    batches = examples / (timetable.clock.batch_size or examples)
+    between = min(timetable.eval_every or timetable.clock.total, timetable.clock.total)
+    if batches > _BATCHES_WORTH_A_WARNING and (times := batches * _FORWARD_SHARE / between) > 1:
+        log.warning(
+            "each evaluation scores %s examples, which takes about %.1f times as long as the %s "
+            "updates before it. To score fewer, set data.val_limit",
+            *(f"{examples:,}", times, f"{between:,}"),
+        )

@@ -1,0 +1,98 @@
+"""Fine-tunes as timm's and transformers' tutorials write them, with the harness's settings."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Sampler
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
+    """On the class folders in `path`'s train/ and val/. Prints the validation accuracy."""
+    import timm
+    from torchvision.datasets import ImageFolder
+
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).to(DEVICE)
+    settings = timm.data.resolve_data_config({"img_size": 64, "crop_pct": 1.0}, model=model)
+    train, val = (
+        ImageFolder(path / part, timm.data.create_transform(**settings))
+        for part in ("train", "val")
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
+    for x, y in islice(chain.from_iterable(repeat(DataLoader(train, 64, shuffle=True))), updates):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        loss.item()
+        stamps.append(time.perf_counter())
+    model.eval()
+    with torch.no_grad():
+        right = sum(
+            int((model(x.to(DEVICE)).argmax(1).cpu() == y).sum()) for x, y in DataLoader(val, 64)
+        )
+    print("accuracy", right / len(val))
+
+
+def trainer_lora(path: Path, updates: int, stamps: list[float]) -> None:
+    """On a file of prompts and completions, in the harness's batches, so the work is equal."""
+    import peft
+    import transformers as t
+
+    tokenizer = t.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.pad_token = tokenizer.eos_token
+    rows = []
+    for row in map(json.loads, path.read_text().splitlines()):
+        prompt = tokenizer(row["prompt"]).input_ids
+        completion = [*tokenizer(row["completion"]).input_ids, tokenizer.eos_token_id]
+        rows.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
+    model = t.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    adapter = peft.LoraConfig(r=8, lora_alpha=8, task_type="CAUSAL_LM", fan_in_fan_out=True)
+
+    class Stamp(t.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stamps.append(time.perf_counter())
+
+    class InOrder(t.Trainer):  # type: ignore[misc]
+        def _get_train_sampler(self, *_: Any) -> Sampler[int] | list[int]:
+            return list(map(int, np.random.default_rng([0, 0, 0]).permutation(len(rows))))
+
+    settings = t.TrainingArguments(
+        "out",
+        max_steps=updates,
+        per_device_train_batch_size=8,
+        learning_rate=2e-4,
+        lr_scheduler_type="cosine",
+        weight_decay=0.01,
+        max_grad_norm=0,
+        report_to=[],
+    )
+    collate = t.DataCollatorForSeq2Seq(tokenizer)
+    InOrder(
+        peft.get_peft_model(model, adapter), settings, collate, rows, callbacks=[Stamp()]
+    ).train()
+
+
+if __name__ == "__main__":
+    peers = {peer.__name__: peer for peer in (timm_loop, trainer_lora)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("peer", choices=peers)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("updates", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    args, times = parser.parse_args(), list[float]()
+    torch.manual_seed(args.seed)
+    peers[args.peer](args.path, args.updates, times)
+    Path("stamps.json").write_text(json.dumps(times))
