@@ -8,6 +8,7 @@ defaults:
   - optimizer: adamw
   - data: digits
   - contender: null
+  - pilot: null
   - experiment: null
 
 seed: 0

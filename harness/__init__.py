@@ -12,6 +12,7 @@ from harness.engine.trainer import Trainer
 from harness.errors import InputError
 
 if TYPE_CHECKING:
+    from harness.advice.forecast.forecaster import Forecast, Forecaster
     from harness.api import fit, load_model
     from harness.engine.loop import Engine
     from harness.scheduled_lr import ScheduledLR
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Engine",
+    "Forecast",
+    "Forecaster",
     "Hook",
     "InputError",
     "Result",
@@ -31,6 +34,8 @@ __all__ = [
 
 _LAZY = {
     "Engine": "harness.engine.loop",
+    "Forecast": "harness.advice.forecast.forecaster",
+    "Forecaster": "harness.advice.forecast.forecaster",
     "Result": "harness.store.schema",
     "ScheduledLR": "harness.scheduled_lr",
     "fit": "harness.api",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,14 +20,18 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError("", f"{message}. See {self.prog} --help")
 
-    def with_overrides(self, arguments: list[str]) -> argparse.Namespace:
+    def with_overrides(
+        self, arguments: list[str], is_source: Callable[[str], bool] = lambda argument: False
+    ) -> argparse.Namespace:
         """Parse, taking key=value overrides anywhere among the flags."""
         self.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         self.add_argument("--config-dir", "-cd", help="a folder with options of your own")
         self.add_argument("--config-path", "-cp", help=argparse.SUPPRESS)
         self.add_argument("--config-name", "-cn", help=argparse.SUPPRESS)
         args = self.parse_intermixed_args(arguments)
-        args.overrides = normalized(args.overrides, getattr(args, "multirun", False))
+        args.sources = [argument for argument in args.overrides if is_source(argument)]
+        typed = [argument for argument in args.overrides if argument not in args.sources]
+        args.overrides = normalized(typed, getattr(args, "multirun", False))
         return args
 
 

@@ -16,6 +16,7 @@ Train with learning-rate schedules.      python -m harness [COMMAND] [key=value 
   branch DIR scheduler=wsd ...             a new run from a saved state, with another schedule
   evaluate DIR | report DIR...             score saved weights | compare runs
   export DIR --out FOLDER                  write the weights as safetensors, ready to use
+  forecast SOURCE... scheduler=wsd,cosine  the loss of untried schedules; --optimize F: the best
   find-lr | refine DIR --out F             suggest a peak rate | derive a schedule from a run
 
 Lengths are 500 (updates), 2ep or 5%. Common keys:

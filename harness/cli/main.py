@@ -16,7 +16,17 @@ from typing import cast
 from harness.errors import InputError, RunError, describe, suggest
 from harness.system.process import collect_less_often, is_first_rank, show_messages
 
-COMMANDS = ("preview", "resume", "branch", "evaluate", "export", "report", "find-lr", "refine")
+COMMANDS = (
+    "preview",
+    "resume",
+    "branch",
+    "evaluate",
+    "export",
+    "report",
+    "forecast",
+    "find-lr",
+    "refine",
+)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -67,4 +67,9 @@ def close_sweep(sweep: Sweep) -> int:
     if "stopped" in statuses:
         again = command("resume", short(sweep.folder.path))
         print(f"Some jobs are unfinished. Go on with:\n  {again}")
+    elif pilots := sweep.pilots():
+        print(
+            "Forecast other schedules from these, or find the best one, with:\n  "
+            f"{command(*pilots)}"
+        )
     return 128 + sweep.signal if sweep.signal else int("failed" in statuses)

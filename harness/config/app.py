@@ -48,6 +48,7 @@ from harness.store.schema import Config, Launch
 from harness.store.settings import flatten
 
 MAX_JOBS = 10_000
+PILOTS_EVALUATE = "4%"
 FLAGS = ("config_dir", "config_path", "config_name")
 
 
@@ -128,6 +129,8 @@ class App:
         HydraConfig.instance().set_config(composed)
         overrides = as_typed(composed.hydra.overrides.task)
         config = resolved(composed, to_run=self.to_run)
+        if _lacks_evaluations(config):
+            config["trainer"]["eval_every"] = PILOTS_EVALUATE
         set_by_user = {key_of(override) for override in overrides}
         option = self.loader.repository.load_config(
             f"optimizer/{composed.hydra.runtime.choices.get('optimizer')}"
@@ -146,10 +149,12 @@ class App:
     def grid(self, composed: DictConfig) -> list[list[str]]:
         """The overrides of each job of a sweep."""
         params = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
-        with self._explained(lambda key: composed):
-            parsed = OverridesParser.create(self.loader).parse_overrides(
-                [*params, *as_typed(composed.hydra.overrides.task)]
-            )
+        return self.points([*params, *as_typed(composed.hydra.overrides.task)])
+
+    def points(self, overrides: Sequence[str]) -> list[list[str]]:
+        """Every combination of the values that these list."""
+        with self._explained(lambda key: self.compose([])):
+            parsed = OverridesParser.create(self.loader).parse_overrides(list(overrides))
         axes = {}  # by key, so that an override replaces an experiment's axis
         for override in parsed:
             key = override.get_key_element()
@@ -204,7 +209,7 @@ class App:
                         node, package or group, value, merge=group == "hooks", force_add=True
                     )
         self._apply([override for override in overrides if override not in swaps], node)
-        return resolved(node, known=stored)
+        return resolved(node, stored, self.to_run)
 
     def _apply(self, overrides: Sequence[str], node: DictConfig) -> None:
         with self._explained(lambda key: node):
@@ -239,6 +244,12 @@ class App:
                 raise refusal from error
             cause = str(error.__cause__ or "").partition("\n")[0]
             raise InputError("", f"{' '.join(str(error).split())} {cause}".strip()) from error
+
+
+def _lacks_evaluations(config: Config) -> bool:
+    """Pilots are run for their curves, so for them a null `eval_every` is the usual one."""
+    settings = dict(flatten(config))
+    return bool(settings.get("sweep.pilots")) and settings.get("trainer.eval_every", 0) is None
 
 
 def _run_name() -> str:

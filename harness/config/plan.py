@@ -33,13 +33,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SWEEP_DEFAULTS = {"share_prefixes": True, "rank_by": "last", "tune": None}
+SWEEP_DEFAULTS = {"share_prefixes": True, "rank_by": "last", "tune": None, "pilots": None}
 _OPTIONAL = (
     "task.scores",
     "task.class_weights",
     "data.val_limit",
     "data.val_path",
     "data.extra_val",
+    "scheduler.interpolate",
 )
 """Not passed when null, since a user's class under the same option need not take them."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 from harness.engine.losses import count_of
 from harness.engine.modes import switches_itself
@@ -13,7 +14,9 @@ from harness.errors import listed
 from harness.hooks import WeightAverage
 from harness.optim import Muon
 from harness.run.parts import Parts
+from harness.schedules.rates_file import read_rates
 from harness.store.schema import State
+from harness.store.settings import flatten
 from harness.tasks import NextToken
 
 _LOOKED_AT = 256
@@ -49,6 +52,14 @@ def corrections(parts: Parts, state: State) -> Iterator[str]:
     optimizer = parts.groups.optimizer
     if isinstance(optimizer, Muon) and (misplaced := optimizer.misplaced()):
         yield f"{listed(misplaced)} stay with Muon, where a new run gives them to AdamW"
+    settings = dict(flatten(parts.plan.config["scheduler"], "scheduler"))
+    for key in parts.plan.files():
+        by_epoch = str(settings.get(key.removesuffix("file") + "interval")).lower() == "epoch"
+        if (rates := read_rates(Path(settings[key]), by_epoch)).places is not None:
+            yield (
+                f"{key} was read as a row an interval, and now its {rates.counter} column "
+                "places the rows"
+            )
     saved, now = state.hooks["scheduler"]["plateau"], parts.scheduler.plateau
     if saved and now and saved["watching"] != str(now.watched):
         yield f"plateau watched {saved['watching']}, and now watches {now.watched}"

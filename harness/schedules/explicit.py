@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from pathlib import Path
 from harness.clock import Duration, nearest_step
 from harness.errors import InputError, flag, items, number
 from harness.schedules.base import Curve, Frame, Schedule
-from harness.schedules.rates_file import read_rates
+from harness.schedules.rates_file import Rates, read_rates
+
+_MOST_MARKS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,7 @@ class Explicit(Schedule):
     file: str | Path | None = None
     stretch: bool = False
     peak: float | None = None
+    interpolate: bool | None = None
 
     def define(self, frame: Frame) -> Curve:
         sources = [key for key in ("phases", "rates", "file") if getattr(self, key) is not None]
@@ -31,13 +35,20 @@ class Explicit(Schedule):
             found = " and ".join(sources) or "none"
             raise InputError("", f"set exactly one of phases, rates and file (found {found})")
         stretch = flag("stretch", self.stretch)
+        joined = flag("interpolate", self.interpolate or False)
         if self.phases is not None:
+            if joined:
+                raise InputError("interpolate", "joins the rows of a file or of rates, not phases")
             return self._from_phases(frame, stretch)
         if self.file is not None:
-            rates = read_rates(Path(self.file), by_epoch=frame.clock.counts_epochs)
+            given = read_rates(Path(self.file), by_epoch=frame.clock.counts_epochs)
         else:
-            rates = [number(f"rates[{i}]", r) for i, r in enumerate(items("rates", self.rates))]
-        rates, count = self._rescaled(rates), len(rates)
+            given = Rates(
+                [number(f"rates[{i}]", r) for i, r in enumerate(items("rates", self.rates))]
+            )
+        rates, count = self._rescaled(given.values), len(given.values)
+        if given.places is not None or joined:
+            return _placed(given._replace(values=rates), frame, stretch, joined)
         span = frame.clock.total if stretch else count
         return Curve(
             lambda k: rates[min(k * count // span, count - 1)],
@@ -74,3 +85,29 @@ class Explicit(Schedule):
         if not highest:
             raise InputError("peak", "can't rescale rates that are all zero")
         return [rate / highest * peak for rate in rates]
+
+
+def _placed(given: Rates, frame: Frame, stretch: bool, joined: bool) -> Curve:
+    """Each rate holds until the next or, `joined`, runs to it in a straight line."""
+    rates, places = given.values, given.places or range(len(given.values))
+    if stretch:  # a last rate that holds lasts as long as the one before it
+        span = places[-1] if joined or len(places) < 2 else 2 * places[-1] - places[-2]
+        scale = (frame.clock.total - joined) / (span or 1)
+    else:
+        scale = frame.clock.epoch_length("file") if given.in_epochs else 1
+    starts = [place * scale if joined else math.floor(place * scale + 0.5) for place in places]
+
+    def at(k: int) -> float:
+        row = bisect_right(starts, k) - 1
+        if not (joined and 0 <= row < len(rates) - 1):
+            return rates[max(row, 0)]
+        share = (k - starts[row]) / (starts[row + 1] - starts[row])
+        return rates[row] * (1 - share) + rates[row + 1] * share
+
+    marks = (
+        tuple((math.ceil(k), f"row {i}") for i, k in enumerate(starts[1:], 2))
+        if len(starts) <= _MOST_MARKS
+        else ()
+    )
+    highest = max(at(round(k)) for k in starts) if joined else max(rates)
+    return Curve(at, peak=highest, end=math.ceil(starts[-1]), marks=marks, absolute=True)

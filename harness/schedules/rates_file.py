@@ -1,30 +1,52 @@
-"""Read the `lr` column of a CSV file, as a run or a spreadsheet saves it."""
+"""Read the rates in a CSV file, as a run, a tracker or a spreadsheet saves it."""
 
 from __future__ import annotations
 
 import csv
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from harness.errors import InputError
 from harness.system.files import replacing
-from harness.system.sheets import Sheet, count, decimal
+from harness.system.logs import Log, reading
+from harness.system.sheets import count
 
-MAX_BYTES = 256 * 2**20
+
+class Rates(NamedTuple):
+    values: list[float]
+    places: list[float] | None = None
+    """Where each begins, from 0, if not one an interval."""
+    counter: str = "step"
+    """The column that gave the places."""
+    in_epochs: bool = False
 
 
-def read_rates(path: Path, by_epoch: bool = False) -> list[float]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"is past the limit of {MAX_BYTES >> 20} MiB")
-        # Only the numbers matter, so a title in another encoding may come out garbled.
-        with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            return _parse(lines, by_epoch)
-    except OSError as error:
-        raise InputError("file", f"{path}: {error.strerror}") from error
-    except (ValueError, csv.Error) as error:
-        raise InputError("file", f"{path}: {error}") from error
+def read_rates(path: Path, by_epoch: bool = False) -> Rates:
+    with reading(path, "file") as log:
+        column = log.rates()
+        if not log.rows:
+            raise ValueError("has no rows under its header")
+        counter = _counter(log, column, by_epoch)
+        if counter is None:
+            cells = log.cells(column)
+            if None in cells:
+                line = log.rows[cells.index(None)][0]
+                raise ValueError(
+                    f"line {line}: has no rate, and no step says where the others belong"
+                )
+            return Rates([rate for rate in cells if rate is not None])
+        at, values = log.series(column, counter)
+        places, in_epochs = _from_zero(at), counter == log.epochs
+        if by_epoch and not (_counts_up(at) or (in_epochs and len(at) == len(log.rows))):
+            raise ValueError(
+                "with interval=epoch it needs one row for each epoch, and "
+                f"{log.names[counter]} does not count those"
+            )
+        if _counts_up(at) and (by_epoch or not in_epochs):
+            return Rates(values)
+        return Rates(values, places, log.names[counter], in_epochs)
 
 
 def write_rates(path: Path, rates: Iterable[float]) -> None:
@@ -32,42 +54,32 @@ def write_rates(path: Path, rates: Iterable[float]) -> None:
         csv.writer(file, lineterminator="\n").writerows([("step", "lr"), *enumerate(rates)])
 
 
-def _parse(lines: Iterator[str], by_epoch: bool) -> list[float]:
-    sheet = Sheet.find(lines, lambda name: name == "lr")
-    if sheet is None:
-        raise ValueError(
-            "has no column named lr. It must be a CSV file in UTF-8, with a header row"
-        )
-    names = [name.lower() for name in sheet.names]
-    if names.count("lr") > 1:
-        raise ValueError(f"line {sheet.header_line} has two columns named lr")
-    counter = "epoch" if by_epoch and "epoch" in names else "step"
-    rates: list[float] = []
-    previous = None
-    for line, cells in sheet.rows():
-        where = f"line {line}"
-        if any(cells[len(names) :]):
-            raise ValueError(f"{where} has more cells than the header. Is a comma a decimal mark?")
-        row = dict(zip(names, cells, strict=False))
-        rates.append(_number(row.get("lr", ""), f"{where}: lr"))
-        if counter in names:
-            at = _number(row.get(counter, ""), f"{where}: {counter}", count)
-            if at not in ((0, 1) if previous is None else (previous + 1,)):
-                raise ValueError(
-                    f"{where}: {counter} is {row[counter]}, but rows must count up by one "
-                    f"from 0 or 1: one row for each {'epoch' if by_epoch else 'update'}"
-                )
-            previous = at
-    if not rates:
-        raise ValueError("has no rows under its header")
-    return rates
+def _counter(log: Log, column: int, by_epoch: bool) -> int | None:
+    names = [name.lower() for name in log.names]
+    if log.epochs is not None and (by_epoch or log.steps is None):
+        filled = [
+            at
+            for at, rate in zip(log.cells(log.epochs), log.cells(column), strict=True)
+            if rate is not None
+        ]
+        if len(set(filled)) == len(filled):
+            return log.epochs
+        if by_epoch:
+            raise ValueError("with interval=epoch it needs one row for each epoch, and has several")
+    if "step" in names and names.index("step") != log.steps and names[column] == "lr":
+        own = log.cells(names.index("step"), count)
+        if None not in log.cells(column) and _counts_up([at or 0 for at in own]):
+            return names.index("step")
+    return log.steps
 
 
-def _number(text: str, where: str, read: Callable[[str], float] = decimal) -> float:
-    try:
-        value = read(text)
-    except ValueError:
-        raise ValueError(f"{where} is {text!r}, which is not a number") from None
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{where} is {text}, but must be finite and not negative")
-    return value
+def _counts_up(at: list[float]) -> bool:
+    return at[0] in (0, 1) and all(after == before + 1 for before, after in pairwise(at))
+
+
+def _from_zero(at: list[float]) -> list[float]:
+    """1, 31, 61 counts from one, and 1, 30, 60 does not."""
+    gaps = [after - before for before, after in pairwise(at)]
+    is_whole = len(at) > 2 and all(gap % 1 == 0 for gap in gaps)
+    from_one = at[0] == 1 and (_counts_up(at) or (is_whole and math.gcd(*map(int, gaps)) > 1))
+    return [own - from_one for own in at]

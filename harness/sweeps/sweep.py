@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
@@ -20,8 +21,9 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from harness.config.app import App, Job
+from harness.config.app import PILOTS_EVALUATE, App, Job
 from harness.config.overrides import as_typed, key_of, literal, quoted
+from harness.config.plan import Plan
 from harness.errors import InputError, one_of
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
@@ -122,6 +124,11 @@ class Sweep:
                 refuse_changed_inputs(inputs, plan.files())
         if len(grid.refusals) == len(grid.jobs):
             raise next(iter(grid.refusals.values()))
+        if job.config["sweep"].get("pilots") and "trainer.eval_every=null" in overrides:
+            log.warning(
+                "trainer.eval_every: pilots are run for their curves, so null is %s",
+                PILOTS_EVALUATE,
+            )
         if tune := job.config["sweep"].get("tune"):
             one_of("sweep.tune", tune, map(key_of, points[0]))
         return grid
@@ -165,6 +172,29 @@ class Sweep:
         """Jobs that an earlier, different grid left in the folder are reported but not judged."""
         runs = [self.folder.run(name) for name in self._grid.jobs] or self.folder.runs()
         return {run.result().status if run.exists() else "failed" for run in runs}
+
+    def pilots(self) -> list[str]:
+        """If these are a forecast's pilots, the arguments of one."""
+        run = next((run for run in self.folder.runs() if run.result().status == "finished"), None)
+        if not (run and run.config().get("sweep", {}).get("pilots")):
+            return []
+        config, total = run.config(), run.result().total_steps
+        with working_in(self.launch.cwd):
+            warmup = (plan := Plan(config)).schedule.warmup_updates(plan.frame)
+        candidates = [
+            "scheduler=cosine,linear,wsd",
+            f"scheduler.warmup_steps={warmup}",
+            f"trainer.duration={2 * total}",
+        ]
+        return [
+            "forecast",
+            short(self.folder.path),
+            *candidates,
+            "--plot",
+            "forecast.png",
+            "--optimize",
+            "best.csv",
+        ]
 
     def _report(self) -> None:
         if not self.folder.runs():
@@ -234,6 +264,8 @@ class Sweep:
     def _launcher(self, jobs: Jobs) -> Launcher:
         composed = copy.deepcopy(self.composed)
         if self.launcher == "JoblibLauncher":
+            # It replaces a worker whose memory has grown, which does no harm.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs")
             _share_out_cores(composed.hydra.launcher, len(jobs.configs))
         return Plugins.instance().instantiate_launcher(
             config=composed, hydra_context=self.context, task_function=jobs

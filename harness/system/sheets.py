@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 _HEADER_WITHIN = 100
 
@@ -19,15 +20,20 @@ class Sheet:
     lines: Iterator[str]
 
     @classmethod
-    def find(cls, lines: Iterator[str], is_known: Callable[[str], bool]) -> Sheet | None:
-        """The header is the first line with a known name. Titles above it are passed over."""
-        for number, line in zip(range(1, _HEADER_WITHIN + 1), lines, strict=False):
-            # The comma comes last, so that a lone column may have decimal commas.
-            for separator in ";\t|,":
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                names = [cell.strip() for cell in cells]
-                if any(is_known(name.lower()) for name in names):
-                    return cls(names, separator, number, lines)
+    def find(cls, lines: Iterator[str], *tests: Callable[[str], bool]) -> Sheet | None:
+        """The header is the first line with a name that passes the first test, or else the next.
+
+        Titles above it are passed over.
+        """
+        top = list(islice(lines, _HEADER_WITHIN))
+        for is_known in tests:
+            for number, line in enumerate(top, 1):
+                # The comma comes last, so that a lone column may have decimal commas.
+                for separator in ";\t|,":
+                    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                    names = [cell.strip() for cell in cells]
+                    if any(is_known(name.lower()) for name in names):
+                        return cls(names, separator, number, chain(top[number:], lines))
         return None
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:

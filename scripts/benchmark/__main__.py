@@ -20,6 +20,7 @@ import numpy as np
 
 from harness import schedules
 from scripts.benchmark.finetunes import finetunes, shards
+from scripts.benchmark.forecasts import forecasts
 from scripts.benchmark.timing import HARNESS, Measured, measure, race
 
 MLP = ["model=mlp"]
@@ -157,7 +158,8 @@ def scaling(folder: Path, rounds: int) -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (resnet, mlp, sweeps, startup, scaling, finetunes, shards)
+        part.__name__: part
+        for part in (resnet, mlp, sweeps, startup, scaling, finetunes, shards, forecasts)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -48,8 +48,9 @@ def test_a_stream_resumes_exactly(cli, stream, workers):
     user_code.SeekingStream.produced = 0
     cli("resume", "paused")
     assert_same_run("paused", "straight")
+    # 12 for the updates, and those since the anchor, which is the pass's second of 22 or more.
     assert user_code.SeekingStream.produced == (
-        12 if (stream, workers) == ("SeekingStream", 0) else 0
+        33 if (stream, workers) == ("SeekingStream", 0) else 0
     )
 
 

@@ -24,6 +24,14 @@ def read(content, **keys):
         "My rates,,\n,,\n step , lr ,\n0, 0.1,\n,,\n\n1,0.25,\n2,0.001,\n,,\n",
         'note\tlr\n"a\tb"\t0.1\n\t0.25\nc\t0.001\n',
         '"step","lr"\n"0.0","0,1"\n"1.0","0,25"\n"2.0","0,001"\n',
+        "Wall time,Step,Value\n1.7e9,0,0.1\n1.7e9,1,0.25\n1.7e9,2,0.001\n",
+        '"Step","x - lr","x - lr__MIN","x - lr__MAX"\n"0","0.1","0","1"\n"1","0.25","0","1"\n'
+        '"2","0.001","0","1"\n',
+        "epoch,lr-AdamW,step,loss\n,0.1,0,\n0,,0,2\n,0.25,1,\n0,,1,1\n,0.001,2,\n",
+        "_step,train/global_step,train/learning_rate\n0,0,0.1\n4,1,0.25\n9,2,0.001\n",
+        "Learning rate\nstep,Learning Rate\n2,0.001\n1,0.25\n0,0.1\n",
+        "step,lr\n0,0.1\n1,0.2\n2,0.3\n1,0.25\n2,0.001\n",
+        "epoch,lr\n0,0.1\n0,0.25\n1,0.001\n",
         "Données\nlr\n0.1\n0.25\n0.001\n".encode("cp1252"),
     ],
 )
@@ -38,12 +46,13 @@ def test_a_file_as_people_save_it_gives_the_clean_rates(content):
         ("0.1\n0.2\n", "no column named lr"),
         ("lr\n0.1\n".encode("utf-16"), "UTF-8"),
         ("lr\n", "no rows"),
-        ("lr,lr\n1,2\n", "two columns"),
+        ("lr,lr\n1,2\n", "2 columns of lr"),
         ("step,lr\n0,0,1\n", "line 2 has more cells"),
-        ("step,lr\n0,0.1\n1,\n", "line 3: lr is ''"),
+        ("note,lr\na,0.1\nb,\n", "line 3: has no rate"),
         ("lr\n0.1\n-0.1\n", "line 3.*not negative"),
         ("lr\nnan\n", "finite"),
-        ("step,lr\n0,0.1\n100,0.2\n", "count up by one"),
+        ("step,lr\n0,0.1\n1,0.2\n0,0.3\n", "line 4: step starts again"),
+        ("Step,a - lr,b - lr\n0,1,2\n", "a - lr, b - lr"),
         ("step,lr\n0,0.1\nTotal,0.1\n", "line 3: step"),
     ],
 )
@@ -61,3 +70,27 @@ def test_another_runs_log_is_a_rates_file(train):
     first = train("first", "scheduler.warmup_steps=5")
     second = train("second", "scheduler=explicit", "scheduler.file=first/steps.csv")
     assert column(second, "loss") == column(first, "loss")
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "expected"),
+    [
+        ("epoch,lr\n0,8\n2,4\n", {}, [8, 8, 8, 8, 4, 4, 4, 4]),
+        ("epoch,lr\n0,8\n3,4\n", {"interval": "epoch"}, [8, 8, 8, 8, 8, 8, 4, 4]),
+        ("Epoch,lr\n1,8\n2,4\n3,2\n", {}, [8, 8, 4, 4, 2, 2, 2, 2]),
+        ("epoch,lr\n0,8\n0.5,4\n", {}, [8, 4, 4, 4, 4, 4, 4, 4]),
+        ("global_step,lr\n2,8\n5,4\n", {}, [8, 8, 8, 8, 8, 4, 4, 4]),
+        ("_step,lr\n0,8\n4,4\n6,0\n", {"interpolate": True}, [8, 7, 6, 5, 4, 2, 0, 0]),
+        ("step,lr\n0,8\n100,4\n", {"stretch": True}, [8, 8, 8, 8, 4, 4, 4, 4]),
+        ("lr\n8\n1\n", {"stretch": True, "interpolate": True}, [8, 7, 6, 5, 4, 3, 2, 1]),
+    ],
+)
+def test_a_counter_places_each_row(content, keys, expected):
+    Path("rates.csv").write_text(content)
+    curve = Explicit(file="rates.csv", **keys).bind(8, steps_per_epoch=2)
+    assert [curve(k) for k in range(8)] == pytest.approx(expected)
+
+
+def test_a_file_that_never_ends_is_refused():
+    with pytest.raises(InputError, match="not an ordinary file"):
+        Explicit(file="/dev/zero").bind(3)

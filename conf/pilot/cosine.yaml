@@ -1,0 +1,4 @@
+# @package _global_
+# Shows what a slow decay gains.
+defaults:
+  - override /scheduler: cosine
