@@ -42,6 +42,7 @@ sweep:
   share_prefixes: true
   rank_by: last  # or best
   tune: null  # a swept key: rank everything else at its own best value of it
+  halving: null  # such as 3: train in rounds, and keep about a third of the settings each time
 
 hydra:
   run:

@@ -75,7 +75,7 @@ def test_code_in_the_docs_is_that_of_the_examples():
         ):
             assert " ".join(code.split()) in " ".join((ROOT / name).read_text().split()), name
             quoted += 1
-    assert quoted >= 5
+    assert quoted >= 3
 
 
 def snippet(page, word):

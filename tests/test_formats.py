@@ -26,8 +26,9 @@ RATES = [0.001 * (12 - k) for k in range(12)]
 
 
 @pytest.fixture(autouse=True)
-def _copy():
-    shutil.copytree(Path(__file__).with_name("formats") / "1", ".", dirs_exist_ok=True)
+def _copy(request):
+    version = "2" if "format_2" in request.node.name else "1"
+    shutil.copytree(Path(__file__).with_name("formats") / version, ".", dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("again", [["resume", "run"], [*COMMAND, "hydra.run.dir=run"]])
@@ -93,3 +94,18 @@ def test_a_sweep_takes_up_its_fork(cli):
     jobs = ["forks/milestones-3-c0f9135c98", "forks/milestones-5-f232567953"]
     assert [column(job, "loss") for job in jobs] == [old_losses(job) for job in jobs]
     assert [result(job)["computed_steps"] for job in jobs] == [12, 9]
+
+
+@pytest.mark.parametrize(("name", "moved"), [("run", []), ("lora", ["data.path=tokens.npy"])])
+def test_a_run_of_format_2_ends_as_its_own_release_would_have_ended_it(cli, name, moved):
+    said = cli("resume", name, *moved)
+    assert "resuming at step 6" in said.out and not said.err
+    assert column(name, "loss") == old_losses(name)
+    cli("export", name, "--out", "out")
+
+
+def test_a_halved_sweep_of_format_2_is_reported_and_can_be_finished(cli):
+    assert "pruned at 4" in cli("report", "sweep").out
+    cli("resume", "sweep", "sweep.halving=null")
+    job = "sweep/lr-0.001-1ada67feaf"
+    assert column(job, "loss") == old_losses(job)

@@ -22,8 +22,17 @@ def run(arguments: list[str]) -> int:
         "--best", action="store_true", help="rank by the best evaluation, not the last"
     )
     parser.add_argument("--tune", metavar="KEY", help="rank everything else at its own best KEY")
+    parser.add_argument("--across", metavar="KEY2", help="fit how the best KEY moves with KEY2")
+    parser.add_argument("--at", metavar="VALUE", help="carry the best KEY to this value of KEY2")
     args = parser.parse_intermixed_args(arguments)
-    ranking = Ranking(read_entries(args.folders), args.metric, args.best, args.tune)
+    ranking = Ranking(
+        read_entries(args.folders),
+        args.metric,
+        args.best,
+        args.tune,
+        across=args.across,
+        at=args.at,
+    )
     is_sweep = len(args.folders) == 1 and SweepFolder(args.folders[0]).exists()
     write_report(ranking, args.out or (args.folders[0] if is_sweep else path("report")))
     return 0

@@ -33,7 +33,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SWEEP_DEFAULTS = {"share_prefixes": True, "rank_by": "last", "tune": None, "pilots": None}
+SWEEP_DEFAULTS = {
+    "share_prefixes": True,
+    "rank_by": "last",
+    "tune": None,
+    "halving": None,
+    "pilots": None,
+}
 _OPTIONAL = (
     "task.scores",
     "task.class_weights",
@@ -223,6 +229,8 @@ def _check_sections(config: Config) -> None:
     for key in config["sweep"].keys() - SWEEP_DEFAULTS.keys():
         raise unknown_key(f"sweep.{key}", [f"sweep.{known}" for known in SWEEP_DEFAULTS])
     flag("sweep.share_prefixes", config["sweep"].get("share_prefixes"))
+    if config["sweep"].get("halving") is not None:
+        number("sweep.halving", config["sweep"]["halving"], 1, strict=True)
     one_of("sweep.rank_by", config["sweep"].get("rank_by"), ("last", "best"))
 
 

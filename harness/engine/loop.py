@@ -95,7 +95,7 @@ class Engine:
                 pausing = self.signal or self.step == self.timetable.stop_at
                 scheduled = overdue or _due(self.step, self.timetable.checkpoint_every)
                 if self.finished or pausing or improved or scheduled:
-                    self._save()
+                    self.check_and_save()
 
     @property
     def finished(self) -> bool:
@@ -104,6 +104,11 @@ class Engine:
     def stop_early(self) -> None:
         """End the run after this update, as finished. Every rank must call it alike."""
         self.evaluations.stopped_early = True
+
+    def check_and_save(self) -> None:
+        self._check()
+        self.save()
+        self._saved_at = time.perf_counter()
 
     def score(self, split: str) -> dict[str, float]:
         model = self.evaluated_model()
@@ -255,11 +260,6 @@ class Engine:
             found.best = {"step": self.step, "metric": name, "value": value}
         self._emit("after_eval_end", found.metrics)
         return improved
-
-    def _save(self) -> None:
-        self._check()
-        self.save()
-        self._saved_at = time.perf_counter()
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -85,7 +85,6 @@ class HuggingFace(Pretrained):
 
     def build(self, info: DataInfo) -> nn.Module:
         import transformers
-        from transformers.initialization import no_init_weights
 
         config, kind = copy.deepcopy(self._config), getattr(transformers, _HEADS[self._head][0])
         self._fit_to_data(config, info)
@@ -93,9 +92,8 @@ class HuggingFace(Pretrained):
         seed, new = torch.initial_seed(), list[str]()
         with _loading(self.name):
             if self._is_kept:
-                with no_init_weights():
-                    model = kind.from_config(config, dtype=self._dtype)
-                model.tie_weights()
+                # Random weights, not empty ones: the task tries it before the run's are loaded.
+                model = kind.from_config(config, dtype=self._dtype)
                 with suppress(OSError):
                     model.generation_config = transformers.GenerationConfig.from_pretrained(
                         self._source

@@ -13,7 +13,7 @@ from harness.store.changes import decisive
 from harness.store.documents import read_record
 from harness.store.folder import RunFolder
 from harness.store.schema import NOT_RUN, Config, Launch, Result
-from harness.store.settings import flatten, shown
+from harness.store.settings import flatten, is_location, shown
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Entry:
         """A config key's value or, for a group, the option chosen."""
         if key in self.flat:
             value = self.flat[key]
+            if isinstance(value, float):  # Hydra's ranges give 0.17200000000000001
+                value = float(f"{value:.14g}")
             return shown(
                 int(value)
                 if isinstance(value, float) and value.is_integer() and value < 1e15
@@ -84,9 +86,15 @@ def varying(entries: Sequence[Entry]) -> list[str]:
     """
     typed = dict.fromkeys(key for entry in entries for key in entry.typed)
     typed.pop("trainer.stop_at", None)  # it held only until the run was resumed
+    # Data or a rates file that has only moved is no setting.
+    inputs = {repr(entry.result.inputs) for entry in entries if entry.result.inputs}
+    settings = dict.fromkeys(key for entry in entries for key in decisive(entry.config))
+    for key in [key for key in settings if is_location(key) and key != "init_from"]:
+        if len(inputs) == 1 and not all(Path(entry.setting(key)).exists() for entry in entries):
+            typed.pop(key, None), settings.pop(key)
     keys = [key for key in typed if len({entry.setting(key) for entry in entries}) > 1]
     cells = [tuple(entry.setting(key) for key in keys) for entry in entries]
-    for key in dict.fromkeys(key for entry in entries for key in decisive(entry.config)):
+    for key in settings:
         values = [entry.setting(key) for entry in entries]
         if len(set(zip(cells, values, strict=True))) > len(set(cells)):
             keys.append(key)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from harness.report.ranking import Ranking, Row, amounts
+from harness.report.optimum import PowerLaw
+from harness.report.ranking import Ranking
+from harness.report.rows import Row, amounts
 from harness.store.plot import COLOURS, binned, log_scale, picture
 from harness.store.tables import STEPS
 
@@ -16,9 +19,13 @@ _MOST_CELLS, _MOST_DOTS, _MOST_SEEDS = 12, 20, 5
 
 
 def draw(ranking: Ranking, path: Path) -> None:
-    columns = ranking.columns
-    with picture(path, 13, 4, dpi=150) as figure:
-        main, rate, loss = figure.subplots(1, 3, width_ratios=[1.25, 1, 1])
+    columns, has_law = ranking.columns, ranking.power_law is not None
+    with picture(path, 13 + 3 * has_law, 4, dpi=150) as figure:
+        main, *law, rate, loss = figure.subplots(
+            1, 3 + has_law, width_ratios=[1.25, 1, 1, *[1] * has_law]
+        )
+        if ranking.power_law:
+            _power_law(law[0], ranking, ranking.power_law)
         shown = ranking.leaders
         sizes = [len({row.settings[key] for row in ranking.rows}) for key in columns]
         if not any(row.values for row in ranking.rows):
@@ -73,11 +80,13 @@ def _lines(axes: Any, ranking: Ranking, key: str, leaders: Sequence[Row]) -> Non
         lost = [at for at, row in zip(x, rows, strict=True) if not row.complete]
         axes.plot(lost, [0.03] * len(lost), "x", color=colour, transform=axes.get_xaxis_transform())
     positive = [value for value in numbers.values() if value > 0]
-    if positive and max(positive) >= 20 * min(positive):
+    gaps = [b - a for a, b in pairwise(sorted(numbers.values()))]
+    if positive and max(positive) >= 8 * min(positive) and gaps and max(gaps) > 3 * min(gaps):
         if len(positive) == len(numbers):
             log_scale(axes, "x")
         else:
             axes.set_xscale("symlog", linthresh=min(positive), linscale=0.5)
+            axes.xaxis.set_major_formatter("{x:g}")  # matplotlib's own is math, which is off
     if len(numbers) <= _MOST_CELLS:
         axes.set_xticks(list(numbers.values()), list(numbers))
         axes.set_xticks([], minor=True)
@@ -91,6 +100,21 @@ def _lines(axes: Any, ranking: Ranking, key: str, leaders: Sequence[Row]) -> Non
         axes.set_ylim(min(span) - pad, max(span) + pad)
     crosses = "" if all(row.complete for row in ranking.rows) else " (x: a run did not finish)"
     axes.set(xlabel=key, title=ranking.heading + crosses)
+
+
+def _power_law(axes: Any, ranking: Ranking, law: PowerLaw) -> None:
+    carried = {at: law.at(at) for at in filter(None, [ranking.at_amount])}
+    for points, style in ((law.optima, "o"), (carried, "*")):
+        for at, own in points.items():
+            axes.vlines(at, *own.interval, color=COLOURS[style == "*"])
+            axes.plot(
+                at, own.value, style, color=COLOURS[style == "*"], markersize=5 + 7 * (style == "*")
+            )
+    ends = [min([*law.optima, *carried]), max([*law.optima, *carried])]
+    axes.plot(ends, [law.at(end).value for end in ends], "--", color="0.5", zorder=0)
+    log_scale(axes, "x")
+    log_scale(axes, "y")
+    axes.set(xlabel=ranking.across, title=f"the fitted best {ranking.tune}")
 
 
 def _heat_map(axes: Any, ranking: Ranking) -> None:

@@ -3,116 +3,18 @@
 from __future__ import annotations
 
 import math
-import statistics
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from harness.clock import parse
 from harness.errors import InputError, one_of
 from harness.monitor import Monitor
 from harness.report.entries import Entry, varying
-from harness.store.schema import Result
+from harness.report.optimum import Optimum, PowerLaw, amount_like, optimum
+from harness.report.rows import CONFIDENCE, Row, amounts, objective, p_value
 from harness.store.tables import EVALS
 from harness.system.shell import command
-
-CONFIDENCE = 0.95
-
-
-@dataclass(frozen=True)
-class Row:
-    """One combination of settings, with a run for each seed."""
-
-    settings: dict[str, str]
-    entries: list[Entry]
-    values: list[float]
-    """Of the runs that finished."""
-
-    @property
-    def complete(self) -> bool:
-        return len(self.values) == len(self.entries)
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.values) if self.values else math.nan
-
-    @property
-    def margin(self) -> float | None:
-        """Half the width of Student's interval for the mean."""
-        if len(self.values) < 2:
-            return None
-        from scipy.special import stdtrit
-
-        quantile = float(stdtrit(len(self.values) - 1, (1 + CONFIDENCE) / 2))
-        return quantile * math.sqrt(self.variance_of_mean)
-
-    @property
-    def variance_of_mean(self) -> float:
-        return statistics.variance(self.values) / len(self.values)
-
-    @property
-    def score(self) -> str:
-        margin = "" if self.margin is None else f" ± {self.margin:.4f}"
-        return f"{self.mean:.4f}{margin}" if self.values else ""
-
-    @property
-    def status(self) -> str:
-        if self.complete:
-            return "finished"
-        counts = Counter(map(_status, self.entries))
-        if len(counts) == 1 and "finished" not in counts:
-            return next(iter(counts))
-        return ", ".join(f"{n} {status}" for status, n in counts.items())
-
-    def label(self, keys: Iterable[str] | None = None) -> str:
-        named = self.settings if keys is None else keys
-        return (
-            ", ".join(f"{k.rpartition('.')[2]}={self.settings[k]}" for k in named)
-            or self.entries[0].path.name
-        )
-
-
-def objective(result: Result, rank_by: str = "last") -> float:
-    """The value that a finished run is ranked by; NaN for any other."""
-    if result.status != "finished" or result.monitor is None:
-        return math.nan
-    value = result.metrics.get(result.monitor.partition(":")[0])
-    if rank_by == "best":
-        value = result.best["value"] if result.best else None
-    return math.nan if value is None else float(value)
-
-
-def _status(entry: Entry) -> str:
-    result = entry.result
-    return "not run" if result.status == "stopped" and not result.step else result.status
-
-
-def amounts(values: Iterable[str]) -> dict[str, float] | None:
-    """Each value as a number, if all are numbers or durations of one unit."""
-    found, units = {}, set()
-    for text in set(values):
-        try:
-            found[text], unit = float(text), ""
-        except ValueError:
-            try:
-                amount, unit = parse("", text)
-            except InputError:
-                return None
-            found[text] = float(amount)
-        units |= {unit} if found[text] else set()
-    return found if len(units) < 2 and all(map(math.isfinite, found.values())) else None
-
-
-def p_value(a: Row, b: Row) -> float:
-    """Welch's two-sided test that two rows have the same mean."""
-    from scipy.stats import ttest_ind
-
-    if not (a.variance_of_mean or b.variance_of_mean):
-        return float(a.mean == b.mean)
-    with warnings.catch_warnings(action="ignore"):  # on a row whose seeds all tie
-        return float(ttest_ind(a.values, b.values, equal_var=False).pvalue)
 
 
 class Ranking:
@@ -125,6 +27,8 @@ class Ranking:
         best: bool = False,
         tune: str | None = None,
         configured: Mapping[str, Any] | None = None,
+        across: str | None = None,
+        at: str | None = None,
     ) -> None:
         """Each option defaults to the `sweep` settings in `configured`, or else the runs' own."""
         self.entries, configured = entries, configured or entries[0].config.get("sweep") or {}
@@ -167,6 +71,23 @@ class Ranking:
             else self.rows
         )
         """The rows that are ranked: with `tune`, each contender at its own best."""
+        self.across = across and one_of(
+            "--across", across, (k for k in self.columns if k != self.tune)
+        )
+        if across and not self.tune:
+            raise InputError("--across", "needs --tune: the key whose best value moves with it")
+        for flag, key in {"--tune": self.tune, "--across": self.across}.items() if across else ():
+            if not amounts(row.settings[str(key)] for row in self.rows):
+                raise InputError(flag, f"{key} must be numbers, or durations of one unit")
+        if at and not across:
+            raise InputError("--at", "is a value of the key that --across names, and there is none")
+        self.at = at
+        """The value of `across` to carry the optimum to."""
+        self.at_amount = (
+            amount_like("--at", at, [row.settings[str(self.across)] for row in self.rows])
+            if at
+            else None
+        )
 
     def value(self, entry: Entry) -> float:
         result, (name, mode) = entry.result, (self.monitor.metric, self.monitor.mode)
@@ -186,6 +107,36 @@ class Ranking:
         for row in self.rows:
             best.setdefault(tuple(row.settings[key] for key in keys), row)
         return list(best.values())
+
+    def optimum(self, key: str, around: Row) -> Optimum | str | None:
+        """With every other key as in that row. None if the key has under three numeric values."""
+        others = [k for k in self.columns if k != key]
+        peers = [r for r in self.rows if all(r.settings[k] == around.settings[k] for k in others)]
+        if len(set((amounts(peer.settings[key] for peer in peers) or {}).values())) < 3:
+            return None
+        return optimum(peers, key, -1 if self.monitor.mode == "max" else 1)
+
+    @cached_property
+    def optima(self) -> dict[str, Optimum | str | None]:
+        """That of `tune`, at each value of `across`."""
+        if not (self.across and self.tune):
+            return {}
+        numbers = amounts(row.settings[self.across] for row in self.rows) or {}
+        found = {
+            r.settings[self.across]: self.optimum(self.tune, r)
+            for r in self.best_of_each([self.across])
+        }
+        return dict(sorted(found.items(), key=lambda pair: numbers[pair[0]]))
+
+    @cached_property
+    def power_law(self) -> PowerLaw | None:
+        numbers = amounts(self.optima) or {}
+        found = {
+            numbers[text]: own
+            for text, own in self.optima.items()
+            if isinstance(own, Optimum) and min(own.value, numbers[text]) > 0
+        }
+        return PowerLaw(found) if len(found) > 1 else None
 
     @property
     def heading(self) -> str:
@@ -208,7 +159,7 @@ class Ranking:
         ranked = [row for row in self.leaders if row.values]
         if not ranked:
             return ["No run has finished."]
-        notes = [*self._on_chance(ranked), *self._on_edges(ranked)]
+        notes = [*self._on_chance(ranked), *self._on_edges(ranked), *self._on_optima(ranked)]
         if (
             any(entry.result.validated_on == "test" for entry in self.entries)
             and len(self.rows) > 1
@@ -233,7 +184,19 @@ class Ranking:
                 f"Shared prefixes: {computed:,} updates were computed for "
                 f"{total:,}, saving {1 - computed / total:.0%}."
             )
+        if dropped := self.dropped():
+            whole = sum(entry.result.total_steps for entry in self.entries)
+            notes.append(
+                f"Halving dropped {len(dropped):,} of {len(self.rows):,} settings: "
+                f"{computed:,} updates "
+                f"were computed, of the whole grid's {whole:,}, saving {1 - computed / whole:.0%}."
+            )
         return notes
+
+    def dropped(self) -> list[tuple[Row, str]]:
+        """The settings that halving dropped, the last first, each with when and why."""
+        found = [(row, row.pruned) for row in self.rows if row.pruned]
+        return sorted(found, key=lambda pair: -pair[0].reached)
 
     def problems(self) -> list[tuple[Entry, str]]:
         return [(e, f"{e.result.status}: {e.result.error}") for e in self.entries if e.result.error]
@@ -260,6 +223,39 @@ class Ranking:
             f"({second.label()}): Welch's p = {p:.2g}.",
         ]
 
+    def _on_optima(self, ranked: list[Row]) -> list[str]:
+        def told(key: str, where: str, found: Optimum | str | None) -> list[str]:
+            if isinstance(found, Optimum):
+                return [f"The fitted best {key}{where} is {found}."]
+            return [f"The best {key}{where} {found or 'needs three values to be fitted'}."]
+
+        if not self.across:
+            fitted = {
+                key: self.optimum(key, ranked[0])
+                for key in ([self.tune] if self.tune else self.columns)
+            }
+            where = (
+                f" for {ranked[0].label(k for k in self.columns if k != self.tune)}"
+                if self.tune
+                else ""
+            )
+            return [note for key, own in fitted.items() if own for note in told(key, where, own)]
+        key, law = str(self.tune), self.power_law
+        notes = [
+            n for at, own in self.optima.items() for n in told(key, f" at {self.across}={at}", own)
+        ]
+        if not law:
+            return [
+                *notes,
+                f"A power law needs a bracketed optimum at two values of {self.across}.",
+            ]
+        notes.append(f"It goes as {self.across} to the power {law.exponent}.")
+        if self.at_amount:
+            notes.append(
+                f"Carried to {self.across}={self.at}, the best {key} is {law.at(self.at_amount)}."
+            )
+        return notes
+
     def _on_edges(self, ranked: list[Row]) -> list[str]:
         notes = []
         for key in self.columns:
@@ -269,7 +265,7 @@ class Ranking:
                     r for r in self.rows if all(r.settings[k] == row.settings[k] for k in others)
                 ]
                 grid = amounts(peer.settings[key] for peer in peers)
-                if not grid or len(grid) < 3:
+                if not grid or len(grid) < 3 or self.across:
                     continue
                 value, whose = (
                     grid[row.settings[key]],

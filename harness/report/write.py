@@ -8,10 +8,12 @@ import math
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from harness.report.figure import draw
-from harness.report.ranking import Ranking, amounts
+from harness.report.ranking import Ranking
+from harness.report.rows import amounts
 from harness.store.events import EventFile, remove_events
 from harness.system.files import replacing
 from harness.system.shell import short
@@ -26,6 +28,12 @@ def write_report(ranking: Ranking, folder: Path) -> None:
     _write_page(ranking, folder)
     _write_hparams(ranking, folder / "hparams")
     _print(ranking, folder)
+
+
+def import_ahead() -> None:
+    """The libraries that a report needs take longer to import than it takes to write."""
+    for name in ("matplotlib.figure", "scipy.stats", "tensorboard.plugins.hparams.summary_v2"):
+        import_module(name)
 
 
 def _print(ranking: Ranking, folder: Path) -> None:
@@ -44,6 +52,7 @@ def _print(ranking: Ranking, folder: Path) -> None:
     ).print(table)
     lines = [f"... and {len(rows) - _MOST_PRINTED:,} more"] if len(rows) > _MOST_PRINTED else []
     lines += [f"{entry.path.name} {cause}" for entry, cause in ranking.problems()[:_MOST_PRINTED]]
+    lines += [f"{row.label()}: dropped {why}" for row, why in ranking.dropped()[:_MOST_PRINTED]]
     lines += [*ranking.notes(), f"Report: {short(folder / 'report.html')} (and .png, .csv)"]
     if rerun := ranking.rerun():
         lines.append(f"Run the best again:\n  {rerun}")
@@ -54,7 +63,7 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
     with replacing(path) as file:
         writer = csv.writer(file)
         names = ["rank", *ranking.columns, ranking.monitor.metric, "ci95", "runs", "status"]
-        writer.writerow(map(_as_text, [*names, "computed_steps", "error", "folders"]))
+        writer.writerow(map(_as_text, [*names, "computed_steps", "error", "folders", "pruned"]))
         for i, row in enumerate(ranking.rows, 1):
             results = [entry.result for entry in row.entries]
             cells = [
@@ -66,6 +75,7 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
             cells += [
                 "; ".join(r.error for r in results if r.error),
                 " ".join(e.path.name for e in row.entries),
+                row.pruned,
             ]
             writer.writerow(map(_as_text, cells))
 

@@ -47,7 +47,7 @@ def check_cutting(learner: Learner, validated: Sample, trained: Sequence[Sample]
 
     # A subclass's own loss may be a mean over examples, where its parent's is over targets.
     owners = [
-        method.__module__.startswith("harness.")
+        getattr(method, "__module__", "").startswith("harness.")
         for method in (type(task).loss, type(task).loss_count)
     ]
     if (

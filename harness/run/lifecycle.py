@@ -8,7 +8,7 @@ import platform
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -26,9 +26,12 @@ from harness.store import checkpoint
 from harness.store.folder import RunFolder, locked
 from harness.store.plot import draw_curves
 from harness.store.schema import FORMAT, Checkpoint, Evaluations, Launch, Result, State
-from harness.store.tables import EVALS, STEPS, holes
+from harness.store.tables import EVALS, ROUNDS, STEPS, TableWriter, holes
 from harness.system.signals import StopRequest
 from harness.version import VERSION
+
+if TYPE_CHECKING:
+    from harness.run.start import Pause
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,9 @@ class Run:
         self.engine = parts.engine(folder.path, self.save, stop, csv=CsvLog(), **silenced)
         self.inputs = {"data": parts.feed.info.fingerprint, **self.plan.files()}
 
-    def train(self, waypoints: Generator[int, None, None] | None = None) -> Result:
+    def train(
+        self, waypoints: Generator[int, None, None] | None = None, pause: Pause | None = None
+    ) -> Result:
         """Continue to the end, the pause or a signal."""
         engine = self.engine
         with ExitStack() as held:
@@ -57,7 +62,9 @@ class Run:
             try:
                 for step in held.enter_context(closing(waypoints)) if waypoints else ():
                     engine.fit(step)
-                engine.fit(engine.timetable.stop_at)
+                engine.fit(pause.step if pause else engine.timetable.stop_at)
+                if pause and engine.step == pause.step and not engine.finished:
+                    self._rest(pause.is_scored)
                 is_due = engine.finished and engine.feed.info.has_test
                 test = engine.score("test") if is_due else None
                 result = self._result("finished" if engine.finished else "stopped", test=test)
@@ -71,7 +78,8 @@ class Run:
                     with suppress(Exception):
                         self._tell("on_result", self._result("failed", error=describe(error)))
                 raise
-            self.world.on_first(self._draw)
+            if not pause or result.over:
+                self.world.on_first(self._draw)
             self._write(result)
             if not self.world.rank:
                 self._tell("on_result", result)
@@ -108,6 +116,13 @@ class Run:
         self.checkpoints.save(self.checkpoint(self.engine.state()))
         self.prune()
         self._tell("on_save", self.checkpoints.path(self.engine.step))
+
+    def _rest(self, is_scored: bool) -> None:
+        self.engine.check_and_save()
+        if is_scored:
+            row = {"step": self.engine.step, **self.engine.score("val")}
+            with closing(TableWriter(ROUNDS, self.folder.path, self.engine.step - 1)) as table:
+                table.append([row])
 
     def _tell(self, event: str, detail: object) -> None:
         for listener in self.engine.listeners[event].values():

@@ -22,11 +22,12 @@ from harness.engine.layout import follow_parameters, place
 from harness.engine.learner import Learner
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
-from harness.engine.protocols import Adjusting, Portion
+from harness.engine.protocols import Adjusting, Feed, Portion
 from harness.engine.randomness import reseed
 from harness.engine.update import autocast
 from harness.engine.world import World, joined
 from harness.errors import within
+from harness.models.pretrained import Pretrained
 from harness.optim import Muon
 from harness.run.checks import check_hooks, check_optimizer, check_targets
 from harness.run.modes import start_training
@@ -53,16 +54,9 @@ class Parts:
     ) -> None:
         self.plan, self.world = plan, world
         reseed(plan.seed, "task", device=world.device)
-        self.task, source = plan.task(), plan.source
+        self.task = plan.task()
         self.pretrained = plan.pretrained(kept)
-        if self.pretrained:
-            with blamed_on("model"):
-                offered = self.pretrained.data_defaults()
-            unset = {k: v for k, v in offered.items() if getattr(source, k, 0) is None}
-            source = copy.copy(source)  # with whatever it has listed so far
-            vars(source).update(unset)
-        with blamed_on("data"):
-            self.feed = source.load(plan.seed, world.device, scratch)
+        self.feed = loaded(plan, self.pretrained, world.device, scratch)
         check_targets(self.task, self.feed.info)
         if isinstance(self.task, Adjusting):
             with within("task"):
@@ -169,6 +163,20 @@ class Parts:
                     raise
             self.model.train()
             return named_losses(self.task.loss(self.model, trained[0][0]))["loss"]
+
+
+def loaded(
+    plan: Plan, option: Pretrained | None, device: torch.device, scratch: Path | None
+) -> Feed:
+    """The data, with a pretrained model's values for the keys that are null."""
+    source = plan.source
+    if option:
+        with blamed_on("model"):
+            offered = option.data_defaults()
+        source = copy.copy(source)  # with whatever it has listed so far
+        vars(source).update({k: v for k, v in offered.items() if getattr(source, k, 0) is None})
+    with blamed_on("data"):
+        return source.load(plan.seed, device, scratch)
 
 
 @contextmanager

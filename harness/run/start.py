@@ -20,6 +20,14 @@ if TYPE_CHECKING:
     from harness.run.lifecycle import Run
 
 
+class Pause(NamedTuple):
+    """A stop that, unlike `trainer.stop_at`, is no setting of the run's."""
+
+    step: int
+    is_scored: bool
+    """Whether to evaluate there, into rounds.csv. No hook hears of it, and it is never the best."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Host:
     """What the caller provides around a run. None of it changes the result."""
@@ -35,6 +43,7 @@ class Host:
     """Whether to leave out the progress bar."""
     waypoints: Callable[[Run], Generator[int, None, None]] | None = None
     """Yields steps to train up to first, and may advance the run by other means in between."""
+    pause: Pause | None = None
 
 
 class Outcome(NamedTuple):
@@ -60,7 +69,8 @@ def train(plan: Plan, path: Path, launch: Launch, host: Host | None = None) -> O
         with host.job, assembled(plan, host.slot, host.scratch, kept=_kept(folder, plan)) as parts:
             run = Run(parts, folder, launch, host.stop, host.quiet)
             with host.stop.listening():
-                return Outcome(run.train(host.waypoints(run) if host.waypoints else None), False)
+                waypoints = host.waypoints(run) if host.waypoints else None
+                return Outcome(run.train(waypoints, host.pause), False)
 
 
 def _kept(folder: RunFolder, plan: Plan) -> Path | None:

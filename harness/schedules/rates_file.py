@@ -37,6 +37,9 @@ def read_rates(path: Path, by_epoch: bool = False) -> Rates:
                     f"line {line}: has no rate, and no step says where the others belong"
                 )
             return Rates([rate for rate in cells if rate is not None])
+        if sum(map(bool, log.names)) == 2 and None in (cells := log.cells(column)):
+            # A log of several things has gaps, but here the row would have no purpose.
+            raise ValueError(f"line {log.rows[cells.index(None)][0]}: has no rate")
         at, values = log.series(column, counter)
         places, in_epochs = _from_zero(at), counter == log.epochs
         if by_epoch and not (_counts_up(at) or (in_epochs and len(at) == len(log.rows))):

@@ -15,6 +15,7 @@ from harness.system.files import replacing, set_aside
 
 log = logging.getLogger(__name__)
 
+_STATUSES = ("finished", "stopped", "pruned", "diverged", "failed")
 Record = TypeVar("Record", Launch, Result)
 
 
@@ -45,7 +46,7 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
         is_typed = isinstance(usual, int | str | list | dict)
         if is_typed and not isinstance(known.get(field.name, usual), type(usual)):
             raise Damaged(path, f"is damaged (its {field.name} is of the wrong kind)")
-    if kind is Result and known.get("status") not in ("finished", "stopped", "diverged", "failed"):
+    if kind is Result and known.get("status") not in _STATUSES:
         raise Damaged(path, "is damaged (it has no status)")
     return kind(**known)
 

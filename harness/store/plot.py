@@ -115,4 +115,6 @@ def draw_curves(folder: Path, steps: int, metric: str) -> None:
             axes.set_title(name)
         for axes in (rate, loss, *rest):
             axes.set_xlabel("update")
-            axes.locator_params(axis="x", nbins=5)
+            # Ticks are most of the time that this picture takes, and every job draws it.
+            axes.locator_params(axis="x" if axes is loss else "both", nbins=4)
+            axes.minorticks_off()

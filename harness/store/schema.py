@@ -149,7 +149,8 @@ class Result:
     """How a run ended, as in its result.json."""
 
     status: str
-    """`finished`, `stopped` (to be resumed), `diverged` or `failed`."""
+    """`finished`, `stopped` (to be resumed), `pruned` (by halving, and resumable), `diverged`
+    or `failed`."""
     step: int = 0
     total_steps: int = 0
     computed_steps: int = 0
@@ -162,6 +163,8 @@ class Result:
     validated_on: str | None = None
     signal: int = 0
     error: str | None = None
+    pruned: str | None = None
+    """Why halving dropped it."""
     threads: int | None = None
     data: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)

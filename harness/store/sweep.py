@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,11 +57,17 @@ class SweepFolder:
         inside = (path for path in sorted(self.path.glob("*/")) if not path.name.startswith("."))
         return [run for run in map(RunFolder, inside) if run.exists()]
 
-    def job_name(self, config: Config, swept: Iterable[str]) -> str:
+    def names(self) -> dict[str, str]:
+        """Its job folders, by the hash that each ends with."""
+        return {path.name[-10:]: path.name for path in self.path.glob(f"*-{'[0-9a-f]' * 10}")}
+
+    def job_name(
+        self, config: Config, swept: Iterable[str], known: Mapping[str, str] | None = None
+    ) -> str:
         """A slug of the swept overrides, and a hash, by which a widened grid finds its old jobs."""
         code = digest(config)
-        for existing in self.path.glob(f"*-{code}"):
-            return existing.name
+        if existing := (self.names() if known is None else known).get(code):
+            return existing
         pairs = (override.partition("=") for override in swept)
         slug = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, _, value in pairs)
         slug = re.sub(r"[^\w.-]+", "", slug.replace("%", "pc"), flags=re.ASCII).lstrip(".-")

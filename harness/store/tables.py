@@ -1,4 +1,4 @@
-"""steps.csv and evals.csv."""
+"""steps.csv, evals.csv and rounds.csv."""
 
 from __future__ import annotations
 
@@ -109,6 +109,8 @@ def _row(names: Sequence[str], cells: Sequence[str]) -> Row | None:
 
 STEPS = Table("steps.csv", ("step", "epoch", "lr", "loss", "elapsed"), lag=1)
 EVALS = Table("evals.csv", ("step", "epoch"), lag=0)
+ROUNDS = Table("rounds.csv", ("step",), lag=0)
+"""The evaluations at the ends of a sweep's rounds."""
 
 
 def holes(folder: Path, completed: int, eval_every: int | None, since: int = 0) -> list[str]:

@@ -8,23 +8,25 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 
 from harness.config.plan import Plan
 from harness.errors import describe
-from harness.report.ranking import objective
-from harness.run.start import Host, train
+from harness.report.rows import objective
+from harness.run.start import Host, Pause, train
 from harness.store.folder import FolderInUse, locked
 from harness.store.schema import Config, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.prefixes import through_forks
+from harness.system.files import naming
 from harness.system.process import show_messages
 from harness.system.signals import STOPPING, StopRequest
 
@@ -39,12 +41,22 @@ class Interrupted(BaseException):
 
 
 @dataclass(frozen=True)
+class Order:
+    """What one job is to do. It lies in a file, so that no job is sent all the others'."""
+
+    config: Config
+    forks: Sequence[int] = ()
+    pause: int | None = None
+    """Where a round of halving ends."""
+    is_scored: bool = False
+    """Whether to evaluate there."""
+
+
+@dataclass(frozen=True)
 class Jobs:
     """Runs a sweep's jobs by folder name. Launchers send it to other processes and machines."""
 
     sweep: SweepFolder
-    configs: dict[str, Config]
-    families: Mapping[str, str]
     cwd: str
     token: str
     """Names this launch of the sweep."""
@@ -64,10 +76,11 @@ class Jobs:
             try:
                 # First, so that a job that kills its worker can be told from one that never began.
                 with locked(folder.path):
-                    folder.write_result(replace(result, status="stopped", error=None))
+                    folder.write_result(replace(result, status="stopped", error=None, pruned=None))
                 launch = replace(folder.launch(), cwd=self.cwd)
-                plan = Plan(self.configs[name], set_by_user=launch.chosen)
-                result, _ = train(plan, folder.path, launch, self._host(name, stop))
+                order = Order(**yaml.load(self._order_file(name).read_bytes(), yaml.CSafeLoader))
+                plan = Plan(order.config, set_by_user=launch.chosen)
+                result, _ = train(plan, folder.path, launch, self._host(order, stop))
             except FolderInUse as error:
                 log.warning("%s", error)
                 return result
@@ -78,6 +91,15 @@ class Jobs:
             print(f"{name}: {_outcome(result)}", flush=True)
         gc.collect()  # an engine refers to itself, and would keep its model while the next is built
         return result
+
+    def give(self, name: str, order: Order) -> None:
+        with naming(file := self._order_file(name)):
+            file.write_text(
+                yaml.dump(vars(order), Dumper=yaml.CSafeDumper, sort_keys=False), "utf-8"
+            )
+
+    def _order_file(self, name: str) -> Path:
+        return self.sweep.scratch / f"{name}.yaml"
 
     @contextmanager
     def supervised(self) -> Iterator[StopRequest]:
@@ -98,20 +120,17 @@ class Jobs:
             return int(self.sweep.stop_marker.read_text("ascii"))
         return 0
 
-    def _host(self, name: str, stop: StopRequest) -> Host:
-        own, scratch = self.families.get(name), self.sweep.scratch
-        siblings = [
-            self.configs[n] for n, code in self.families.items() if code == own and n != name
-        ]
-        sharing = siblings and self.configs[name]["sweep"]["share_prefixes"]
+    def _host(self, order: Order, stop: StopRequest) -> Host:
+        scratch, steps = self.sweep.scratch, list(order.forks)
+        if order.pause and steps and steps[-1] >= order.pause:  # siblings pause at one state
+            steps = [*(step for step in steps if step < order.pause), order.pause]
         return Host(
             stop=stop,
             slot=self._slot(),
             scratch=scratch,
             quiet=self.parent not in (None, os.getpid()),  # side by side, their bars would collide
-            waypoints=partial(through_forks, siblings=siblings, scratch=scratch)
-            if sharing
-            else None,
+            waypoints=partial(through_forks, steps=steps, scratch=scratch) if steps else None,
+            pause=Pause(order.pause, order.is_scored) if order.pause else None,
         )
 
     def _slot(self) -> int:

@@ -11,15 +11,14 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.config.plan import Plan
 from harness.errors import InputError
 from harness.store.changes import MAY_CHANGE, When, family
-from harness.store.schema import Config
 from harness.store.settings import flatten
 from harness.store.tables import EVALS, STEPS, holes
 from harness.system.files import naming
@@ -27,37 +26,13 @@ from harness.system.files import naming
 if TYPE_CHECKING:
     from harness.run.lifecycle import Run
 
-_WORTH_SHARING = 2
 
-
-def common_updates(plan: Plan, other: Plan) -> int:
-    """For how many updates two jobs of one family are the same run, saves and evaluations too."""
-    ours, theirs = plan.scheduler(), other.scheduler()
-    if not (ours.shareable and theirs.shareable):
-        return 0
-    a, b = plan.timetable, other.timetable
-    # A job evaluates or saves where it ends, which its sibling would not.
-    limit = min(a.stop_at, b.stop_at) - 1
-    for periods in ((a.eval_every, b.eval_every), (a.checkpoint_every, b.checkpoint_every)):
-        if periods[0] != periods[1]:
-            limit = min(limit, *(period - 1 for period in periods if period))
-    return next((k for k in range(limit) if ours.values(k) != theirs.values(k)), limit)
-
-
-def through_forks(
-    run: Run, siblings: Iterable[Config], scratch: Path
-) -> Generator[int, None, None]:
+def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[int, None, None]:
     """Bring `run` to its last fork. Yields the steps that it must train up to by itself."""
-    engine, plan = run.engine, run.plan
+    engine = run.engine
     if not all(hook.shareable or hook.reports_only for hook in run.parts.hooks.values()):
         return
-    steps = set()
-    for sibling in siblings:
-        try:
-            steps.add(common_updates(plan, Plan(sibling, plan.units)))
-        except InputError:
-            continue  # that job fails by itself
-    forks = dict(_named(run, sorted(step for step in steps if step >= _WORTH_SHARING), scratch))
+    forks = dict(_named(run, [step for step in steps if step > engine.step], scratch))
     furthest = max((step for step, fork in forks.items() if fork.is_dir()), default=0)
     for step, fork in forks.items():
         if step <= engine.step or step < furthest:
@@ -98,7 +73,7 @@ def _holding(fork: Path, run: Run) -> Iterator[None]:
         try:
             lock.acquire(timeout=0.2, poll_interval=0.02)
         except Timeout:
-            continue
+            import_module("matplotlib.figure")  # for curves.png, while there is nothing else to do
     try:
         yield
     finally:

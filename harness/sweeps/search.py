@@ -13,8 +13,9 @@ from harness.config.overrides import as_typed, key_of
 from harness.config.plan import Plan
 from harness.config.resolve import resolved
 from harness.errors import InputError
-from harness.report.ranking import objective
+from harness.report.rows import objective
 from harness.store.folder import RunFolder
+from harness.sweeps.jobs import Order
 from harness.sweeps.sweep import Sweep
 
 
@@ -29,8 +30,10 @@ def search(sweep: Sweep) -> None:
     for override in sweep.launch.overrides:
         if key_of(override) == "hydra.sweeper.direction" and not override.endswith(direction):
             raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
+    if plan.config["sweep"].get("halving"):
+        raise InputError("sweep.halving", "is for a grid, and this sweeper chooses its own jobs")
     plan.scheduler()
-    folder, jobs = sweep.folder, sweep.jobs({})
+    folder, jobs = sweep.folder, sweep.jobs()
 
     def job_folder(*, _root_: DictConfig) -> str:
         swept = (
@@ -46,7 +49,7 @@ def search(sweep: Sweep) -> None:
         )
         if not run.exists():
             run.create(config, sweep.app.launch(overrides, [*overrides, "--run"]))
-        jobs.configs[run.path.name] = config
+        jobs.give(run.path.name, Order(config))
         value = objective(jobs(task), config["sweep"]["rank_by"])
         worst = math.inf if monitor.mode == "min" else -math.inf
         return worst if math.isnan(value) else value  # NaN would end the search

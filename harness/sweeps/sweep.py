@@ -7,48 +7,45 @@ import logging
 import os
 import secrets
 import shutil
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
-from hydra.types import RunMode
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from harness.config.app import PILOTS_EVALUATE, App, Job
 from harness.config.overrides import as_typed, key_of, literal, quoted
 from harness.config.plan import Plan
+from harness.config.recompose import Recomposing
 from harness.errors import InputError, one_of
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
-from harness.report.write import write_report
+from harness.report.write import import_ahead, write_report
 from harness.run.checks import check_plan
 from harness.run.reopen import refuse_changed_inputs
 from harness.run.resume import continued
-from harness.store.changes import digest, family
+from harness.run.start import Pause
+from harness.store.changes import digest
 from harness.store.folder import RunFolder, locked
 from harness.store.schema import NOT_RUN, Config, Result
 from harness.store.sweep import SweepFolder
-from harness.sweeps.jobs import Interrupted, Jobs
+from harness.sweeps.grid import Grid
+from harness.sweeps.jobs import Interrupted, Jobs, Order
+from harness.sweeps.moved import Moved
+from harness.sweeps.rounds import rounds
 from harness.system.process import working_in
 from harness.system.shell import short
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Grid:
-    """Jobs by folder name."""
-
-    jobs: dict[str, Job] = field(default_factory=dict)
-    refusals: dict[str, InputError] = field(default_factory=dict)
-    """Why some of them can't run."""
 
 
 class Sweep:
@@ -104,19 +101,23 @@ class Sweep:
     def grid(self) -> Grid:
         """A job for each point, checked. It is refused whole only if no job can run."""
         points, grid = self.app.grid(self.composed), Grid()
-        fixed, seen, units = set(points[0]).intersection(*points), set(), dict[str, Any]()
-        for overrides, job in zip(points, self.app.jobs(self.composed, points), strict=True):
-            swept, code = [o for o in overrides if o not in fixed], digest(job.config)
+        fixed, seen, known = set(points[0]).intersection(*points), set(), self.folder.names()
+        jobs = list(self.app.jobs(self.composed, points))
+        codes = [digest(job.config) for job in jobs]
+        moved = Moved(self.folder.run(known[code]) for code in sorted(known.keys() - codes))
+        for overrides, job, code in zip(points, jobs, codes, strict=True):
+            swept = [o for o in overrides if o not in fixed]
             if code in seen:
                 raise InputError(" ".join(swept), "is the same run as another job of the grid")
             seen.add(code)
-            name = self.folder.job_name(job.config, swept)
+            name = (
+                known.get(code)
+                or moved.claim(job.config)
+                or self.folder.job_name(job.config, swept, known)
+            )
             grid.jobs[name] = job
             try:
-                data = repr(job.config.get("data"))
-                plan = job.plan(units.get(data))
-                units[data] = plan.units
-                check_plan(plan)
+                check_plan(plan := grid.plan(name))
             except InputError as error:
                 grid.refusals[name] = error
                 continue
@@ -134,27 +135,52 @@ class Sweep:
         return grid
 
     def stored_jobs(self, overrides: Sequence[str]) -> Grid:
-        runs = self.folder.runs()
-        return Grid({r.path.name: Job(continued(self.app, r, overrides), r.launch()) for r in runs})
+        """Every job in the folder, under the `sweep` settings of its last start."""
+        grid, typed = Grid(), set(map(key_of, overrides))
+        latest = (
+            cast(Config, OmegaConf.to_container(self.composed.sweep))
+            if self.launch.overrides
+            else {}
+        )
+        for run in self.folder.runs():
+            config = continued(self.app, run, overrides)
+            if "halving" in latest and "sweep.halving" not in typed:
+                config["sweep"] = {**config["sweep"], "halving": latest["halving"]}
+            grid.jobs[run.path.name] = Job(config, run.launch())
+        return grid
 
     def run(self, grid: Grid) -> None:
         """Train the jobs that aren't over."""
         self._grid = grid
-        jobs = self.jobs({n: job.config for n, job in grid.jobs.items() if n not in grid.refusals})
+        jobs, names = self.jobs(), grid.runnable
         with working_in(self.launch.cwd), self.held():
             self._make_folders(grid)
-            before = {name: self.folder.run(name).result() for name in jobs.configs}
-            pending = [name for name, result in before.items() if not result.over]
-            where = short(self.folder.path)
-            log.info("%d jobs, %d of them to run, in %s", len(before), len(pending), where)
-            batches = [_in_turns(pending, jobs.families)] if pending else []
+            pending = sum(not self.folder.run(name).result().over for name in names)
+            log.info(
+                "%d jobs, %d of them to run, in %s", len(names), pending, short(self.folder.path)
+            )
             with self.supervising(jobs):
-                while batches and not jobs.signalled():
-                    batch = batches.pop(0)
-                    try:
-                        self._launcher(jobs).launch(list(map(self._overrides, batch)), 0)
-                    except BrokenExecutor:
-                        batches[:0] = self._after_a_death(batch, before)
+                for pauses in rounds(grid, self.folder):
+                    batches = self._ordered(jobs, pauses)
+                    before = {name: self.folder.run(name).result() for name in pauses}
+                    while batches and not jobs.signalled():
+                        batch = batches.pop(0)
+                        try:
+                            self._launcher(jobs).launch(list(map(self._overrides, batch)), 0)
+                        except BrokenExecutor:
+                            batches[:0] = self._after_a_death(batch, before)
+                    if jobs.signalled():
+                        break
+
+    def _ordered(self, jobs: Jobs, pauses: Mapping[str, Pause | None]) -> list[list[str]]:
+        """Give each job that isn't over its order. Returns them, as one batch to launch."""
+        grid = self._grid
+        pending = [name for name in pauses if not self.folder.run(name).result().over]
+        for name in pending:
+            jobs.give(
+                name, Order(grid.jobs[name].config, grid.forks.get(name, []), *pauses[name] or ())
+            )
+        return [_in_turns(pending, grid.families)] if pending else []
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -228,13 +254,10 @@ class Sweep:
             if all(run.result().status != "stopped" for run in self.folder.runs()):
                 shutil.rmtree(self.folder.scratch)
 
-    def jobs(self, configs: dict[str, Config]) -> Jobs:
+    def jobs(self) -> Jobs:
         local = self.launcher in ("BasicLauncher", "JoblibLauncher")
-        families = {name: family(config) for name, config in configs.items()}
         return Jobs(
             self.folder,
-            configs,
-            families,
             self.launch.cwd,
             secrets.token_hex(8),
             os.getpid() if local else None,
@@ -266,9 +289,13 @@ class Sweep:
         if self.launcher == "JoblibLauncher":
             # It replaces a worker whose memory has grown, which does no harm.
             warnings.filterwarnings("ignore", "A worker stopped while some jobs")
-            _share_out_cores(composed.hydra.launcher, len(jobs.configs))
+            _share_out_cores(composed.hydra.launcher, len(self._grid.runnable))
+            threading.Thread(target=import_ahead, daemon=True).start()  # while this process waits
+        loader = Recomposing(self.app.loader.get_search_path(), jobs.token)
         return Plugins.instance().instantiate_launcher(
-            config=composed, hydra_context=self.context, task_function=jobs
+            config=composed,
+            hydra_context=HydraContext(loader, self.context.callbacks),
+            task_function=jobs,
         )
 
     def _overrides(self, name: str) -> list[str]:

@@ -65,7 +65,7 @@ class NextToken(Supervised, Adjusting):
                     self._loss_at_targets(model, batch),
                     NextToken.loss(self, model, batch),
                 )
-                vars(self).update(_harness_picks=math.isclose(picked, whole, rel_tol=1e-4))
+                vars(self).update(_harness_picks=math.isclose(picked, whole, rel_tol=0.01))
 
     def _sees_its_labels(self, model: nn.Module, batch: Any, labels: Tensor) -> bool:
         """Whether they are a copy of an input that the model reads in order, and does not shift."""

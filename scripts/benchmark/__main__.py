@@ -106,6 +106,41 @@ def sweeps(folder: Path, rounds: int) -> None:
         race(f"Sweep of {work}", contenders, rounds, memory=False)
 
 
+def halving(folder: Path, rounds: int) -> None:
+    """Eight warmups at one peak and one seed would leave little to drop, so this is a grid."""
+    warmups, peaks, seeds = "0,10,50,200", "0.001,0.003,0.01,0.03", "seed=0,1,2"
+    own = [
+        f"scheduler.warmup_steps={warmups}",
+        f"optimizer.lr={peaks}",
+        "sweep.halving=3",
+        "hydra/launcher=joblib",
+    ]
+    theirs = ["-m", "scripts.benchmark.lightning_sweep", "-m", f"warmup={warmups}", f"peak={peaks}"]
+    contenders = {
+        "harness, joblib, halving": partial(measure, *HARNESS, "-m", *own, seeds),
+        "lightning, the whole grid": partial(measure, *theirs, seeds),
+    }
+    race("4 warmups, 4 peaks, 3 seeds", contenders, rounds, memory=False)
+
+
+def overhead(folder: Path, rounds: int) -> None:
+    """Jobs of two updates, all of one family. The time is from one's end to the next's."""
+
+    def job(count: int) -> Measured:
+        with tempfile.TemporaryDirectory() as own:
+            ratios = f"scheduler.final_ratio=range(0,1,{1 / count})"
+            measure(*HARNESS, "-m", *MLP, "trainer.duration=2", ratios, f"hydra.sweep.dir={own}")
+            ends = [path.stat().st_mtime for path in Path(own).glob("*/result.json")]
+        return Measured((max(ends) - min(ends)) / (len(ends) - 1), 0)
+
+    race(
+        "A job's overhead",
+        {f"of {n} jobs": partial(job, n) for n in (40, 400)},
+        rounds,
+        memory=False,
+    )
+
+
 def startup(folder: Path, rounds: int) -> None:
     floor = "import os, torch; torch.optim.AdamW([torch.zeros(1)]); os._exit(0)"
     contenders = {
@@ -159,7 +194,18 @@ def scaling(folder: Path, rounds: int) -> None:
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (resnet, mlp, sweeps, startup, scaling, finetunes, shards, forecasts)
+        for part in (
+            resnet,
+            mlp,
+            sweeps,
+            halving,
+            overhead,
+            startup,
+            scaling,
+            finetunes,
+            shards,
+            forecasts,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

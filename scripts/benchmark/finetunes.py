@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 
@@ -73,4 +74,5 @@ def shards(folder: Path, rounds: int) -> None:
         ]
         leave = "+hooks.leave._target_=scripts.benchmark.first_update.Leave"
         contenders[name] = partial(measure, *HARNESS, *data, leave)
+    os.sync()  # or the first run would wait for these writes when it syncs its own
     race("Token shards, to the first update", contenders, rounds)

@@ -25,13 +25,16 @@ UPDATES = 600
 @dataclass
 class Settings:
     warmup: int = 20
+    peak: float = 3e-3
+    seed: int = 0
     shape: str | None = None
     final_ratio: float = 0.0
 
 
 class Module(L.LightningModule):
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, peak: float) -> None:
         super().__init__()
+        self.peak = peak
         self.model, self.curve = Transformer((1, 8, 8), 10), schedule.bind(UPDATES)
 
     def training_step(self, batch: Any) -> torch.Tensor:
@@ -45,7 +48,7 @@ class Module(L.LightningModule):
         self.log("val_accuracy", (logits.argmax(1) == batch[1]).float().mean())
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), 3e-3)
+        optimizer = torch.optim.AdamW(self.parameters(), self.peak)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.curve.at)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -60,7 +63,7 @@ def loader(part: str) -> DataLoader[Any]:
 
 @hydra.main(config_name="settings", version_base="1.3")
 def main(settings: Settings) -> None:
-    L.seed_everything(0)
+    L.seed_everything(settings.seed)
     schedule: Schedule = Cosine(warmup_steps=settings.warmup)
     if settings.shape:
         schedule = WSD(
@@ -69,7 +72,7 @@ def main(settings: Settings) -> None:
     best = ModelCheckpoint(monitor="val_accuracy", mode="max", save_last=True)
     folder = HydraConfig.get().runtime.output_dir
     trainer = L.Trainer(max_steps=UPDATES, devices=1, callbacks=[best], default_root_dir=folder)
-    trainer.fit(Module(schedule), loader("train"), loader("test"))
+    trainer.fit(Module(schedule, settings.peak), loader("train"), loader("test"))
 
 
 if __name__ == "__main__":

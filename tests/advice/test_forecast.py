@@ -104,7 +104,7 @@ def test_candidates_are_ranked_with_their_ties_and_drawn(cli):
     truth = {name: direct(rates_of(own, 3000), [2999])[0] for name, own in truth.items()}
     rows = [line.split() for line in said.out.splitlines() if "scheduler=" in line]
     assert {row[-1][10:]: float(row[2]) for row in rows if row[-1][10:] in truth} == pytest.approx(
-        truth, abs=1e-3
+        truth, rel=1e-3
     )
     assert [float(row[2]) for row in rows] == sorted(float(row[2]) for row in rows)
     assert rows[1][0] == "2" and Path("p.png").stat().st_size > 9999 and not said.err

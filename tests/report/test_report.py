@@ -1,11 +1,15 @@
 import json
+import math
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from scipy import stats
 
+from harness.report.optimum import optimum
+from harness.report.rows import Row
 from tests.support import TINY, assert_same_run, table
 
 
@@ -151,3 +155,61 @@ def test_tensorboards_hparams_view_reads_the_folder(cli):
     assert found == pytest.approx(
         {float(r["optimizer.lr"]): float(r["val_accuracy"]) for r in table("sweep/report.csv")}
     )
+
+
+def bowl(rates, best, noise=0.0, **settings):
+    """Accuracy is a parabola in the logarithm of the rate."""
+    for rate in rates:
+        for seed, luck in enumerate((-noise, 0, noise)):
+            made(0.9 - 0.01 * math.log(rate / best) ** 2 + luck, seed, rate=rate, **settings)
+
+
+@pytest.mark.parametrize(
+    ("best", "noise", "said"),
+    [
+        (3, 0, "fitted best rate is 3 (3 to 3)"),
+        (20, 0, "not bracketed: no larger value than 8"),
+        (3, 0.1, "is flat"),
+    ],
+)
+def test_the_optimum_lies_between_the_grids_points(cli, best, noise, said):
+    bowl([1, 2, 4, 8], best, noise)
+    assert said in cli("report", "runs").out
+
+
+def test_the_optimums_interval_holds_the_truth_nineteen_times_in_twenty():
+    rng, held = np.random.default_rng(0), 0
+    for _ in range(200):
+        rows = [
+            Row({"rate": str(r)}, [None] * 3, list(math.log(r / 3) ** 2 + rng.normal(0, 0.1, 3)))
+            for r in (1, 2, 4, 8)
+        ]
+        low, high = optimum(rows, "rate", 1).interval
+        held += low < 3 < high
+    assert 180 <= held <= 199
+
+
+@pytest.mark.pictures
+def test_the_optimum_is_carried_along_a_power_law(cli):
+    for width in (1, 4, 16):
+        bowl([1, 2, 4, 8, 16], 10 * width**-0.5, width=width)
+    said = cli("report", "runs", "--tune", "rate", "--across", "width", "--at", "100").out
+    assert "to the power -0.5 (" in said and "Carried to width=100, the best rate is 1 (" in said
+    assert "needs --tune" in cli("report", "runs", "--across", "width", status=2).err
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize("values", [[i * 0.01 for i in range(40)], [0, *(2**i for i in range(14))]])
+def test_ticks_and_labels_are_plain_numbers(cli, monkeypatch, values):
+    from matplotlib.axis import Axis
+
+    labels, draw = [], Axis.draw
+    monkeypatch.setattr(
+        Axis,
+        "draw",
+        lambda self, r: (draw(self, r), labels.extend(t.get_text() for t in self.get_ticklabels())),
+    )
+    for value in values:
+        made(value, ratio=value)
+    assert "00000" not in cli("report", "runs").out
+    assert labels and not [label for label in labels if "$" in label]

@@ -50,6 +50,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rates(content):
         ("step,lr\n0,0,1\n", "line 2 has more cells"),
         ("note,lr\na,0.1\nb,\n", "line 3: has no rate"),
         ("lr\n0.1\n-0.1\n", "line 3.*not negative"),
+        ("step,lr\n0,0.1\n1,\n", "line 3: has no rate"),
         ("lr\nnan\n", "finite"),
         ("step,lr\n0,0.1\n1,0.2\n0,0.3\n", "line 4: step starts again"),
         ("Step,a - lr,b - lr\n0,1,2\n", "a - lr, b - lr"),

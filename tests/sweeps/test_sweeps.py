@@ -1,12 +1,16 @@
 import shlex
 import signal
 from concurrent.futures import BrokenExecutor
+from operator import eq
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from harness.config.app import App
+from harness.hooks.scheduler import Scheduler
+from harness.sweeps.forks import fork_steps
 from harness.sweeps.sweep import Sweep
 from tests.support import (
     NOISY,
@@ -117,6 +121,31 @@ def test_only_what_is_sure_to_be_equal_is_shared(sweep, assert_each_as_alone, ov
     sweep(*BASE, *overrides)
     assert computed() == expected
     assert_each_as_alone()
+
+
+def test_forks_are_where_any_two_jobs_part_and_each_job_is_walked_once(monkeypatch):
+    app, calls, values = App(), [], Scheduler.values
+    points = [
+        [
+            "scheduler=wsd",
+            f"scheduler.cooldown_steps={c}",
+            f"trainer.duration={d}",
+            "scheduler.warmup_steps=3",
+        ]
+        for c in (5, 9, 30)
+        for d in (40, 60)
+    ]
+    plans = dict(enumerate(job.plan() for job in app.jobs(app.compose([]), points)))
+    rates = {
+        i: [plan.scheduler().curve(k) for k in range(plan.timetable.stop_at)]
+        for i, plan in plans.items()
+    }
+    monkeypatch.setattr(Scheduler, "values", lambda *args: calls.append(1) or values(*args))
+    assert fork_steps(plans) == {
+        i: sorted({[*map(eq, own, rates[j])].index(False) for j in rates if j != i})
+        for i, own in rates.items()
+    }
+    assert len(calls) <= 300
 
 
 def test_failed_jobs_stop_no_other_and_are_reported(sweep):

@@ -64,7 +64,7 @@ def refuse_unfit(runs: Sequence[Tried]) -> None:
                 run.name,
                 f"its {run.metric} is not above 0, so it is not a loss that the law holds for",
             )
-        if run.losses[-1] > run.losses[0] and run.losses.argmin() < len(run.losses) / 10:
+        if not run.entry and run.losses[-1] > run.losses[0] and not run.losses.argmin():
             raise InputError(
                 run.name,
                 f"its {run.metric} rises from the start: it is not a loss, or the run blew up",
