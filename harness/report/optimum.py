@@ -111,7 +111,7 @@ class PowerLaw:
             for own in self.optima.values()
         ]
         noisy = np.array(draws) + scatter * rng.standard_normal((len(x), _DRAWS))
-        return np.asarray(np.polyfit(x, np.column_stack([noisy, best]), 1), float)
+        return np.polyfit(x, np.column_stack([noisy, best]), 1)
 
 
 def amount_like(flag: str, text: str, others: Sequence[str]) -> float:
@@ -128,7 +128,7 @@ def _variance(rows: Sequence[Row]) -> float:
     return squares / sum(len(row.values) - 1 for row in rows)
 
 
-def _vertex(x: NDArray[Any], means: NDArray[Any]) -> NDArray[Any]:
+def _vertex(x: NDArray[Any], means: NDArray[Any]) -> Any:
     """For each row of three means: the lowest point of their parabola, between the outer two."""
     import numpy as np
 

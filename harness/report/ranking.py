@@ -59,7 +59,12 @@ class Ranking:
         sign = -1 if self.monitor.mode == "max" else 1
         # A setting that lost a seed ranks below all that didn't: its mean flatters it.
         self.rows = sorted(
-            rows, key=lambda row: (not row.complete, sign * row.mean if row.values else math.inf)
+            rows,
+            key=lambda row: (
+                not row.complete,
+                sign * row.mean if row.values else math.inf,
+                -row.reached if row.pruned else 0,
+            ),
         )
         if tune is not None:
             one_of("--tune", tune, self.columns)
