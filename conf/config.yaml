@@ -22,6 +22,7 @@ trainer:
   checkpoint_every: null
   checkpoint_minutes: 2
   keep_checkpoints: 2  # the newest; the best stays too
+  keep_at: null  # such as [25%,50%]: checkpoints that are never pruned, to branch from
   micro_batch_size: null
   grad_clip: null
   log_grad_norm: false
@@ -29,6 +30,9 @@ trainer:
   precision: fp32  # or bf16, fp16
   compile: false
   threads: null
+  tf32: null  # true lets CUDA multiply matrices in TensorFloat-32; null is torch's choice
+  deterministic: null  # true allows only kernels that repeat to the bit
+  shard: null  # true divides the weights and the optimizer's state among the ranks
 
 hooks:
   progress:

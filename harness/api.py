@@ -18,6 +18,7 @@ from harness.engine.trainer import Trainer
 from harness.errors import InputError, instance, within
 from harness.hooks import Progress, TensorBoard
 from harness.run.saved import Saved
+from harness.run.slurm import is_one_of_several_tasks, join_tasks
 from harness.run.start import Host, train
 from harness.schedules import Schedule
 from harness.store.schema import Launch, Result
@@ -59,7 +60,10 @@ def fit(
     with within("scheduler"):
         scheduler.attach(optimizer)  # first, since a group is described by its scales
     plan.config = described({"seed": plan.seed, **given})
-    result, _ = train(plan, Path(folder).expanduser().absolute(), Launch(), host)
+    path = Path(folder).expanduser().absolute()
+    if is_one_of_several_tasks():
+        join_tasks(path)
+    result, _ = train(plan, path, Launch(), host)
     if host.stop.number:
         signal.raise_signal(host.stop.number)
     return result

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import accumulate
 
-from harness.errors import InputError
+from harness.errors import FullKeyError, InputError
+from harness.pace import Amount, Leg, Pace
 
 Duration = int | float | str
 """`500` or `1e4` updates, `2ep` epochs, `5%` of the run, `1e5samples` or `1e6tokens`."""
@@ -56,12 +58,43 @@ class Clock:
     examples: int | None = None
     tokens_per_example: int | None = None
     counts_epochs: bool = False
+    ramp: tuple[tuple[int, Duration], ...] = ()
+    """Phases of (batch size, duration). `batch_size` and `steps_per_epoch` hold after them."""
+    since: int = 0
+    """The update at which this run was branched from another."""
+    past: Pace | None = None
+    """The pace up to `since`, and the data position there, unless it follows from the rest."""
+    pace: Pace | None = None
+    """Set by `lasting`, unless the batch size and the data are the same throughout."""
+    unit: str = ""
+    """That of the run's length. When the pace changes, a percentage is a share in this unit."""
+    origin: int = 0
+    """Where in the run this clock's update 0 lies: a phase has a clock of its own."""
 
     def lasting(self, key: str, duration: Duration) -> Clock:
         """This clock, for a run of the given length."""
         if parse(key, duration)[1] == "%":
             raise InputError(key, "a run's length can't be a share of itself: use updates or ep")
-        return replace(self, total=self.steps(key, duration, at_least=1))
+        clock = self
+        if self.ramp or self.past:
+            pace, unit = self._ramped(key, duration)[0], parse(key, duration)[1]
+            clock = replace(self, pace=pace, unit=unit)
+            if len(pace.legs) == 1:
+                clock = replace(clock, pace=None)
+        return replace(clock, total=clock.steps(key, duration, at_least=1))
+
+    def ramp_ends(self, duration: Duration) -> list[int]:
+        """The update at which each phase of the ramp ends, in a run of that length."""
+        return self._ramped("duration", duration)[1] if self.ramp else []
+
+    def phase(self, start: int, length: int) -> Clock:
+        return replace(self, total=length, origin=self.origin + start)
+
+    @property
+    def legs(self) -> tuple[Leg, ...]:
+        if self.pace:
+            return self.pace.legs
+        return (Leg(0, self.batch_size or 1, self.examples, self.tokens_per_example),)
 
     def steps(self, key: str, duration: Duration, at_least: int = 0) -> int:
         steps = nearest_step(self.exact(key, duration))
@@ -72,17 +105,51 @@ class Clock:
 
     def period(self, key: str, duration: Duration) -> int:
         """The length of something that repeats: a share too small for one update is one."""
+        if self.is_uneven(duration):
+            raise InputError(
+                key,
+                f"{duration} is no fixed number of updates, since the batch size or the data "
+                "changes during this run. Count in updates, or use interval=epoch",
+            )
+        return self.first_period(key, duration)
+
+    def first_period(self, key: str, duration: Duration) -> int:
         exact = self.exact(key, duration)
         if not exact:
             raise InputError(key, "must be above 0")
         return max(1, nearest_step(exact))
 
-    def exact(self, key: str, duration: Duration) -> Fraction:
-        """A duration in updates, before rounding."""
+    def is_uneven(self, duration: Duration) -> bool:
+        """Whether its length in updates depends on where in the run it lies."""
+        unit = parse("", duration)[1]
+        return bool(self.pace and (self.unit if unit == "%" else unit))
+
+    def every(self, key: str, duration: Duration | None) -> Callable[[int], bool]:
+        """Whether a count of updates is the nearest one to some multiple of `duration`."""
+        if duration is None:
+            return lambda step: False
+        period = self.first_period(key, duration)
+        if not (self.pace and self.is_uneven(duration)):
+            return lambda step: step % period == 0
+        (amount, unit), pace, half = (
+            self._in_units(*parse(key, duration)),
+            self.pace,
+            Fraction(1, 2),
+        )
+
+        def multiples(step: Amount) -> int:
+            return -(-pace.measure(unit, step) // amount)
+
+        return lambda step: multiples(step + half) > multiples(step - half)
+
+    def exact(self, key: str, duration: Duration, after: Amount = 0) -> Fraction:
+        """A duration in updates, before rounding, if it begins `after` that many."""
         amount, unit = parse(key, duration)
         if self.counts_epochs and unit != "%" and (unit not in ("", "ep") or amount % 1):
             raise InputError(key, f"with interval=epoch lengths are whole epochs, not {duration}")
-        if unit == "%":
+        if self.is_uneven(duration):
+            amount = self.along(key, amount, unit, after)
+        elif unit == "%":
             amount *= Fraction(self.total, 100)
         elif unit == "ep":
             amount *= self.epoch_length(key)
@@ -92,6 +159,38 @@ class Clock:
             raise InputError(key, f"{duration} is past the limit of {MAX_UPDATES:,} updates")
         return amount
 
+    def exact_at_end(self, key: str, duration: Duration) -> Fraction:
+        """Likewise, if it ends where the run does."""
+        if not self.is_uneven(duration):
+            return self.exact(key, duration)
+        amount, unit = parse(key, duration)
+        return -self.along(key, -amount, unit, self.total)
+
+    def edges(
+        self, key: str, durations: Sequence[Duration], stretch: bool = False
+    ) -> list[Fraction]:
+        """Where each of some phases ends. With `stretch` the last one ends with the run."""
+        edges = [Fraction(0)]
+        for i, duration in enumerate(durations):
+            edges.append(edges[-1] + self.exact(f"{key}[{i}]", duration, edges[-1]))
+        amounts, units = zip(*(parse(key, duration) for duration in durations), strict=True)
+        if stretch and len(set(units)) == 1 and self.is_uneven(durations[0]):
+            scale = self.extent(units[0]) / sum(amounts)
+            return [self.along(key, end * scale, units[0]) for end in accumulate(amounts)]
+        return [edge * (self.total / edges[-1] if stretch else 1) for edge in edges[1:]]
+
+    def along(self, key: str, amount: Fraction, unit: str, after: Amount = 0) -> Fraction:
+        """The updates that take in that much, where the pace changes."""
+        (amount, unit), start = self._in_units(amount, unit), self.origin + after
+        pace = _knowing(Pace(self.legs), key, unit)
+        return amount and pace.step_at(unit, pace.measure(unit, start) + amount) - start
+
+    def extent(self, unit: str) -> Fraction:
+        """The run's length in that unit."""
+        ends = (self.origin, self.origin + self.total)
+        start, end = (0, 100) if unit == "%" else (Pace(self.legs).measure(unit, k) for k in ends)
+        return Fraction(end - start)
+
     def epoch_length(self, key: str) -> int:
         if self.steps_per_epoch is None:
             raise NeedsData(key, "needs epochs, and the data has no known length. Count in updates")
@@ -99,12 +198,47 @@ class Clock:
 
     def epoch(self, step: int) -> int:
         """Whole epochs completed after `step` updates; 0 throughout a stream."""
+        if self.pace:
+            return self.pace.epoch(self.origin + step) - self.pace.epoch(self.origin)
         return step // self.steps_per_epoch if self.steps_per_epoch else 0
+
+    def starts_epoch(self, step: int) -> bool:
+        if self.pace:
+            return self.pace.starts_epoch(self.origin + step)
+        return self.steps_per_epoch is not None and step % self.steps_per_epoch == 0
+
+    def epoch_start(self, key: str, epoch: int) -> int:
+        if not (self.pace and epoch > 0):
+            return epoch * self.epoch_length(key)
+        whole = self.pace.epoch(self.origin) + epoch
+        return int(_knowing(self.pace, key, "ep").step_at("ep", whole)) - self.origin
+
+    def epochs_begun(self, key: str, updates: int) -> int:
+        self.epoch_start(key, 1)
+        return self.epoch(updates - 1) + 1 if updates else 0
 
     def in_epochs(self, key: str) -> Clock:
         """The same run on a clock that ticks once an epoch."""
-        epochs = math.ceil(Fraction(self.total, self.epoch_length(key)))
-        return Clock(epochs, steps_per_epoch=1, counts_epochs=True)
+        return Clock(self.epochs_begun(key, self.total), steps_per_epoch=1, counts_epochs=True)
+
+    def _in_units(self, amount: Fraction, unit: str) -> tuple[Fraction, str]:
+        return (amount * self.extent(self.unit) / 100, self.unit) if unit == "%" else (amount, unit)
+
+    def _ramped(self, key: str, duration: Duration) -> tuple[Pace, list[int]]:
+        """The pace, and where each phase ends. One that ended before `since` plays no part."""
+        if self.batch_size is None:
+            raise NeedsData("data.batch_ramp", "needs the data's size")
+        pace = self.past or Pace(replace(self, pace=None).legs)
+        (whole, of), edge, ends = parse(key, duration), Fraction(0), [0]
+        for i, (size, length) in enumerate(self.ramp):
+            amount, unit = parse(own := f"data.batch_ramp[{i}]", length)
+            amount, unit = (amount * whole / 100, of) if unit == "%" else (amount, unit)
+            # Measured at the pace of the phase before, so that the phases add up.
+            reached = _knowing(pace, own, unit).measure(unit, edge) if unit else edge
+            pace = pace.with_batch(max(ends[-1], self.since), size)
+            edge = max(edge, pace.step_at(unit, reached + amount) if unit else reached + amount)
+            ends.append(nearest_step(edge))
+        return pace.with_batch(max(ends[-1], self.since), self.batch_size), ends[1:]
 
     def _from_samples(self, key: str, amount: Fraction, unit: str) -> Fraction:
         if self.batch_size is None:
@@ -118,6 +252,14 @@ class Clock:
         # Each epoch ends on a short batch, so whole epochs are counted first.
         epochs, rest = divmod(amount, self.examples)
         return epochs * self.epoch_length(key) + rest / self.batch_size
+
+
+def _knowing(pace: Pace, key: str, unit: str) -> Pace:
+    if not pace.knows(unit):
+        lacking = "a known length" if unit == "ep" else "tokens: see data.tokens_per_example"
+        error = FullKeyError if key.startswith("data.") else NeedsData
+        raise error(key, f"counts {unit}, and not all of the run's data has {lacking}")
+    return pace
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 import logging
 import os
+import socket
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
 os.environ.pop("HYDRA_FULL_ERROR", None)
 os.environ["HF_HUB_OFFLINE"] = os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")

@@ -73,7 +73,7 @@ def checkpoints(folder):
 
 
 def last(folder):
-    return torch.load(checkpoints(folder)[-1], weights_only=True)
+    return torch.load(checkpoints(folder)[-1], weights_only=True, map_location="cpu")
 
 
 def scalars(folder, tag):
@@ -109,7 +109,8 @@ def essence(folder):
 
 def assert_same_run(a, b):
     first, second = essence(a), essence(b)
-    assert [part for part in first if first[part] != second[part]] == []
+    differing = [part for part in first if first[part] != second[part]]
+    assert not differing, differing
 
 
 def spawn(*arguments, module="harness", **options):
@@ -131,6 +132,11 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, output
     return output
+
+
+def torchrun(*arguments, status=0, module="harness"):
+    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return finish(spawn(*launcher, "-m", module, *arguments, module="tests.loopback"), status)
 
 
 def wait_for(condition, seconds=200):

@@ -1,5 +1,6 @@
 """What a user might plug in through `_target_`."""
 
+import math
 import os
 import random
 import signal
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import harness.tasks
 from harness import Hook, Task
 from harness.schedules import Curve, Schedule
 
@@ -379,3 +381,51 @@ class Reporter(Hook):
     def _note(self, engine, what):
         with (engine.folder / "heard").open("a") as file:
             print(what, file=file)
+
+
+class Poisoned(harness.tasks.Classification):
+    """Its loss is multiplied by `times` at some updates, on one rank or on all."""
+
+    def __init__(self, at=(8,), times="nan", rank=None):
+        super().__init__()
+        vars(self).update(at=list(at), times=float(times), rank=rank)
+
+    def loss(self, model, batch):
+        is_mine = self.rank is None or os.environ.get("RANK") == str(self.rank)
+        if not (model.training and is_mine and self.engine_step in self.at):
+            return super().loss(model, batch)
+        if math.isnan(self.times):  # through the inputs, so that it reaches batch norm
+            return super().loss(model, (batch[0] * self.times, batch[1]))
+        return super().loss(model, batch) * self.times
+
+
+class Numbered(torch.utils.data.Dataset):
+    def __init__(self, size=23, first=0):
+        self.size, self.first = size, first
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.tensor([float(self.first + index)]), torch.tensor([1.0])
+
+
+class NumberedStream(torch.utils.data.IterableDataset):
+    def __init__(self, first=0):
+        self.first = first
+
+    def __iter__(self):
+        return (Numbered()[self.first + i] for i in range(1000))
+
+
+class Noting(harness.Task):
+    """Appends each training example's number to a file, with its update."""
+
+    def __init__(self, file="seen"):
+        self.file = file
+
+    def loss(self, model, batch):
+        if torch.is_grad_enabled():
+            with Path(self.file).open("a") as file:
+                file.writelines(f"{self.engine_step} {int(x)}\n" for x in batch[0][:, 0])
+        return (model(batch[0] / 100) - batch[1]).square().mean()

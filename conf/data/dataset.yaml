@@ -5,6 +5,7 @@ val: null
 test: null
 collate: null  # {_target_: module.function, _partial_: true}
 batch_size: 64
+batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
 workers: 0
 limit: null
 val_fraction: 0.0

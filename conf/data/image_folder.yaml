@@ -5,6 +5,7 @@ image_size: null  # resize and centre-crop to a square; required if sizes differ
 memory_gb: 4  # decoded images past this are streamed
 workers: 2  # for streaming
 batch_size: 64
+batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
 limit: null  # at most this many examples of each split
 val_fraction: 0.0  # at 0 the test set validates
 val_limit: null  # at most this many examples of each validation set

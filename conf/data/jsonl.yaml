@@ -12,6 +12,7 @@ data:
   max_length: null  # tokens in a row; null is what the model takes, up to 1,024
   add_eos: true  # learn to end each row
   batch_size: 8
+  batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
   limit: null
   val_path: null
   val_fraction: null  # null is 0.1, unless there is a val_path

@@ -3,6 +3,7 @@ _target_: harness.data.Download
 name: MNIST
 path: null  # null is a per-user cache
 batch_size: 64
+batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
 limit: null  # at most this many examples of each split
 val_fraction: 0.0  # at 0 the test set validates
 val_limit: null  # at most this many examples of each validation set

@@ -9,6 +9,7 @@ data:
   path: null
   context: 64  # bytes in an example
   batch_size: 32
+  batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
   limit: null
   val_fraction: 0.1  # the end of the file
   val_limit: null  # at most this many examples of each validation set

@@ -11,6 +11,7 @@ data:
   vocab_size: null  # null is the pretrained model's
   context: 256  # tokens in an example
   batch_size: 32
+  batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
   limit: null
   val_path: null
   val_fraction: null  # the end of the shards; null is 0.01, unless there is a val_path

@@ -21,10 +21,11 @@ def find_lr(config: Config, start: float, end: float, steps: int, folder: Path) 
     rates = [start * (end / start) ** (k / (steps - 1)) for k in range(steps)]
     # One update longer than is run, so that it never evaluates or saves.
     lengths = {"duration": steps + 1, "eval_every": steps + 1}
-    never = dict.fromkeys(("stop_at", "checkpoint_every", "checkpoint_minutes"))
+    never = dict.fromkeys(("stop_at", "checkpoint_every", "checkpoint_minutes", "keep_at"))
     test = {
         "trainer": config["trainer"] | lengths | never,
         "scheduler": {"_target_": "harness.schedules.Explicit", "rates": rates},
+        "data": {key: value for key, value in config["data"].items() if key != "batch_ramp"},
         "hooks": config["hooks"] | {"tensorboard": None},
     }
     seen = _trained(Plan(config | test), steps, folder)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from harness.config.overrides import normalized, parse
+from harness.config.overrides import key_of, normalized, parse
 from harness.errors import InputError
 
 
@@ -45,3 +45,10 @@ def refuse_sweeps(overrides: list[str], advice: str = "this command takes one va
             raise InputError(
                 override.input_line, f"lists several values: {advice}. A list is written [a,b]"
             )
+
+
+def refuse_other_folder(overrides: list[str], sweeping: bool) -> None:
+    own, other = ("sweep", "run") if sweeping else ("run", "sweep")
+    typed = set(map(key_of, overrides))
+    if f"hydra.{other}.dir" in typed and f"hydra.{own}.dir" not in typed:
+        raise InputError(f"hydra.{other}.dir", f"has no effect on a {own}: set hydra.{own}.dir")

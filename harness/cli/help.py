@@ -13,7 +13,7 @@ Train with learning-rate schedules.      python -m harness [COMMAND] [key=value 
   -m scheduler.warmup_steps=0,10,5%        sweep, then report. All cores: hydra/launcher=joblib
   preview scheduler=wsd [--csv F|--plot F] draw a schedule without training
   resume DIR                               continue a run or a sweep
-  branch DIR scheduler=wsd ...             a new run from a saved state, with another schedule
+  branch DIR [-m] scheduler=wsd ...        go on from a saved state, on another schedule or data
   evaluate DIR | report DIR...             score saved weights | compare runs
   export DIR --out FOLDER                  write the weights as safetensors, ready to use
   forecast SOURCE... scheduler=wsd,cosine  the loss of untried schedules; --optimize F: the best

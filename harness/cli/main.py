@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import cast
 
 from harness.errors import InputError, RunError, describe, suggest
-from harness.system.process import collect_less_often, is_first_rank, show_messages
+from harness.run.slurm import is_one_of_several_tasks, join_tasks
+from harness.system.process import collect_less_often, is_first_rank, load_torch, show_messages
 
 COMMANDS = (
     "preview",
@@ -27,6 +28,7 @@ COMMANDS = (
     "find-lr",
     "refine",
 )
+_ON_RANKS = ("train", "resume", "branch", "evaluate", "find-lr")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -42,6 +44,10 @@ def main(arguments: Sequence[str]) -> int:
             )
         if name == "train" and {"-h", "--help"} & set(rest):
             name = "help"
+        if name in _ON_RANKS and is_one_of_several_tasks() and "SLURM_" not in str(rest):
+            load_torch()
+            join_tasks([Path.cwd(), name, rest])
+            show_messages(logging.INFO if is_first_rank() else logging.ERROR)
         status: int = import_module(f"harness.cli.{name.replace('-', '_')}").run(rest)
     except KeyboardInterrupt:
         return 130

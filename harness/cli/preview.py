@@ -15,7 +15,8 @@ from harness.cli.chart import chart
 from harness.clock import Clock, NeedsData
 from harness.config.app import App, Job
 from harness.config.outline import Outline
-from harness.errors import InputError, whole
+from harness.data.source import batch_ramp
+from harness.errors import InputError, whole, within
 from harness.store.folder import check_output
 from harness.store.plot import picture
 from harness.system.files import replacing
@@ -97,6 +98,8 @@ def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
     if steps_per_epoch:
         size = whole("data.batch_size", job.config["data"].get("batch_size", 1))
         units = Clock(0, steps_per_epoch, size, steps_per_epoch * size)
+    with within("data"):
+        units = replace(units, ramp=batch_ramp(job.config["data"].get("batch_ramp")))
     try:
         return Previewed(label, Outline(job.plan(units)))
     except NeedsData:  # only now is the data looked at
@@ -171,6 +174,7 @@ def _draw(curves: list[Previewed], file: Path) -> None:
                     table["step"] if name in table else [], table.get(name, []), label=curve.label
                 )
             axes.set_ylabel(name)
+            axes.set_ylim(bottom=0 if name == "batch_size" else None)
         for name in beside:
             panels[0].plot(tables[0]["step"], tables[0][name], "--", label=name)
         if beside:

@@ -12,6 +12,7 @@ from harness.run.resume import plan_resume
 from harness.run.start import train
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
+from harness.system.process import is_first_rank
 
 
 def run(arguments: list[str]) -> int:
@@ -21,11 +22,15 @@ def run(arguments: list[str]) -> int:
     refuse_sweeps(args.overrides)
     own, hydras = parted(args.overrides)
     if (stored := SweepFolder(args.folder)).exists():
+        from harness.sweeps.crew import follow, led
         from harness.sweeps.sweep import Sweep
 
-        sweep = Sweep.reopened(App(vars(args), stored.launch()), stored, hydras)
-        with sweep.reporting():
-            sweep.run(sweep.stored_jobs(own))
+        if not is_first_rank():
+            return follow()
+        with led() as crew:
+            sweep = Sweep.reopened(App(vars(args), stored.launch()), stored, hydras, crew)
+            with sweep.reporting():
+                sweep.run(sweep.stored_jobs(own))
         return summary.close_sweep(sweep)
     for override in hydras:
         raise InputError(key_of(override), "has no effect: a run resumes in its own folder")

@@ -9,7 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.advice.forecast.pilots import forecast_after
+from harness.run.divergence import way_on
 from harness.run.start import Outcome
+from harness.store.folder import RunFolder
 from harness.system.shell import command, short
 
 if TYPE_CHECKING:
@@ -29,9 +32,7 @@ def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
     result, already = outcome
     where, reached = short(folder), f"step {result.step:,} of {result.total_steps:,}"
     if result.status == "diverged":
-        headline = (
-            f"diverged: {result.error}. Try a lower rate, a longer warmup or trainer.grad_clip"
-        )
+        headline = f"diverged: {result.error}"
     elif result.status == "stopped":
         why = f"stopped by {signal.Signals(result.signal).name}" if result.signal else "paused"
         headline = f"{why} at {reached}, and saved"
@@ -44,12 +45,14 @@ def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
         caveat = " (selected on the test set)" if result.validated_on == "test" else ""
         rows["best"] = f"{best['metric']} {best['value']:.4f} at step {best['step']:,}{caveat}"
     if result.skipped_steps:
-        rows["skipped"] = f"{result.skipped_steps:,} updates, for fp16 overflow"
+        rows["skipped"] = f"{result.skipped_steps:,} of the updates, by a hook or for fp16 overflow"
     rows["folder"] = f"{where}  (curves.png, steps.csv, evals.csv, checkpoints/)"
     if (folder / "tensorboard").is_dir():
         rows["curves"] = f"tensorboard --logdir {shlex.quote(where)}"
     if result.status == "stopped":
         rows["resume"] = command("resume", where, *again)
+    elif result.status == "diverged":
+        rows["go on"] = command(*way_on(RunFolder(folder)))
     elif result.status == "finished":
         rows["model"] = f"harness.load_model({where!r})"
     log.info("%s", f"nothing to do: this run already {headline}" if already else headline)
@@ -63,13 +66,15 @@ def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
 
 def close_sweep(sweep: Sweep) -> int:
     """Returns the exit status. A diverged job is a result, not a failure."""
-    statuses = sweep.statuses()
+    results = sweep.results()
+    statuses = {result.status for result in results}
     if "stopped" in statuses:
         again = command("resume", short(sweep.folder.path))
         print(f"Some jobs are unfinished. Go on with:\n  {again}")
-    elif pilots := sweep.pilots():
+    elif pilots := forecast_after(sweep.folder):
         print(
             "Forecast other schedules from these, or find the best one, with:\n  "
             f"{command(*pilots)}"
         )
-    return 128 + sweep.signal if sweep.signal else int("failed" in statuses)
+    number = sweep.signal or max((r.signal for r in results if r.status == "stopped"), default=0)
+    return 128 + number if number else int("failed" in statuses)

@@ -8,13 +8,12 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
 from harness.cli import summary
-from harness.cli.arguments import Parser, path, refuse_sweeps
+from harness.cli.arguments import Parser, path, refuse_other_folder, refuse_sweeps
 from harness.config.app import App
 from harness.config.job import hydra_job, run_dir
-from harness.config.overrides import key_of
-from harness.errors import InputError
 from harness.run.checks import warn_of_sweep_keys
 from harness.run.start import Host, train
+from harness.system.process import is_first_rank
 from harness.version import VERSION
 
 
@@ -38,17 +37,18 @@ def run(arguments: list[str]) -> int:
     if args.cfg or args.info or args.hydra_help:
         return _show(app, args)
     sweeping = args.multirun or (composed.hydra.mode == RunMode.MULTIRUN and not args.run)
-    own, other = ("sweep", "run") if sweeping else ("run", "sweep")
-    typed = set(map(key_of, args.overrides))
-    if f"hydra.{other}.dir" in typed and f"hydra.{own}.dir" not in typed:
-        raise InputError(f"hydra.{other}.dir", f"has no effect on a {own}: set hydra.{own}.dir")
+    refuse_other_folder(args.overrides, sweeping)
     if sweeping:
+        from harness.sweeps.crew import follow, led
         from harness.sweeps.search import search
         from harness.sweeps.sweep import Sweep
 
-        sweep = Sweep(app, composed, path(str(composed.hydra.sweep.dir)), args.overrides)
-        with sweep.reporting():
-            search(sweep) if sweep.is_search else sweep.run(sweep.grid())
+        if not is_first_rank():
+            return follow()
+        with led() as crew:
+            sweep = Sweep(app, composed, path(str(composed.hydra.sweep.dir)), args.overrides, crew)
+            with sweep.reporting():
+                search(sweep) if sweep.is_search else sweep.run(sweep.grid())
         return summary.close_sweep(sweep)
     refuse_sweeps(args.overrides, "add -m to sweep over them")
     folder, job = run_dir(composed), app.job(composed)

@@ -39,7 +39,7 @@ from harness.clock import Clock
 from harness.config import CONF
 from harness.config.files import YamlFolder
 from harness.config.overrides import as_typed, is_hydras, key_of, parse, parted
-from harness.config.plan import Plan
+from harness.config.plan import Plan, with_later_keys
 from harness.config.resolve import editable, resolved
 from harness.config.spellings import unknown_key, unknown_option
 from harness.errors import InputError
@@ -191,7 +191,7 @@ class App:
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
         """A stored config with overrides applied. Choosing an option replaces that part of it."""
         swaps = [o for o in overrides if self._is_group(o)]
-        node = editable(stored)
+        node = editable(with_later_keys(stored))
         if swaps:
             fresh = self.job(self.compose(swaps)).config
             with open_dict(node):

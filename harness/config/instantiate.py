@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from harness.config.spellings import unknown_key
@@ -18,12 +18,16 @@ _RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_", REPO
 
 
 def target(node: Any, key: str) -> Callable[..., Any]:
-    from hydra.errors import InstantiationException
-    from hydra.utils import instantiate as hydra_instantiate
-
     name = node.get("_target_") if isinstance(node, Mapping) else None
     if not isinstance(name, str):
         raise InputError(f"{key}._target_", "is required: the dotted name of a class or function")
+    return (_shipped if name.startswith(("harness.", "torch.")) else _located)(name, key)
+
+
+def _located(name: str, key: str) -> Callable[..., Any]:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate as hydra_instantiate
+
     try:
         found: partial[Any] = hydra_instantiate({"_target_": name, "_partial_": True})
     except InstantiationException as error:
@@ -32,6 +36,10 @@ def target(node: Any, key: str) -> Callable[..., Any]:
             root = root.__cause__
         raise InputError(f"{key}._target_", f"could not load {name} ({describe(root)})") from error
     return found.func if not (found.args or found.keywords) else found
+
+
+_shipped = cache(_located)
+"""Each job of a sweep asks for a dozen of these."""
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

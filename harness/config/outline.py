@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 from harness.config.instantiate import built
 from harness.config.plan import Plan
@@ -24,6 +25,9 @@ class Outline:
         """Each is a scheduled value times a scale, from some update on."""
         self.notes: list[str] = []
         self._marks = dict(self.survey.landmarks())
+        for before, leg in pairwise(self.clock.legs):
+            if leg.batch_size != before.batch_size:
+                self._mark(leg.step, "batch")
         groups = optimizer.get("groups")
         for name, rule in groups.items() if isinstance(groups, Mapping) else ():
             if isinstance(rule, Mapping) and rule.get("lr_scale", 1) != 1:
@@ -56,5 +60,8 @@ class Outline:
         self.derived[f"lr_{name}"] = ("lr", 1, step)
         what = hook.match if isinstance(hook.match, str) else ", ".join(map(str, hook.match or ()))
         self.notes.append(f"{name}: {what or 'all but the head'} is frozen until update {step:,}.")
+        self._mark(step, name)
+
+    def _mark(self, step: int, name: str) -> None:
         if step < self.clock.total:
             self._marks[step] = ", ".join(filter(None, [self._marks.get(step), name]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import hashlib
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -19,6 +20,7 @@ from harness.engine.trainer import Timetable, Trainer
 from harness.errors import InputError, flag, number, one_of, whole, within
 from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
+from harness.pace import Leg, Pace
 from harness.schedules import Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import numeric_fields, peaks
 from harness.store.schema import Config, DataInfo
@@ -46,6 +48,8 @@ _OPTIONAL = (
     "data.val_limit",
     "data.val_path",
     "data.extra_val",
+    "data.batch_ramp",
+    "scheduler.cooldown_start",
     "scheduler.interpolate",
 )
 """Not passed when null, since a user's class under the same option need not take them."""
@@ -96,11 +100,23 @@ class Plan:
 
     @cached_property
     def units(self) -> Clock:
-        if self._units:
-            return self._units
-        source = self.source
-        with blamed_on("data"):
-            return source.units()
+        if not (units := self._units):
+            source = self.source
+            with blamed_on("data"):
+                units = source.units()
+        legs = tuple(Leg(*leg) for leg in self.parent.get("legs") or ())
+        return dataclasses.replace(
+            units, since=self.since if legs else 0, past=Pace(legs) if legs else None
+        )
+
+    @property
+    def parent(self) -> Config:
+        """What a branch records of the run that it left. Empty for any other run."""
+        return self.config.get("parent") or {}
+
+    @property
+    def since(self) -> int:
+        return int(self.parent.get("step", 0))
 
     @cached_property
     def timetable(self) -> Timetable:
@@ -214,6 +230,17 @@ class Plan:
             for key, file in flatten(self.config["scheduler"], "scheduler")
             if is_location(key) and file is not None and Path(file).is_file()
         }
+
+
+def with_later_keys(stored: Config) -> Config:
+    """With null for the keys that an earlier version lacked, so that an override can set them."""
+    later = {f.name: None for f in dataclasses.fields(Trainer) if f.default is None}
+    found = stored | {"trainer": later | stored["trainer"]}
+    if str(stored["data"].get("_target_")).startswith("harness."):
+        found["data"] = {"batch_ramp": None} | stored["data"]
+    if stored["scheduler"].get("_target_") == "harness.schedules.WSD":
+        found["scheduler"] = {"cooldown_start": None} | stored["scheduler"]
+    return found
 
 
 def _check_sections(config: Config) -> None:

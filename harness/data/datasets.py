@@ -67,9 +67,10 @@ class Datasets(Source):
         return None if _is_stream(self.train) else len(self.train)
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
+        import numpy as np
         from torch.utils.data import default_collate
 
-        from harness.data.examples import Examples, describe_examples, moved
+        from harness.data.examples import Examples, can_be_pinned, describe_examples, moved
         from harness.data.feeds import WorkerFeed
 
         stored = {p: d for p in ("train", "val", "test") if (d := getattr(self, p)) is not None}
@@ -93,7 +94,8 @@ class Datasets(Source):
             read=examples,
             finish=lambda split, epoch, rows, batch: moved(batch, device),
             workers=self.workers,
-            pin_memory=device.type == "cuda",
+            pin_memory=device.type == "cuda"
+            and all(can_be_pinned(examples(split, 0, np.arange(1))) for split in parts),
         )
         if not _is_stream(self.train):
             return feed

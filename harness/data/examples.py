@@ -13,6 +13,7 @@ from torch import Tensor
 from harness.data.feeds import Rows
 from harness.data.fingerprint import content_checksum, rounded
 from harness.data.source import checksum
+from harness.engine.layout import to_device
 from harness.engine.nested import mapped
 from harness.engine.randomness import reseed
 
@@ -69,9 +70,15 @@ def moved(batch: Any, device: torch.device) -> Any:
     """A tensor, or any nesting of lists, tuples, dicts and dataclasses, on the device."""
     if device.type == "cpu":
         return batch
-    options = {"non_blocking": device.type == "cuda"}
     return mapped(
         batch,
-        lambda part: part.to(device, **(options if isinstance(part, Tensor) else {})),
+        lambda part: to_device(part, device) if isinstance(part, Tensor) else part.to(device),
         lambda part: hasattr(part, "to"),
     )
+
+
+def can_be_pinned(example: Any) -> bool:
+    """Not if the dataset keeps its tensors on a device already."""
+    found: list[Tensor] = []
+    mapped(example, found.append, torch.is_tensor)
+    return all(tensor.is_cpu for tensor in found)

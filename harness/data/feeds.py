@@ -6,7 +6,8 @@ import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count, groupby
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from harness.data.order import Order, stored_order
 from harness.engine.protocols import Portion, Update
 from harness.errors import FullKeyError, InputError
+from harness.pace import Leg, Pace
 from harness.store.schema import DataInfo
 from harness.system.signals import ignore_stopping_signals
 
@@ -61,20 +63,17 @@ class _Indexed:
     seed: int
     shuffled: Callable[[list[int], int], Order] = stored_order
 
-    @property
-    def _epoch_length(self) -> int:
-        return -(-self.sizes["train"] // self.batch_size)
+    def steady(self) -> Pace:
+        return Pace((Leg(0, self.batch_size, self.sizes.get("train")),))
 
-    def _train_requests(self, step: int, portion: Portion) -> Iterator[Request]:
-        first_epoch, first = divmod(step, self._epoch_length)
-        whole = portion.weighted(self.batch_size)
-        for epoch in count(first_epoch):
+    def _train_requests(self, step: int, portion: Portion, pace: Pace) -> Iterator[Request]:
+        weighted = cache(portion.weighted)
+        for epoch, batches in groupby(pace.batches(step), lambda batch: batch.epoch):
             order = self.shuffled([self.seed, epoch, 0], self.sizes["train"])
-            for batch in range(first if epoch == first_epoch else 0, self._epoch_length):
-                rows = order[batch * self.batch_size : (batch + 1) * self.batch_size]
-                cuts = whole if len(rows) == self.batch_size else portion.weighted(len(rows))
+            for _, places, number in batches:
+                cuts = weighted(len(rows := order[places]))
                 yield Request(
-                    "train", epoch, batch, [rows[c] for c, _ in cuts], [w for _, w in cuts]
+                    "train", epoch, number, [rows[c] for c, _ in cuts], [w for _, w in cuts]
                 )
 
     def _eval_requests(self, split: str, portion: Portion) -> Iterator[Request]:
@@ -91,11 +90,14 @@ class MemoryFeed(_Indexed):
     fetch: Callable[[str, int, Rows], tuple[Tensor, Tensor]]
     """(split, epoch, rows) to (inputs, targets)."""
 
-    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
+    def train(
+        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+    ) -> Generator[Update, None, None]:
         # Start from the chunk's first batch, as a straight run did: where a batch lies in memory
         # can change how a BLAS rounds.
-        skip = step % self._epoch_length % self._chunk
-        for i, pieces in enumerate(self._fetched(self._train_requests(step - skip, portion))):
+        pace = pace or self.steady()
+        skip = pace.batch(step).number % self._chunk
+        for i, pieces in enumerate(self._fetched(self._train_requests(step - skip, portion, pace))):
             if i >= skip:
                 yield Update(pieces)
 
@@ -109,8 +111,8 @@ class MemoryFeed(_Indexed):
 
     def _fetched(self, requests: Iterable[Request]) -> Iterator[list[tuple[Any, Any]]]:
         size = self._chunk
-        for _, group in groupby(requests, lambda request: (request.epoch, request.batch // size)):
-            chunk = list(group)
+        for _, group in groupby(enumerate(requests), lambda own: own[0] - own[1].batch % size):
+            chunk = [request for _, request in group]
             rows = [piece for request in chunk for piece in request.rows]
             inputs, targets = self.fetch(chunk[0].split, chunk[0].epoch, np.concatenate(rows))
             lengths = [len(piece) for piece in rows]
@@ -146,8 +148,10 @@ class WorkerFeed(_Indexed):
     workers: int
     pin_memory: bool
 
-    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
-        for pieces in self._loaded(self._train_requests(step, portion)):
+    def train(
+        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+    ) -> Generator[Update, None, None]:
+        for pieces in self._loaded(self._train_requests(step, portion, pace or self.steady())):
             yield Update(pieces)
 
     def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:

@@ -6,14 +6,14 @@ import math
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.clock import Clock, nearest_step
-from harness.errors import InputError, number, whole
+from harness.clock import Clock, Duration, nearest_step, parse
+from harness.errors import InputError, items, number, whole
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +41,7 @@ class Splits:
 @dataclass(frozen=True, kw_only=True)
 class Source(ABC):
     batch_size: int = 64
+    batch_ramp: Sequence[Sequence[Duration]] | None = None
     limit: int | None = None
     val_fraction: float = 0.0
     val_limit: int | None = None
@@ -48,6 +49,7 @@ class Source(ABC):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
+        batch_ramp(self.batch_ramp)
         for key in ("limit", "val_limit"):
             if getattr(self, key) is not None:
                 object.__setattr__(self, key, whole(key, getattr(self, key)))
@@ -98,6 +100,7 @@ class Source(ABC):
             batch_size=self.batch_size,
             examples=size,
             tokens_per_example=self.example_tokens(),
+            ramp=batch_ramp(self.batch_ramp),
         )
 
     def split(self, stored: Mapping[str, int]) -> Splits:
@@ -133,6 +136,18 @@ class Source(ABC):
         if self.val_fraction and not 0 < held < size:
             raise InputError("val_fraction", f"holds out {held} of {size} examples")
         return held
+
+
+def batch_ramp(phases: Any) -> tuple[tuple[int, Duration], ...]:
+    found = []
+    for i, phase in enumerate(() if phases in (None, [], ()) else items("batch_ramp", phases)):
+        key = f"batch_ramp[{i}]"
+        if not isinstance(phase, list | tuple) or len(phase) != 2:
+            cause = f"must be [batch size, duration], as in [[16,10%],[32,20%]], not {phase!r}"
+            raise InputError(key, cause)
+        parse(key, phase[1])
+        found.append((whole(key, phase[0]), phase[1]))
+    return tuple(found)
 
 
 def existing(path: str | Path | None, what: str, key: str = "path") -> Path:

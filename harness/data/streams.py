@@ -20,6 +20,7 @@ from harness.data.fingerprint import content_checksum
 from harness.engine.protocols import Portion, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
+from harness.pace import Pace
 from harness.system.signals import ignore_stopping_signals
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
@@ -40,11 +41,25 @@ class StreamFeed:
         self.info, self.evaluate = self.held_out.info, self.held_out.evaluate
         self.sizes = self.held_out.sizes
 
-    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
-        seed = self.held_out.seed
+    def train(
+        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+    ) -> Generator[Update, None, None]:
+        seed, pace = self.held_out.seed, pace or self.held_out.steady()
+        for end in [*(leg.step for leg in pace.legs if leg.step > step), None]:
+            loader = self._loader(pace.leg(step).batch_size, position)
+            with closing(batches_of(loader)) as batches:
+                for k, examples in islice(enumerate(batches, step), end and end - step):
+                    reseed(seed, "collate", k)
+                    cuts = portion.weighted(len(examples))
+                    pieces = [(moved(self.collate(examples[c]), self.device), w) for c, w in cuts]
+                    yield Update(pieces, loader.state_dict)
+                step, position = end or 0, loader.state_dict()
+
+    def _loader(self, batch_size: int, position: Any) -> Any:
+        """It has one batch size. For the next, another goes on from its state, as on a resume."""
         loader = StatefulDataLoader(
-            _Endless(self.stream, seed),
-            batch_size=self.held_out.batch_size,
+            _Endless(self.stream, self.held_out.seed),
+            batch_size=batch_size,
             collate_fn=unchanged,
             num_workers=self.held_out.workers,
             worker_init_fn=ignore_stopping_signals,
@@ -52,12 +67,7 @@ class StreamFeed:
         )
         if position is not None:
             loader.load_state_dict(position)
-        with closing(batches_of(loader)) as batches:
-            for k, examples in enumerate(batches, step):
-                reseed(seed, "collate", k)
-                cuts = portion.weighted(len(examples))
-                pieces = [(moved(self.collate(examples[cut]), self.device), w) for cut, w in cuts]
-                yield Update(pieces, loader.state_dict)
+        return loader
 
 
 @dataclass

@@ -6,12 +6,14 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from harness.engine.layout import local
 from harness.engine.learner import Learner
 from harness.engine.losses import checked, count_of
 from harness.engine.modes import evaluating, saved_buffers
@@ -120,7 +122,8 @@ def score(
         evaluating(learner.held, learner.held.parameters()),  # `loss` may move a teacher
         torch.no_grad(),
     ):
-        with autocast(trainer, world.device):
+        in_step = learner.shards.keeping_step() if learner.shards else nullcontext()
+        with autocast(trainer, world.device), in_step:
             for batch, size in batches:
                 tally.add(task.metrics(model, batch), batch, size)
         means = tally.means(world) | tally.computed(world)
@@ -141,7 +144,5 @@ def _warn_of_ranks_apart(names: str) -> None:
 
 def all_finite(parameters: Iterable[Tensor]) -> bool:
     """Whether no weight is NaN or infinite."""
-    inexact = (p for p in parameters if p.is_floating_point() or p.is_complex())
-    return math.isfinite(
-        nn.utils.get_total_norm([p.detach() for p in inexact if p.numel()], math.inf)
-    )
+    inexact = (local(p) for p in parameters if p.is_floating_point() or p.is_complex())
+    return math.isfinite(nn.utils.get_total_norm([p for p in inexact if p.numel()], math.inf))

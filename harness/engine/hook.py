@@ -41,6 +41,12 @@ class Hook:
     def on_step_start(self, engine: Engine) -> None:
         """Before update number `engine.step`."""
 
+    def on_gradients(self, engine: Engine) -> None:
+        """Once the whole batch's gradients are in `.grad`: unscaled, and not yet clipped.
+
+        `engine.skip_update()` leaves the update out.
+        """
+
     def on_step_end(self, engine: Engine) -> None:
         """After it. Numbers or tensors put in `engine.record` become columns of steps.csv."""
 
@@ -80,6 +86,9 @@ class BuiltIn(Hook):
 
     def after_new_groups(self, engine: Engine) -> None:
         """Before the first update of a parameter group that was added during the run."""
+
+    def after_new_data(self) -> None:
+        """As a branch begins on other data or batches: what was measured before is no guide."""
 
 
 def overrides(hook: Hook, name: str) -> bool:

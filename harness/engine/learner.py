@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from harness.engine.attributes import Attributes
+from harness.engine.layout import to_device
 from harness.engine.modes import equal, in_eval, saved_buffers, set_modes
 from harness.engine.nested import leaves, mapped
-from harness.engine.protocols import Task
+from harness.engine.protocols import Sharded, Task
 from harness.store.schema import Flags
 
 _PLAIN = (bool, int, float, str, type(None), Tensor)
@@ -32,6 +33,7 @@ class Learner:
         """The task's modules and parameters, as one module."""
         self._gather()
         self.numbers = Attributes(model)
+        self.shards: Sharded | None = None
         self.other_ranks: list[dict[str, Any]] = []
         """Their `own_state`, gathered for a save."""
         self._at_first = self.attributes()
@@ -165,7 +167,9 @@ class Learner:
     def _on_device(self, value: Any) -> Any:
         # Bytes are left alone: they are how a generator's state is stored, on the CPU.
         return mapped(
-            value, lambda t: t if t.dtype == torch.uint8 else t.to(self.device), self._is_astray
+            value,
+            lambda t: t if t.dtype == torch.uint8 else to_device(t, self.device),
+            self._is_astray,
         )
 
     def _assign(self, values: Mapping[str, Any]) -> None:

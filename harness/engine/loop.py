@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from harness.engine.evaluate import all_finite, score
 from harness.engine.groups import Groups
@@ -20,6 +20,7 @@ from harness.engine.randomness import reseed
 from harness.engine.records import average_parts, hold_values, make_plain, plain_metrics
 from harness.engine.trainer import Timetable, Trainer
 from harness.engine.update import Updater
+from harness.engine.veto import Veto
 from harness.engine.world import World
 from harness.errors import RunError
 from harness.monitor import Monitor
@@ -59,8 +60,11 @@ class Engine:
             self.learner.task,
             self.timetable.clock,
         )
-        self.portion = Portion(self.world.rank, self.world.size, self.trainer.micro_batch_size)
-        self.updater = Updater(self.groups, self.trainer, self.world)
+        micro, is_sharded = self.trainer.micro_batch_size, bool(self.learner.shards)
+        self.portion = Portion(self.world.rank, self.world.size, micro, is_sharded)
+        veto = Veto(self.learner, self.world, partial(self._emit, "on_gradients"))
+        is_heard = self.world.highest(len(self.listeners["on_gradients"]))[0]
+        self.updater = Updater(self.groups, self.trainer, self.world, veto if is_heard else None)
         self.groups.on_new_group = partial(self._emit, "after_new_groups")
         self.learner.set_step(0)
         self.step, self.evaluations, self.cost = 0, Evaluations(), Cost()
@@ -74,26 +78,25 @@ class Engine:
 
     def fit(self, until: int) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
-        epoch = self.clock.steps_per_epoch
         with self._fitting() as updates:
             while self.step < until and not (self.evaluations.stopped_early or self.signal):
                 pieces, self._position = next(updates)
                 reseed(self.seed, self.step, self.world.rank, device=self.world.device)
                 self.record = {"step": self.step, "epoch": self.clock.epoch(self.step)}
-                if _due(self.step, epoch):
+                if self.clock.starts_epoch(self.step):
                     self._emit("on_epoch_start")
                 self._emit("on_step_start")
                 self.updater(pieces, self.record)
                 self._count_update()
                 self._emit("on_step_end")
-                if _due(self.step, epoch):
+                if self.clock.starts_epoch(self.step):
                     self._emit("on_epoch_end")
                 overdue = self._keep_time()
                 improved = False
-                if self.finished or _due(self.step, self.timetable.eval_every):
+                if self.finished or self.timetable.evaluates(self.step):
                     improved = self._evaluate()
                 pausing = self.signal or self.step == self.timetable.stop_at
-                scheduled = overdue or _due(self.step, self.timetable.checkpoint_every)
+                scheduled = overdue or self.timetable.saves(self.step)
                 if self.finished or pausing or improved or scheduled:
                     self.check_and_save()
 
@@ -104,6 +107,15 @@ class Engine:
     def stop_early(self) -> None:
         """End the run after this update, as finished. Every rank must call it alike."""
         self.evaluations.stopped_early = True
+
+    def gradient_norm(self) -> Tensor:
+        """The l2 norm of the whole gradient, which is the same on every rank."""
+        return self.updater.gradient_norm()
+
+    def skip_update(self) -> None:
+        """In `on_gradients`: keep the weights, buffers and optimizer state. The clock goes on."""
+        if not (self.updater.veto and self.updater.veto.cast()):
+            raise RunError("engine.skip_update() can be called only in a hook's on_gradients")
 
     def check_and_save(self) -> None:
         self._check()
@@ -173,7 +185,7 @@ class Engine:
                 if end := self.listeners["on_fit_end"].get(name):
                     ending.callback(end, self)
             position = self._position() if self._position else None
-            updates = self.feed.train(self.step, position, self.portion)
+            updates = self.feed.train(self.step, position, self.portion, self.clock.pace)
             try:
                 yield ending.enter_context(closing(updates))
             except Exception:
@@ -228,7 +240,7 @@ class Engine:
         if self.world.size > 1:
             average_parts(records, self.updater.parts, self.world)
         for i, record in enumerate(records):
-            if not math.isfinite(record["loss"]):
+            if not (math.isfinite(record["loss"]) or (self.updater.veto and record.get("skipped"))):
                 self._emit("on_log", records[: i + 1])
                 self.cost.computed_steps -= len(records) - i - 1
                 self.step, self.record = record["step"] + 1, record
@@ -238,7 +250,7 @@ class Engine:
     def _check(self) -> None:
         self._log()
         self.groups.look_for_strays()
-        if not all_finite(self.groups.parameters):
+        if self.world.highest(not all_finite(self.groups.parameters))[0]:
             raise self._diverged("the weights are not finite after")
 
     def _diverged(self, what: str) -> Diverged:
@@ -260,7 +272,3 @@ class Engine:
             found.best = {"step": self.step, "metric": name, "value": value}
         self._emit("after_eval_end", found.metrics)
         return improved
-
-
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0

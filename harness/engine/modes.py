@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from harness.engine.layout import local
+
 
 def in_eval(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if not module.training]
@@ -46,7 +48,7 @@ def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[Non
     # An embedding with `max_norm` rescales the rows that it looks up.
     restless = (m for m in model.modules() if switches_itself(m) or getattr(m, "max_norm", None))
     exposed = {*exposed, *(p for module in restless for p in module.parameters())}
-    weights = [(p, p.detach().to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)]
+    weights = [(p, local(p).to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)]
     model.eval()
     try:
         yield
@@ -56,8 +58,8 @@ def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[Non
             for parameter, required in trainable:
                 parameter.requires_grad = required
             for weight, value in weights:
-                if not equal(weight.detach().cpu(), value):  # an expanded one can't be written
-                    weight.copy_(value)
+                if not equal(local(weight).cpu(), value):  # an expanded one can't be written
+                    local(weight).copy_(value)
             for name, buffer in saved_buffers(model).items():
                 same, value = buffers.get(name, (None, buffer))
                 if buffer is same and buffer.shape != value.shape:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+from harness.pace import Pace
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ class Portion:
     rank: int = 0
     ranks: int = 1
     micro_batch_size: int | None = None
+    in_step: bool = False
+    """Whether every rank must make as many forward passes as any other."""
 
     def cuts(self, size: int) -> list[slice]:
         """One slice a forward pass. Over all ranks they cover `size` examples once."""
@@ -35,10 +39,12 @@ class Portion:
     def weighted(self, size: int) -> list[tuple[slice, float]]:
         """`cuts`, each with its share of the batch.
 
-        A rank left with no example must still join the backward pass, so it gets some at weight 0.
+        A rank that has too few passes must still join the others', with examples at weight 0.
         """
         filler = slice(0, min(2, self.micro_batch_size or 2))
-        return [(c, (c.stop - c.start) / size) for c in self.cuts(size)] or [(filler, 0.0)]
+        own = [(c, (c.stop - c.start) / size) for c in self.cuts(size)]
+        passes = len(replace(self, rank=0).cuts(size)) if self.in_step else 1  # rank 0 has most
+        return own + [(filler, 0.0)] * (passes - len(own))
 
 
 class Update(NamedTuple):
@@ -56,6 +62,16 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
+class Sharded(Protocol):
+    """A model whose weights are divided among the ranks, and gathered for each pass."""
+
+    def gathered(self) -> Iterable[Tensor]:
+        """The whole parameters, which get their gradients before the ranks' are summed."""
+
+    def keeping_step(self) -> AbstractContextManager[None]:
+        """Inside it, the ranks may make different numbers of forward passes."""
+
+
 class Feed(Protocol):
     """Loaded data. It keeps no position, so reading from it never disturbs training."""
 
@@ -63,8 +79,10 @@ class Feed(Protocol):
     sizes: Mapping[str, int]
     """The examples in each split: `val`, maybe `train` and `test`, and any `val_<name>`."""
 
-    def train(self, step: int, position: Any, portion: Portion) -> Generator[Update, None, None]:
-        """Every update from `step` on, without end."""
+    def train(
+        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+    ) -> Generator[Update, None, None]:
+        """Every update from `step` on, without end. Without `pace`, the batch size is fixed."""
 
     def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
         """This rank's (batch, size) pairs of a split other than `train`."""

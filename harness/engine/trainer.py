@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.clock import Clock, Duration, parse
 from harness.errors import InputError, flag, number, one_of, whole
 from harness.monitor import Monitor
+
+MAX_THREADS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,22 +31,32 @@ class Trainer:
     precision: str = "fp32"
     compile: bool = False
     threads: int | None = None
+    tf32: bool | None = None
+    deterministic: bool | None = None
+    shard: bool | None = None
+    keep_at: Sequence[Duration] | None = None
 
     def __post_init__(self) -> None:
         parse("duration", self.duration)
         for key in ("stop_at", "eval_every", "checkpoint_every"):
             if getattr(self, key) is not None:
                 parse(key, getattr(self, key))
+        for point in self._kept:
+            parse("keep_at", point)
         for key in ("checkpoint_minutes", "grad_clip"):
             if getattr(self, key) is not None:
                 number(key, getattr(self, key), strict=True)
         for key in ("keep_checkpoints", "micro_batch_size", "threads"):
             if getattr(self, key) is not None or key == "keep_checkpoints":
                 object.__setattr__(self, key, whole(key, getattr(self, key)))
+        whole("threads", self.threads or 1, 1, MAX_THREADS)
         precision = one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
         object.__setattr__(self, "precision", precision)
         flag("compile", self.compile)
         flag("log_grad_norm", self.log_grad_norm)
+        for key in ("tf32", "deterministic", "shard"):
+            if getattr(self, key) is not None:
+                flag(key, getattr(self, key))
         if self.monitor is not None:
             Monitor.parse("monitor", self.monitor, otherwise="min")  # the task may state it
 
@@ -50,20 +64,37 @@ class Trainer:
         """These lengths in updates, for data measured by `units`."""
         clock = units.lasting("duration", self.duration)
 
-        def every(key: str) -> int | None:
-            return None if getattr(self, key) is None else clock.period(key, getattr(self, key))
+        def point(key: str, duration: Duration) -> int:
+            if (step := clock.steps(key, duration, 1)) > clock.total:
+                raise InputError(key, f"{step} is past the run's end, at {clock.total}")
+            return step
 
-        stop_at = clock.total if self.stop_at is None else clock.steps("stop_at", self.stop_at, 1)
-        if stop_at > clock.total:
-            raise InputError("stop_at", f"{stop_at} is past the run's end, at {clock.total}")
-        return Timetable(clock, stop_at, every("eval_every"), every("checkpoint_every"))
+        every, keep_at = self.eval_every, frozenset(point("keep_at", own) for own in self._kept)
+        periodic = clock.every("checkpoint_every", self.checkpoint_every)
+        return Timetable(
+            clock=clock,
+            stop_at=clock.total if self.stop_at is None else point("stop_at", self.stop_at),
+            evaluates=clock.every("eval_every", every),
+            saves=lambda step: periodic(step) or step in keep_at,
+            eval_every=None if every is None else clock.first_period("eval_every", every),
+            keep_at=keep_at,
+        )
+
+    @property
+    def _kept(self) -> Sequence[Duration]:
+        given: Any = () if self.keep_at is None else self.keep_at
+        return given if isinstance(given, list | tuple) else [given]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Timetable:
     """The trainer's lengths, in updates."""
 
     clock: Clock
     stop_at: int
+    evaluates: Callable[[int], bool]
+    saves: Callable[[int], bool]
+    """Whether a checkpoint is scheduled after that many updates."""
     eval_every: int | None
-    checkpoint_every: int | None
+    """Up to the first evaluation. The later ones may lie otherwise, if the pace changes."""
+    keep_at: frozenset[int]

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from harness.engine.direct_step import DirectStep
 from harness.engine.groups import Groups
+from harness.engine.layout import local
 from harness.engine.losses import gradients_only_if, named_losses, weighted, weights
 from harness.engine.protocols import Count
 from harness.engine.trainer import Trainer
+from harness.engine.veto import Veto, Vetoed
 from harness.engine.world import World
 from harness.store.schema import State
 
@@ -36,12 +38,16 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class Updater:
-    """Makes an update from its micro-batches. Nothing here reads a value back from the device."""
+    """Makes an update from its micro-batches. A plain one reads nothing back from the device."""
 
-    def __init__(self, groups: Groups, trainer: Trainer, world: World) -> None:
-        self.groups, self.trainer, self.world = groups, trainer, world
+    def __init__(self, groups: Groups, trainer: Trainer, world: World, veto: Veto | None) -> None:
+        """There is a `veto` only if some hook looks at gradients."""
+        self.groups, self.trainer, self.world, self.veto = groups, trainer, world, veto
         self.optimizer, self.learner = groups.optimizer, groups.learner
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
+        if self.scaler.is_enabled() and world.device.type not in ("cpu", "cuda"):
+            # MPS's fused Adam applies an update that has overflowed: have the scaler check first.
+            vars(self.optimizer)["_step_supports_amp_scaling"] = False
         self.parts = {"loss"}
         """The names in a record that hold this rank's part of a loss."""
         self._one = torch.ones((), device=world.device)
@@ -57,15 +63,26 @@ class Updater:
 
     @property
     def skipped(self) -> int:
-        """Updates left out because fp16 gradients overflowed."""
+        """Updates left out by a hook, or because fp16 gradients overflowed."""
         return int(self._skipped)
 
     def __call__(self, pieces: Pieces, record: dict[str, Any]) -> None:
         self.groups.refresh()
         if self.world.size > 1:  # the first rank's buffers are the saved ones
             self.world.match_first(self.learner.buffers())
+        if self.veto:
+            self.veto.prepare()
+        try:
+            self._update(pieces, record)
+        except Vetoed:
+            record["skipped"] = 1
+            self._skipped += 1
+            if self.scaler.is_enabled():
+                self.scaler.update(self.scaler.get_scale())
+
+    def _update(self, pieces: Pieces, record: dict[str, Any]) -> None:
         if not self._closure_only:
-            self._gradients(pieces, record)
+            self._gradients(pieces, record, self.veto)
         if self._closure_only or self._closure_too:
             self._step_with_closure(pieces, record)
         elif self.trainer.precision == "fp16":
@@ -82,6 +99,14 @@ class Updater:
                 self._closure_too = True  # as SAM: it uses the gradient, and then asks for another
                 self._step_with_closure(pieces, record)
 
+    def gradient_norm(self, power: int = 2) -> Tensor:
+        gradients = [p.grad for p in self.groups.clipped if p.grad is not None]
+        if self.learner.shards:
+            own = nn.utils.get_total_norm([*map(local, gradients), self._one * 0], power)
+            return self.world.total(own.float() ** power) ** (1 / power)
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        return nn.utils.get_total_norm(values, power)
+
     def load_state(self, state: State) -> None:
         self.groups.load(state)
         if state.scaler:
@@ -90,13 +115,14 @@ class Updater:
 
     def _step_with_closure(self, pieces: Pieces, record: dict[str, Any]) -> None:
         def closure() -> Any:
-            with torch.enable_grad():  # only the first call is recorded
-                loss = self._gradients(pieces, {} if "loss" in record else record)
+            is_first = "loss" not in record  # only that call is recorded, and shown to hooks
+            with torch.enable_grad():
+                loss = self._gradients(pieces, *((record, self.veto) if is_first else ({}, None)))
             return self.world.total(loss) / self.world.size
 
         self.optimizer.step(closure)
 
-    def _gradients(self, pieces: Pieces, record: dict[str, Any]) -> Tensor:
+    def _gradients(self, pieces: Pieces, record: dict[str, Any], veto: Veto | None) -> Tensor:
         """Compute the whole batch's gradient. The ranks' mean of what it returns is the loss."""
         for parameter in self.groups.parameters:
             parameter.grad = None
@@ -111,11 +137,11 @@ class Updater:
                 sums[name] = sums[name] + value if name in sums else value
         self.parts.update(sums)
         record.update(sums)
-        if self.world.size > 1:
+        if self.world.size > 1 and not self.learner.shards:
             self.world.average_gradients(self.groups.parameters)
         self.groups.take_in()
-        if self.trainer.grad_clip or self.trainer.log_grad_norm:
-            self._measure_and_clip(record)
+        if veto or self.trainer.grad_clip or self.trainer.log_grad_norm:
+            self._measure_and_clip(record, veto)
         return sums["loss"]
 
     def _backward(self, batch: Any, weight: Count, alone: bool) -> dict[str, Tensor]:
@@ -128,26 +154,35 @@ class Updater:
             losses = {name: weighted(value, weight) for name, value in losses.items()}
         loss = losses["loss"]
         may_be_empty = not alone if on_device else not weight
-        with gradients_only_if(weight, self.groups.parameters) if may_be_empty else _NOTHING:
+        shards = self.learner.shards
+        receivers = shards.gathered() if shards else self.groups.parameters
+        with gradients_only_if(weight, receivers) if may_be_empty else _NOTHING:
             if loss.requires_grad or not may_be_empty:
                 (self.scaler.scale(loss) if self.trainer.precision == "fp16" else loss).backward()
         return {name: value.detach() for name, value in losses.items()}
 
-    def _measure_and_clip(self, record: dict[str, Any]) -> None:
-        parameters = self.groups.clipped
+    def _measure_and_clip(self, record: dict[str, Any], veto: Veto | None) -> None:
+        clip, norm = self.trainer.grad_clip, None
         if self.trainer.precision == "fp16":
             self.scaler.unscale_(self.optimizer)
             for parameter in self.groups.outside.values():
                 if parameter.grad is not None:
                     parameter.grad /= self.scaler.scale(self._one)
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        norm = nn.utils.get_total_norm(values)
         if self.trainer.log_grad_norm:
-            record["grad_norm"] = norm
-            record["grad_norm_l1"] = nn.utils.get_total_norm(values, 1)
-        if self.trainer.grad_clip:
-            nn.utils.clip_grads_with_norm_(parameters, self.trainer.grad_clip, norm)
+            norm = record["grad_norm"] = self.gradient_norm()
+            record["grad_norm_l1"] = self.gradient_norm(1)
+        if veto and not self._has_overflowed(record["loss"]):
+            veto.ask()
+            norm = None  # a hook may have changed them
+        if clip:
+            norm = self.gradient_norm() if norm is None else norm
+            nn.utils.clip_grads_with_norm_(self.groups.clipped, clip, norm)
+
+    def _has_overflowed(self, loss: Tensor) -> bool:
+        """Then these are not the true gradients, and the scaler will skip the update itself."""
+        if self.trainer.precision != "fp16":
+            return False
+        return bool(self.world.total(loss).isfinite() & ~self.gradient_norm().isfinite())
 
 
 def _hold_rates_in_tensors(optimizer: torch.optim.Optimizer, device: torch.device) -> None:

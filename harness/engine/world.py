@@ -1,13 +1,9 @@
-"""The device this process trains on, and the other ranks if torchrun started some."""
+"""The device this process trains on, and the other ranks if there are any."""
 
 from __future__ import annotations
 
-import os
-import time
-import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
@@ -16,9 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.rendezvous import rendezvous
 
-from harness.errors import FullKeyError, InputError, RunError
+from harness.errors import InputError, RunError
 
 T = TypeVar("T")
 Number = TypeVar("Number", float, Tensor)
@@ -106,70 +101,3 @@ def _in_buckets(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object])
         exchange(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, own in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(own.view(tensor.shape))
-
-
-def choose_device(name: str, slot: int = 0) -> torch.device:
-    """`auto` is CUDA, else MPS, else the CPU. `slot` deals ranks and jobs round the GPUs."""
-    name = str(name).lower()
-    if name == "auto":
-        mps = torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
-        raise FullKeyError("trainer.device", f"must be auto, cpu, mps, cuda or cuda:N, not {name}")
-    if kind == "cpu":
-        return torch.device("cpu")
-    count = torch.get_device_module(kind).device_count()
-    if int(index or 0) >= count:
-        raise FullKeyError(
-            "trainer.device", f"{name} is not available: torch finds {count} of them"
-        )
-    device = torch.device(kind, int(index) if index else slot % count)
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    return device
-
-
-@contextmanager
-def joined(device_name: str, slot: int = 0) -> Iterator[World]:
-    """Join the ranks that torchrun started, if it did."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
-        yield World(choose_device(device_name, slot))
-        return
-    if device_name == "auto" and not torch.cuda.is_available():
-        device_name = "cpu"  # MPS has no collectives
-    if ":" in device_name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise FullKeyError("trainer.device", f"every rank would share {device_name}: write cuda")
-    device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
-    ours = not dist.is_initialized()
-    if ours:
-        store, rank, size = next(rendezvous("env://"))
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=_unused_part(store, rank, size), rank=rank, world_size=size
-        )
-    try:
-        yield World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
-    finally:
-        if ours:
-            dist.destroy_process_group()
-
-
-def _unused_part(store: Any, rank: int, size: int) -> Any:
-    """A prefix of the store that only the ranks now alive have seen.
-
-    torchrun keeps its store through a restart, so a rank that came back first would read the
-    address of a dead one. Its restart count won't do as a prefix, since agents count differently.
-    So each rank asks under a random name, and rank 0 answers until all have taken its own.
-    """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"harness/asks/{rank}", name)
-        name = store.get(f"harness/answer/{name}").decode()
-        store.add(f"{name}/taken", 1)
-    else:
-        while store.add(f"{name}/taken", 0) < size - 1:
-            for asked in store.multi_get([f"harness/asks/{other}" for other in range(1, size)]):
-                store.set(f"harness/answer/{asked.decode()}", name)
-            time.sleep(0.02)
-    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ from harness.hooks.averaging import ScheduleFreeWeights, WeightAverage
 from harness.hooks.early_stop import EarlyStop
 from harness.hooks.mlflow import MLflow
 from harness.hooks.progress import Progress
+from harness.hooks.spike_guard import SpikeGuard
 from harness.hooks.tensorboard import TensorBoard
 from harness.hooks.thaw import Thaw
 from harness.hooks.wandb import WandB
@@ -13,6 +14,7 @@ __all__ = [
     "MLflow",
     "Progress",
     "ScheduleFreeWeights",
+    "SpikeGuard",
     "TensorBoard",
     "Thaw",
     "WandB",

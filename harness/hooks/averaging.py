@@ -51,7 +51,7 @@ class WeightAverage(Hook):
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         if not self._average:
             return model
-        from harness.engine.twin import twin
+        from harness.hooks.twin import twin
 
         (copy,) = twin(model)
         inexact = (p for p in copy.parameters() if p.is_floating_point() or p.is_complex())
@@ -89,7 +89,7 @@ class ScheduleFreeWeights(BuiltIn):
         optimizer.train()  # each group has a mode of its own
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
-        from harness.engine.twin import twin
+        from harness.hooks.twin import twin
 
         # Switching to eval mode and back loses bits, so the switch is made on a copy.
         copy, optimizer = twin(engine.model, engine.optimizer)
@@ -107,8 +107,8 @@ def _check_it_can_be_copied(engine: Engine) -> None:
     import torch
 
     from harness.engine.modes import evaluating
-    from harness.engine.twin import twin
     from harness.engine.update import autocast
+    from harness.hooks.twin import twin
 
     def refuse(cause: str) -> NoReturn:
         raise FullKeyError("model", f"averaged weights are evaluated on a copy, and {cause}")

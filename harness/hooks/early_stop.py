@@ -32,6 +32,9 @@ class EarlyStop(BuiltIn):
         if self._waited >= self.patience:
             engine.stop_early()
 
+    def after_new_data(self) -> None:
+        self._best, self._waited = None, 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited, "monitor": self._monitor}
 

@@ -39,7 +39,8 @@ class Progress(Hook):
             self._bar.start()
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
-        loss = sum(record["loss"] for record in records) / len(records)
+        made = [record for record in records if not record.get("skipped")] or records
+        loss = sum(record["loss"] for record in made) / len(made)
         self._latest = f"lr {records[-1].get('lr', 0):.2e}  loss {loss:.4f}"
         due = time.monotonic() - self._shown >= (0.1 if self._bar else self.seconds)
         if due and (self._bar or not engine.finished):

@@ -39,6 +39,8 @@ class Scheduler(BuiltIn):
         values = {name: rule(step) * self._state.factor for name, rule in self._rates.items()}
         for name, rule in self.curve.fields.items():
             values[name] = rule(step)
+        if (pace := self.clock.pace) and pace.varies:
+            values["batch_size"] = pace.leg(step).batch_size
         return values
 
     def watching(self, *stated: object) -> Scheduler:
@@ -114,6 +116,9 @@ class Scheduler(BuiltIn):
     def after_new_groups(self, engine: Engine) -> None:
         if len(engine.optimizer.param_groups) > len(self._targets):
             engine.record.update(self.apply(engine.optimizer, engine.step, len(self._targets)))
+
+    def after_new_data(self) -> None:
+        self._state = PlateauState(self._state.factor)
 
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
         if self.plateau:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from harness.engine.hook import BuiltIn
 from harness.errors import whole
-from harness.store.events import EventFile, remove_events
+from harness.store.events import EventFile, empty_events
 from harness.store.tables import EVALS, STEPS
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class TensorBoard(BuiltIn):
 
     def on_fit_start(self, engine: Engine) -> None:
         folder = engine.folder / "tensorboard"
-        remove_events(folder)
+        empty_events(folder)
         self._file = EventFile(folder)
         self._began = time.time() - engine.cost.elapsed
         self._updates(STEPS.rows(engine.folder, engine.step))

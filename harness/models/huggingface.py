@@ -182,7 +182,7 @@ class HuggingFace(Pretrained):
     def _fit_to_data(self, config: Any, info: DataInfo) -> None:
         import transformers
 
-        text, count = config.get_text_config(), info.num_classes or len(info.classes or ())
+        text, count = config.get_text_config(), info.class_count
         if info.targets != "tokens":
             if (
                 self._head.endswith("classification")

@@ -33,7 +33,7 @@ class Timm(Pretrained):
         import timm
 
         own, shape = self._description["pretrained_cfg"], info.input_shape or ()
-        fitted: dict[str, Any] = {"num_classes": info.num_classes or len(info.classes or ())}
+        fitted: dict[str, Any] = {"num_classes": info.class_count}
         if not (fitted["num_classes"] or "num_classes" in self._options):
             raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
         if len(shape) == 3:

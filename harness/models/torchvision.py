@@ -49,7 +49,7 @@ class Torchvision(Pretrained):
     def build(self, info: DataInfo) -> nn.Module:
         given = {
             "input_shape": info.input_shape,
-            "num_classes": info.num_classes or len(info.classes or ()),
+            "num_classes": info.class_count,
         }
         options: dict[str, Any] = given | self._options
         if not options["num_classes"]:

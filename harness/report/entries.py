@@ -35,6 +35,11 @@ class Entry:
     def flat(self) -> dict[str, Any]:
         return dict(flatten(self.config))
 
+    @property
+    def since(self) -> int:
+        """The update at which it left its trunk, if it is a branch."""
+        return int(self.flat.get("parent.step", 0))
+
     def setting(self, key: str) -> str:
         """A config key's value or, for a group, the option chosen."""
         if key in self.flat:
@@ -89,6 +94,9 @@ def varying(entries: Sequence[Entry]) -> list[str]:
     # Data or a rates file that has only moved is no setting.
     inputs = {repr(entry.result.inputs) for entry in entries if entry.result.inputs}
     settings = dict.fromkeys(key for entry in entries for key in decisive(entry.config))
+    origins = {(entry.since, entry.flat.get("parent.checkpoint")) for entry in entries}
+    telling = ["parent.step", *["parent.checkpoint"] * (len(origins) > len(dict(origins)))]
+    settings = {k: None for k in settings if not k.startswith("parent.") or k in telling}
     for key in [key for key in settings if is_location(key) and key != "init_from"]:
         if len(inputs) == 1 and not all(Path(entry.setting(key)).exists() for entry in entries):
             typed.pop(key, None), settings.pop(key)

@@ -7,12 +7,14 @@ import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from harness.report.entries import Entry
 from harness.report.optimum import PowerLaw
 from harness.report.ranking import Ranking
 from harness.report.rows import Row, amounts
-from harness.store.plot import COLOURS, binned, log_scale, picture
+from harness.store.plot import COLOURS, Series, binned, log_scale, mark_skips, picture
 from harness.store.tables import STEPS
 
 _MOST_CELLS, _MOST_DOTS, _MOST_SEEDS = 12, 20, 5
@@ -173,19 +175,36 @@ def _dots(axes: Any, ranking: Ranking) -> None:
     )
 
 
+def _series(entry: Entry, start: int, end: int, points: int) -> Series:
+    rows = (row for row in STEPS.rows(entry.path, end) if row["step"] >= start) if end else ()
+    return binned(rows, max(1, (end - start) // points))
+
+
 def _curves(rate: Any, loss: Any, rows: Sequence[Row]) -> None:
     positive = bool(rows)
-    for row in rows:
-        steps = row.entries[0].result.step
+    trunks = {row.entries[0].flat.get("parent.checkpoint"): row.entries[0] for row in rows}
+    for i, entry in enumerate(entry for entry in trunks.values() if entry.since):
+        style = {"color": "0.55", "zorder": 1}
+        rate.plot(
+            *_series(entry, 0, entry.since, 1000)["lr"], label=None if i else "trunk", **style
+        )
+        loss.plot(*_series(entry, 0, entry.since, 40)["loss"], **style)
+    for row, colour in zip(rows, COLOURS, strict=False):
+        since, steps = row.entries[0].since, row.entries[0].result.step
         seeds = [entry for entry in row.entries if entry.result.step == steps][:_MOST_SEEDS]
-        exact = binned(STEPS.rows(seeds[0].path), max(1, steps // 1000))
-        rate.plot(*exact["lr"], label=textwrap.fill(_short(row.label(), 160), 60))
-        smooth = [binned(STEPS.rows(e.path), max(1, steps // 60))["loss"] for e in seeds]
-        means = [
-            sum(own) / len(own) for own in zip(*(values for _, values in smooth), strict=False)
+        exact = _series(seeds[0], max(0, since - 1), steps, 1000)
+        rate.plot(*exact["lr"], color=colour, label=textwrap.fill(_short(row.label(), 160), 60))
+        smooth = [
+            _series(e, since, steps, 60 * (steps - since) // steps or 1)["loss"] for e in seeds
         ]
-        loss.plot(smooth[0][0][: len(means)], means)
-        positive = positive and not any(value <= 0 for value in means)
+        means = [fmean(own) for own in zip(*(values for _, values in smooth), strict=False)]
+        root = [own[-1:] for own in _series(seeds[0], 0, since, 40)["loss"]]
+        loss.plot([*root[0], *smooth[0][0][: len(means)]], [*root[1], *means], color=colour)
+        if "skipped" in exact:
+            mark_skips(
+                loss, (r["step"] for r in STEPS.rows(seeds[0].path) if r.get("skipped")), colour
+            )
+        positive = positive and not any(value <= 0 for value in [*root[1], *means])
     rate.set(title="learning rate", xlabel="update", ylim=(0, None))
     loss.set(title="training loss (smoothed, mean of seeds)", xlabel="update")
     if positive:

@@ -179,10 +179,12 @@ class Ranking:
         }
         if len(contents) > len(dict(contents)):
             notes.append("The data's content changed between runs that name the same data.")
-        total = sum(
-            entry.result.step - (entry.config.get("parent") or {}).get("step", 0)
-            for entry in self.entries
-        )
+        if self._validation_sets() > 1:
+            notes.append(
+                "The runs validate on different data, so their scores are not comparable. Give "
+                "all the same data.extra_val, and rank by it with --metric."
+            )
+        total = sum(max(0, entry.result.step - entry.since) for entry in self.entries)
         computed = sum(entry.result.computed_steps for entry in self.entries)
         if computed < total:
             notes.append(
@@ -190,7 +192,7 @@ class Ranking:
                 f"{total:,}, saving {1 - computed / total:.0%}."
             )
         if dropped := self.dropped():
-            whole = sum(entry.result.total_steps for entry in self.entries)
+            whole = sum(entry.result.total_steps - entry.since for entry in self.entries)
             notes.append(
                 f"Halving dropped {len(dropped):,} of {len(self.rows):,} settings: "
                 f"{computed:,} updates "
@@ -213,6 +215,21 @@ class Ranking:
         if not winner.values or not arguments:
             return None
         return command(*(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep."))))
+
+    def _validation_sets(self) -> int:
+        """How many different ones the metric was measured on."""
+
+        def source(entry: Entry) -> tuple[str, ...]:
+            data = entry.config.get("data") or {}
+            for name in data.get("extra_val") or ():
+                if self.monitor.metric.startswith(f"val_{name}_"):
+                    return (f"data.extra_val.{name}",)
+            own = ("data._target_", "data.name", "data.path")
+            return ("data.val_path",) if data.get("val_path") else own
+
+        contents = {entry.result.inputs.get("data") for entry in self.entries} - {None}
+        places = {tuple(map(entry.setting, source(entry))) for entry in self.entries}
+        return min(len(contents), len(places))
 
     def _on_chance(self, ranked: list[Row]) -> list[str]:
         if len(ranked) < 2:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -114,9 +113,10 @@ def amounts(values: Iterable[str]) -> dict[str, float] | None:
 
 def p_value(a: Row, b: Row) -> float:
     """Welch's two-sided test that two rows have the same mean."""
-    from scipy.stats import ttest_ind
+    from scipy.special import stdtr  # scipy.stats takes a second to import
 
     if not (a.variance_of_mean or b.variance_of_mean):
         return float(a.mean == b.mean)
-    with warnings.catch_warnings(action="ignore"):  # on a row whose seeds all tie
-        return float(ttest_ind(a.values, b.values, equal_var=False).pvalue)
+    variance = a.variance_of_mean + b.variance_of_mean
+    freedom = 1 / sum((r.variance_of_mean / variance) ** 2 / (len(r.values) - 1) for r in (a, b))
+    return float(2 * stdtr(freedom, -abs(a.mean - b.mean) / math.sqrt(variance)))

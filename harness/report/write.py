@@ -32,7 +32,7 @@ def write_report(ranking: Ranking, folder: Path) -> None:
 
 def import_ahead() -> None:
     """The libraries that a report needs take longer to import than it takes to write."""
-    for name in ("matplotlib.figure", "scipy.stats", "tensorboard.plugins.hparams.summary_v2"):
+    for name in ("matplotlib.figure", "scipy.special", "tensorboard.plugins.hparams.summary_v2"):
         import_module(name)
 
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from harness.config.app import App
+from harness.config.app import App, Job
 from harness.config.overrides import key_of
-from harness.config.plan import Plan
-from harness.errors import InputError
+from harness.config.plan import SWEEP_DEFAULTS, Plan
+from harness.errors import InputError, listed
+from harness.run.branch_data import parents_clock, settle_data
 from harness.run.checks import check_plan
 from harness.run.resume import unpaused
 from harness.run.saved import Saved
 from harness.schedules import Frame, Plateau, Schedule
 from harness.store.changes import can_branch, differences
-from harness.store.schema import Checkpoint, Config, Launch
+from harness.store.checkpoint import Checkpoints
+from harness.store.schema import Checkpoint, Config
 from harness.store.settings import shown
 from harness.system.process import working_in
 from harness.system.shell import command, short
@@ -26,12 +27,24 @@ log = logging.getLogger(__name__)
 _JUMP = 0.1
 
 
-def plan_branch(
-    app: App, parent: Saved, overrides: Sequence[str], folder: Path
-) -> tuple[Plan, Launch]:
+def checkpoint_at(source: Saved, point: str) -> Saved:
+    """The checkpoint of the same run at a point such as `50%`."""
+    with working_in(source.folder.launch().cwd):
+        step = parents_clock(source).steps("--at", point)
+    store = Checkpoints(source.folder.checkpoints)
+    if step not in store.steps():
+        kept = listed(map(str, store.steps()), 8)
+        cause = f"the run has no checkpoint at step {step}, only at {kept}. See trainer.keep_at"
+        raise InputError("--at", cause)
+    return Saved.find(store.path(step))
+
+
+def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
     state, launch = parent.checkpoint, parent.folder.launch()
     keys, stored = set(map(key_of, overrides)), unpaused(state.config)
-    config = app.amend(stored, overrides)
+    # The parent's points to keep, and the sweep that it was a job of, are its own.
+    fresh = {"trainer": stored["trainer"] | {"keep_at": None}, "sweep": dict(SWEEP_DEFAULTS)}
+    config = app.amend(stored | fresh, overrides)
     config["parent"] = {"checkpoint": str(parent.file), "step": state.step}
     typed = [*(o for o in launch.overrides if key_of(o) not in keys), *overrides]
     afresh = [o for o in typed if key_of(o) not in ("trainer.stop_at", "init_from")]
@@ -40,14 +53,12 @@ def plan_branch(
             raise InputError(
                 key,
                 f"is {shown(old)} in the checkpoint, and a branch can't make it {shown(new)}: its "
-                "data position and optimizer state go on. To start from the weights alone:\n  "
+                "model and optimizer state go on. To start from the weights alone:\n  "
                 + command(*app.launch([*afresh, f"init_from={short(parent.file)}"]).command),
             )
-    if folder == parent.folder.path:
-        raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
     with working_in(launch.cwd):
+        before = Plan(stored, settle_data(parent, config, keys))
         if "scheduler.warmup_steps" not in keys:
-            before = Plan(stored, Plan(config).units)
             _keep_the_warmup(
                 before.schedule, before.frame, stored["scheduler"], config["scheduler"]
             )
@@ -55,10 +66,14 @@ def plan_branch(
         check_plan(plan)
         if plan.timetable.stop_at <= state.step:
             key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
-            raise InputError(key, f"must be past the checkpoint's step, {state.step}")
-        _report_the_rate(plan, state)
+            cause = (
+                f"must be past the checkpoint's step, {state.step}, and is {plan.timetable.stop_at}"
+            )
+            raise InputError(key, cause)
+        _report(plan, state)
         own = app.launch(typed, ["branch", str(parent.file), *overrides])
-    return plan, replace(own, choices=launch.choices)
+    chosen = sorted(key for key in keys if key.startswith("optimizer."))
+    return Job(config, replace(own, choices=launch.choices, chosen=chosen))
 
 
 def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config) -> None:
@@ -66,10 +81,10 @@ def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config)
     swapped = new["_target_"] != old["_target_"]
     relative = str(new.get("warmup_steps")).lower().endswith(("%", "auto"))
     if relative or (swapped and new.get("warmup_steps") is not None):
-        stride = (
-            frame.clock.epoch_length("scheduler.interval") if new.get("interval") == "epoch" else 1
+        updates, by_epoch = schedule.warmup_updates(frame), new.get("interval") == "epoch"
+        new["warmup_steps"] = (
+            frame.clock.epochs_begun("scheduler.interval", updates) if by_epoch else updates
         )
-        new["warmup_steps"] = -(-schedule.warmup_updates(frame) // stride)
     if (
         isinstance(schedule, Plateau)
         and schedule.schedule
@@ -78,7 +93,7 @@ def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config)
         _keep_the_warmup(schedule.schedule, frame, old["schedule"], new["schedule"])
 
 
-def _report_the_rate(plan: Plan, state: Checkpoint) -> None:
+def _report(plan: Plan, state: Checkpoint) -> None:
     scheduler = plan.scheduler()
     scheduler.load_state_dict(state.hooks["scheduler"])
     step, before = state.step, state.lr or 0
@@ -87,3 +102,8 @@ def _report_the_rate(plan: Plan, state: Checkpoint) -> None:
         log.warning("the rate jumps from %.4g to %.4g at step %d", before, after, step)
     else:
         log.info("branching at step %d, where the rate goes from %.4g to %.4g", step, before, after)
+    if plan.parent.get("new_data"):
+        log.info(
+            "the data is new, and is read from its start. The run ends at step %d",
+            plan.timetable.clock.total,
+        )

@@ -30,6 +30,13 @@ _TASK_FOR = {"classes": "classification", "values": "regression", "tokens": "nex
 def check_plan(plan: Plan) -> None:
     """Building the lengths, the schedule and the hooks refuses their own bad settings."""
     timetable, scheduler, hooks = plan.timetable, plan.scheduler(), plan.hooks()
+    ends = plan.units.ramp_ends(plan.trainer.duration)
+    if ends and ends[-1] > timetable.clock.total and not plan.parent:
+        log.warning(
+            "data.batch_ramp: lasts %s updates, and the run %s, so data.batch_size is never "
+            "reached",
+            *(f"{ends[-1]:,}", f"{timetable.clock.total:,}"),
+        )
     watched = scheduler.plateau or any(isinstance(hook, EarlyStop) for hook in hooks.values())
     if watched and timetable.eval_every is None:
         idle = InputError(

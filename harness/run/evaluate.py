@@ -28,12 +28,13 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
     plan, metrics = Plan(config), dict[str, float]()
     with (
         working_in(saved.folder.launch().cwd),
-        assembled(plan, trained_on=trained_on, kept=saved.base.path) as parts,
+        assembled(
+            plan, trained_on=trained_on, kept=saved.base.path, weights=saved.load_into
+        ) as parts,
     ):
         info, world = parts.feed.info, parts.world
         if info.classes and trained_on.classes and info.classes != trained_on.classes:
             raise InputError("data", "its classes are not the ones that the model was trained on")
-        saved.load_into(parts.model)
         parts.learner.set_step(saved.checkpoint.step)
         if config["task"] == saved.checkpoint.config["task"]:
             parts.learner.load_task_state(saved.checkpoint.task)
@@ -49,7 +50,7 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
 def _check(keys: set[str]) -> None:
     for key in keys:
         if key.startswith("data.") and not may_change(key, When.EVALUATE):
-            raise InputError(key, "has no effect on an evaluation: only training is augmented")
+            raise InputError(key, "has no effect on an evaluation: it is for training alone")
         if not may_change(key, When.EVALUATE):
             known = (k for k, when in MAY_CHANGE.items() if when & When.EVALUATE)
             listed = ", ".join(k for k in known if not k.startswith("data."))

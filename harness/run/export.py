@@ -22,7 +22,7 @@ def export(saved: Saved, out: Path) -> list[str]:
     """Returns the names of the files. Only a pretrained option's model is built for it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
-    state, info = saved.checkpoint, saved.checkpoint.data
+    state, info = saved.with_weights(), saved.checkpoint.data
     weights = state.evaluated_model or state.model
     is_pretrained = "_target_" in state.config["model"] and Plan(state.config).pretrained(None)
     model, option = saved.built() if is_pretrained else (None, None)

@@ -12,20 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from harness.engine.hook import BuiltIn
 from harness.engine.loop import Diverged
 from harness.engine.nested import mapped
-from harness.errors import RunError, describe
+from harness.errors import InputError, RunError, describe
 from harness.hooks.csv_log import CsvLog
 from harness.run.base import Base
-from harness.run.opening import announce, warn_of_unsaved_flags
+from harness.run.divergence import diagnose
+from harness.run.opening import announce, warn_of_the_state
 from harness.run.parts import Parts
-from harness.run.reopen import check_folder, refuse_changed_inputs, refuse_changes
-from harness.run.upgrade import corrections
+from harness.run.reopen import check_folder
+from harness.run.starting_point import StartingPoint
 from harness.schedules.survey import Survey
 from harness.store import checkpoint
+from harness.store.changes import data_changes, differences
+from harness.store.curves import draw_curves
 from harness.store.folder import RunFolder, locked
-from harness.store.plot import draw_curves
-from harness.store.schema import FORMAT, Checkpoint, Evaluations, Launch, Result, State
+from harness.store.schema import FORMAT, Checkpoint, Launch, Result, State
 from harness.store.tables import EVALS, ROUNDS, STEPS, TableWriter, holes
 from harness.system.signals import StopRequest
 from harness.version import VERSION
@@ -48,6 +51,7 @@ class Run:
         self.base = Base(folder.path)
         silenced = {"progress": None} if quiet else {}
         self.engine = parts.engine(folder.path, self.save, stop, csv=CsvLog(), **silenced)
+        self.kept = set(self.plan.timetable.keep_at)
         self.inputs = {"data": parts.feed.info.fingerprint, **self.plan.files()}
 
     def train(
@@ -57,7 +61,8 @@ class Run:
         engine = self.engine
         with ExitStack() as held:
             self.world.on_first(lambda: self._take_folder(held))
-            self._restore(self.world.on_first(self._state_to_restore))
+            self._refuse_other_settings()
+            self._restore(StartingPoint(self.parts, self.folder, self.launch, self.inputs).state())
             self._write(self._result("stopped"))
             try:
                 for step in held.enter_context(closing(waypoints)) if waypoints else ():
@@ -69,7 +74,8 @@ class Run:
                 test = engine.score("test") if is_due else None
                 result = self._result("finished" if engine.finished else "stopped", test=test)
             except Diverged as error:
-                result = self._result("diverged", error=str(error))
+                cause = self.world.on_first(lambda: diagnose(self.folder.path).sentence)
+                result = self._result("diverged", error=f"{error}. {cause}")
             except Exception as error:
                 if not self.world.rank:
                     self._check_folder_is_there()  # which would be the true cause
@@ -92,6 +98,8 @@ class Run:
             "config": self.config,
             "inputs": self.inputs,
             "data": self.engine.feed.info,
+            "legs": [list(leg) for leg in self.engine.clock.legs],
+            "kept": sorted(step for step in self.kept if step <= state.step),
         }
         return Checkpoint(**vars(self.base.stripped(state)) | own)
 
@@ -101,19 +109,31 @@ class Run:
             learner = self.engine.learner
             own = mapped(learner.own_state(), torch.Tensor.cpu, torch.is_tensor)
             learner.other_ranks = self.world.gather(own)[1:]
-        self.world.on_first(self._save)
+        state = self._written_in_shards() if self.parts.shards else None
+        self.world.on_first(lambda: self._save(state or self.engine.state()))
 
     def prune(self) -> None:
         best = self.engine.evaluations.best
-        self.checkpoints.prune(self.plan.trainer.keep_checkpoints, best["step"] if best else None)
+        spared = {*self.kept, best["step"]} if best else self.kept
+        self.checkpoints.prune(self.plan.trainer.keep_checkpoints, spared)
+
+    def holes(self, folder: Path, completed: int) -> list[str]:
+        return holes(folder, completed, self.plan.timetable.evaluates, self.plan.since)
 
     def take_logs(self, source: Path, step: int) -> None:
         for table in (STEPS, EVALS):
             table.copy(source, self.folder.path, step)
 
-    def _save(self) -> None:
+    def _written_in_shards(self) -> State:
+        from harness.run.shard_files import written
+
+        self.world.on_first(self._check_folder_is_there)
+        folder = self.world.on_first(lambda: self.checkpoints.new_shards(self.engine.step))
+        return written(self.engine.state(), folder, self.world)
+
+    def _save(self, state: State) -> None:
         self._check_folder_is_there()
-        self.checkpoints.save(self.checkpoint(self.engine.state()))
+        self.checkpoints.save(self.checkpoint(state))
         self.prune()
         self._tell("on_save", self.checkpoints.path(self.engine.step))
 
@@ -121,8 +141,9 @@ class Run:
         self.engine.check_and_save()
         if is_scored:
             row = {"step": self.engine.step, **self.engine.score("val")}
-            with closing(TableWriter(ROUNDS, self.folder.path, self.engine.step - 1)) as table:
-                table.append([row])
+            if not self.world.rank:
+                with closing(TableWriter(ROUNDS, self.folder.path, self.engine.step - 1)) as table:
+                    table.append([row])
 
     def _tell(self, event: str, detail: object) -> None:
         for listener in self.engine.listeners[event].values():
@@ -141,42 +162,15 @@ class Run:
                 "saved. If it was moved, resume it where it is now"
             )
 
-    def _state_to_restore(self) -> Checkpoint | None:
-        """The folder's newest checkpoint or else, for a branch, its parent's."""
-        config, state = self.plan.config, self.checkpoints.newest()
-        if state:
-            # Against the checkpoint's config too, since config.yaml may have been edited.
-            refuse_changes(self.folder, state.config, config, self.launch.overrides)
-            refuse_changed_inputs(state.inputs, self.inputs)
-            self._check_examples(state)
-            self.checkpoints.set_aside_after(state.step)
-        elif config.get("parent"):
-            state = checkpoint.read(Path(config["parent"]["checkpoint"]))
-            refuse_changed_inputs(state.inputs, {"data": self.inputs["data"]})
-            self._check_examples(state)
-            old, new = state.config["hooks"], config["hooks"]
-            state.started_hooks = [n for n in state.started_hooks if old.get(n) == new.get(n)]
-            # The parent's best checkpoint stays with the parent, and so does the work it did.
-            state.progress, state.cost.computed_steps = Evaluations(state.progress.metrics), 0
-        return state
-
-    def _check_examples(self, state: Checkpoint) -> None:
-        if before := state.data.examples_checksum:  # format 1 has only the fingerprint
-            now = self.engine.feed.info.examples_checksum
-            refuse_changed_inputs({"data": before}, {"data": str(now)})
+    def _refuse_other_settings(self) -> None:
+        first, *others = self.world.gather(self.plan.config)
+        for key in (key for own in others for key in differences(first, own)):
+            raise InputError(key, "differs between the ranks, which train one run together")
 
     def _restore(self, state: Checkpoint | None) -> None:
-        engine, config = self.engine, self.plan.config
-        before = state.config["trainer"]["threads"] if state else None
-        threads = self.plan.trainer.threads or before or torch.get_num_threads()
-        torch.set_num_threads(threads)
-        if before not in (None, threads):
-            log.warning(
-                "trainer.threads was %d and is now %d, so sums will round differently",
-                before,
-                threads,
-            )
-        self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
+        engine = self.engine
+        self._set_threads(state.config["trainer"]["threads"] if state else None)
+        self.kept.update(state.kept if state else ())
         if (option := self.parts.pretrained) and option.kept and state:
             state = Base(option.kept.parent).filled(state, engine.model)
         elif option and option.kept:
@@ -184,14 +178,11 @@ class Run:
                 f"{self.folder.checkpoints} was emptied as the run began. Start it again"
             )
         self.parts.start(engine, state)
-        if state and not state.flags and not engine.finished:
-            engine.groups.news_level = logging.WARNING  # format 1 never trained what was thawed
-            for correction in corrections(self.parts, state):
-                log.warning("an earlier version began this run, and %s", correction)
-        if state and state.flags and not engine.finished:
-            warn_of_unsaved_flags(engine.model, state.flags)
+        if state and not engine.finished:
+            warn_of_the_state(self.parts, state)
         survey = Survey.of(self.parts.scheduler.curve, engine.clock.total)
         if self.world.on_first(self._prepare_folder):
+            self._begin_branch(state)
             self.save()  # from here on a branch needs nothing of its parent
         elif not state:
             announce(self.parts)
@@ -202,21 +193,44 @@ class Run:
         for warning in survey.warnings():
             log.warning("%s", warning)
 
+    def _set_threads(self, before: int | None) -> None:
+        config, threads = (
+            self.plan.config,
+            self.plan.trainer.threads or before or torch.get_num_threads(),
+        )
+        torch.set_num_threads(threads)
+        if before not in (None, threads):
+            log.warning(
+                "trainer.threads was %d and is now %d, so sums will round differently",
+                before,
+                threads,
+            )
+        self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
+
+    def _begin_branch(self, state: Checkpoint | None) -> None:
+        changed = data_changes(state.config, self.config) if state else set()
+        if changed - {"data.path", "seed"} or self.plan.parent.get("new_data"):
+            for hook in self.parts.hooks.values():
+                if isinstance(hook, BuiltIn):
+                    hook.after_new_data()
+
     def _prepare_folder(self) -> bool:
         """Returns whether this is the start of a branch."""
         folder, engine = self.folder, self.engine
         (folder.create if folder.is_blank() else folder.mend)(self.config, self.launch)
         folder.traceback.unlink(missing_ok=True)
-        parent = self.config.get("parent") or {}
+        parent = self.plan.parent
         branching = bool(parent) and not self.checkpoints.steps()
         if branching:
             self.take_logs(Path(parent["checkpoint"]).parent.parent, engine.step)
         if option := self.parts.pretrained:
             runs = [*([option.kept.parent] if option.kept else ()), *folder.path.parent.glob("*/")]
             self.base.keep(option, engine.model, not self.checkpoints.steps(), runs)
-        since = parent.get("step", 0)
-        for hole in holes(folder.path, engine.step, engine.timetable.eval_every, since):
+        for hole in self.holes(folder.path, engine.step):
             log.warning("%s. The run goes on, but its log and curves lack them", hole)
+        for step in sorted(self.kept - {*self.checkpoints.steps()}):
+            if step < engine.step:
+                log.warning("trainer.keep_at: step %d is past, and has no checkpoint", step)
         return branching
 
     def _draw(self) -> None:

@@ -9,7 +9,8 @@ from torch import nn
 from harness.engine.protocols import validation_sets
 from harness.errors import listed
 from harness.run.parts import Parts
-from harness.store.schema import Flags
+from harness.run.upgrade import corrections
+from harness.store.schema import Flags, State
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,17 @@ def announce(parts: Parts) -> None:
     _warn_of_long_evaluations(parts)
 
 
-def warn_of_unsaved_flags(model: nn.Module, flags: Flags) -> None:
+def warn_of_the_state(parts: Parts, state: State) -> None:
+    """Of what will differ from the run that saved it."""
+    if state.flags:
+        _warn_of_unsaved_flags(parts.model, state.flags)
+        return
+    parts.groups.news_level = logging.WARNING  # format 1 never trained what was thawed
+    for correction in corrections(parts, state):
+        log.warning("an earlier version began this run, and %s", correction)
+
+
+def _warn_of_unsaved_flags(model: nn.Module, flags: Flags) -> None:
     modules, lost = dict(model.named_modules()), []
     for place, value in flags.attributes.items():
         name, _, key = place.rpartition(":")

@@ -6,35 +6,42 @@ import copy
 import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.config.instantiate import blamed_on
 from harness.config.plan import Plan
 from harness.engine.attributes import Attributes
 from harness.engine.groups import Groups
 from harness.engine.hook import Hook, listeners
-from harness.engine.layout import follow_parameters, place
+from harness.engine.layout import follow_parameters, place, to_device
 from harness.engine.learner import Learner
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
 from harness.engine.protocols import Adjusting, Feed, Portion
 from harness.engine.randomness import reseed
 from harness.engine.update import autocast
-from harness.engine.world import World, joined
+from harness.engine.world import World
 from harness.errors import within
 from harness.models.pretrained import Pretrained
 from harness.optim import Muon
 from harness.run.checks import check_hooks, check_optimizer, check_targets
+from harness.run.devices import torch_settings, warn_of_idle_settings
 from harness.run.modes import start_training
 from harness.run.preflight import materialize, preflight, trial
+from harness.run.ranks import joined
 from harness.run.saved import init_from
 from harness.store.schema import DataInfo, State
 from harness.system.signals import StopRequest
+
+if TYPE_CHECKING:
+    from harness.run.sharding import Shards
 
 log = logging.getLogger(__name__)
 
@@ -51,23 +58,34 @@ class Parts:
         scratch: Path | None,
         trained_on: DataInfo | None,
         kept: Path | None,
+        weights: Callable[[nn.Module], None] | None,
     ) -> None:
         self.plan, self.world = plan, world
         reseed(plan.seed, "task", device=world.device)
         self.task = plan.task()
         self.pretrained = plan.pretrained(kept)
         self.feed = loaded(plan, self.pretrained, world.device, scratch)
+        if shape := plan.parent.get("shape"):  # a branch's model is built as its parent's was
+            own: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in shape.items()}
+            self.feed.info = replace(self.feed.info, **own)
         check_targets(self.task, self.feed.info)
         if isinstance(self.task, Adjusting):
             with within("task"):
-                self.task.adjust_to_data(trained_on or self.feed.info, lambda t: t.to(world.device))
+                self.task.adjust_to_data(
+                    trained_on or self.feed.info, lambda t: to_device(t, world.device)
+                )
         self._sample = self.sample(plan.trainer.micro_batch_size or 8)[0]
         # With no gradients kept, four examples take less memory than one does in training.
         self._few = min(8, max(4, plan.trainer.micro_batch_size or 8))
         reseed(plan.seed, "model", device=world.device)
         self.model = plan.model(trained_on or self.feed.info, self.pretrained)
-        place(self.model, self.feed, world.device)
+        self.shards: Shards | None = None
+        if plan.trainer.shard and world.size > 1:
+            self._shard(weights)
+        else:
+            place(self.model, self.feed, world.device)
         self.learner = Learner(self.model, self.task, world.device)
+        self.learner.shards = self.shards
         materialize(self.learner, self._sample_loss)
         if isinstance(self.task, Adjusting):
             with (
@@ -77,6 +95,8 @@ class Parts:
             ):
                 self.task.adjust_to_model(self.model, batches)
         self.learner.numbers = Attributes(self.model)  # lazy layers now have their sizes
+        if weights and not self.shards:
+            weights(self.model)
 
     def sample(self, most: int) -> tuple[Any, int]:
         """The first few validation examples as a batch, and their number, alike on all ranks."""
@@ -121,11 +141,15 @@ class Parts:
         own = {n: h for n, h in plan.hooks().items() if first.get(n, h) is not None}
         check_hooks(own, taken=built_in)
         self.hooks = built_in | own
+        heard = listeners(self.hooks, self.world.rank)
+        if self.shards:
+            self.shards.check(self.learner, optimizer, self.hooks)
+            self.shards.guard(heard, self.hooks)
         return Engine(
             groups=self.groups,
             feed=self.feed,
             hooks=self.hooks,
-            listeners=listeners(self.hooks, self.world.rank),
+            listeners=heard,
             trainer=plan.trainer,
             timetable=plan.timetable,
             monitor=monitor,
@@ -138,12 +162,12 @@ class Parts:
         )
 
     def start(self, engine: Engine, state: State | None = None) -> None:
-        """Give the engine its saved state or first weights, and try it on a batch."""
+        """Give the engine its saved state, and try it on a batch."""
         if state:
             engine.load_state(state)
-        elif weights := self.plan.config.get("init_from"):
-            init_from(weights, self.model)
-        if self.world.size > 1:  # a script may have drawn other weights on each rank
+        if (
+            self.world.size > 1 and not self.shards
+        ):  # a script may have drawn other weights on each rank
             self.world.match_first(self.groups.parameters)
         watched = {"trainer.monitor": engine.monitor.metric}
         if plateau := self.scheduler.plateau:
@@ -153,6 +177,15 @@ class Parts:
         preflight(engine, watched, self.hooks.values(), self.sample(self._few), trained)
         if plateau and self.scheduler.guessed:
             log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
+
+    def _shard(self, weights: Callable[[nn.Module], None] | None) -> None:
+        """The model is on the CPU, and only this rank's part of it goes to the device."""
+        from harness.run.sharding import Shards, check_plan_for_shards
+
+        check_plan_for_shards(self.plan, self.pretrained)
+        if weights:
+            weights(self.model)
+        self.shards = Shards(self.model, self.world)
 
     def _sample_loss(self) -> Tensor:
         with autocast(self.plan.trainer, self.world.device):
@@ -186,15 +219,15 @@ def assembled(
     scratch: Path | None = None,
     trained_on: DataInfo | None = None,
     kept: Path | None = None,
+    weights: Callable[[nn.Module], None] | None = None,
 ) -> Iterator[Parts]:
     """Join the ranks and build the parts. `trained_on` shapes the model in place of the data.
 
-    `kept` is the `base/` folder of the run whose weights will be loaded.
+    `kept` is the `base/` folder of the run whose state will be loaded. Without it, the first
+    weights are those of `init_from`. `weights` loads others.
     """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(plan.trainer.threads or threads)
-    try:
-        with joined(plan.trainer.device, slot) as world:
-            yield Parts(plan, world, scratch, trained_on, kept)
-    finally:
-        torch.set_num_threads(threads)
+    if not kept and (source := plan.config.get("init_from")):
+        weights = partial(init_from, source)
+    with torch_settings(plan.trainer), joined(plan.trainer.device, slot) as world:
+        warn_of_idle_settings(plan.trainer, world.device, world.size)
+        yield Parts(plan, world, scratch, trained_on, kept, weights)

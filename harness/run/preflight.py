@@ -25,6 +25,7 @@ from harness.engine.protocols import validation_sets
 from harness.engine.update import autocast
 from harness.errors import FullKeyError, describe, listed
 from harness.monitor import Monitor
+from harness.pace import Pace
 from harness.run.cutting import Sample, check_cutting, rows
 from harness.tasks import Classification
 
@@ -105,6 +106,12 @@ def blamed_on_the_model() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "DTensor" in str(error):
+            cause = (
+                "can't be used with a loss that reaches the weights other than by calling the "
+                f"model, or a model that reaches past a block's call. {describe(error)[:300]}"
+            )
+            raise FullKeyError("trainer.shard", cause) from error
         raise FullKeyError("model", f"fails on a batch of this data. {describe(error)}") from error
 
 
@@ -112,7 +119,7 @@ def blamed_on_the_model() -> Iterator[None]:
 def _outputs_checked(engine: Engine) -> Iterator[None]:
     """Warn if the model's scores are not one for each of the data's classes."""
     info, widths = engine.feed.info, set[int]()
-    classes = info.num_classes or len(info.classes or ())
+    classes = info.class_count
     is_plain = isinstance(engine.task, Classification)
 
     def look(model: nn.Module, inputs: object, output: Any) -> None:
@@ -157,15 +164,27 @@ def _refuse_a_lone_example(engine: Engine) -> None:
     clock, portion = engine.clock, engine.portion
     if not (clock.examples and clock.batch_size):  # a stream
         return
-    sizes = {"a batch": min(clock.batch_size, clock.examples)}
-    if clock.total >= clock.epoch_length("") and clock.examples % clock.batch_size:
-        sizes["an epoch's last batch"] = clock.examples % clock.batch_size
-    for which, size in sizes.items():
+    sizes, pace = {}, Pace(clock.legs)
+    for leg, end in zip(
+        pace.legs, [*(leg.step for leg in pace.legs[1:]), clock.total], strict=True
+    ):
+        first, end = max(leg.step, engine.step), min(end, clock.total)
+        if first < end:
+            sizes[min(leg.batch_size, clock.examples)] = "a batch"
+        for epoch in (pace.epoch(first) + 1, pace.epoch(first) + 2):  # later ones are alike
+            if first <= (last := int(leg.step_at(epoch * clock.examples)) - 1) < end:
+                places = pace.batch(last).places
+                sizes.setdefault(places.stop - places.start, "an epoch's last batch")
+    for size, which in sizes.items():
         cuts = (cut for r in range(portion.ranks) for cut in replace(portion, rank=r).cuts(size))
         if any(cut.stop - cut.start == 1 for cut in cuts):
             split = size > 1 and (portion.micro_batch_size or size) < size
             raise FullKeyError(
-                "trainer.micro_batch_size" if split else "data.batch_size",
+                "trainer.micro_batch_size"
+                if split
+                else "data.batch_ramp"
+                if clock.ramp
+                else "data.batch_size",
                 f"{which}, {size} of the {clock.examples:,} examples, leaves one alone in a "
                 "forward pass, and the model's batch norm needs two. Choose another size",
             )

@@ -38,17 +38,17 @@ class Saved:
             if best:
                 cause = "is not a run folder, so there is no best checkpoint to choose"
                 raise InputError(where, cause)
-            return cls(where, checkpoint.read(where))
+            return cls(where, checkpoint.read(where, mapped=True))
         store = checkpoint.Checkpoints(
             where if where.name == "checkpoints" else where / "checkpoints"
         )
-        state = store.newest()
+        state = store.newest(mapped=True)
         if state is None:
             raise InputError(where, "has no checkpoint")
         if best:
             if state.progress.best is None:
                 raise InputError(where, "has not been evaluated, so it has no best checkpoint")
-            state = checkpoint.read(store.path(state.progress.best["step"]))
+            state = checkpoint.read(store.path(state.progress.best["step"]), mapped=True)
         return cls(store.path(state.step), state)
 
     @property
@@ -58,6 +58,14 @@ class Saved:
     @property
     def base(self) -> Base:
         return Base(self.folder.path)
+
+    def with_weights(self) -> Checkpoint:
+        """The checkpoint, with the model's weights in it even if they were saved in shards."""
+        if not self.checkpoint.shards:
+            return self.checkpoint
+        from harness.run.shard_files import whole
+
+        return whole(self.checkpoint, self.file, ["model"])
 
     def built(self) -> tuple[nn.Module, Pretrained | None]:
         """The model that its config describes, with its weights, and the option that made it."""
@@ -70,7 +78,7 @@ class Saved:
 
     def load_into(self, model: nn.Module) -> None:
         """Load the weights that were evaluated."""
-        state, before = self.base.filled(self.checkpoint, model), in_eval(model)
+        state, before = self.base.filled(self.with_weights(), model), in_eval(model)
         set_modes(model, state.flags.in_eval if state.flags else ())  # a mode may rewrite weights
         _load(model, state.evaluated_model or state.model, self.file)
         set_modes(model, before)

@@ -109,34 +109,42 @@ class Schedule(ABC):
         """Fit the schedule to `frame`, refusing by key whatever doesn't fit."""
         if frame.depth > MAX_NESTING:
             raise InputError("", f"schedules nest at most {MAX_NESTING} deep")
-        clock, stride = self._ticking(frame.clock)
+        run, by_epoch = frame.clock, self._counts_epochs()
+        clock = run.in_epochs("interval") if by_epoch else run
         if str(self.warmup_steps).lower() == "auto":
-            curve = replace(self, warmup_steps=self.warmup_updates(frame) // stride).curve(frame)
+            curve = replace(self, warmup_steps=self._warmup_ticks(frame)).curve(frame)
             return replace(curve, notes=(*curve.notes, *_automatic_warmup(frame)[1]))
         warmup, offset = self.warmup_length(clock), clock.steps("offset", self.offset)
-        beyond = offset + math.ceil(frame.offset / stride)
+        beyond = offset + math.ceil(frame.offset / (run.epoch_length("") if by_epoch else 1))
         curve = self.define(
             replace(frame, clock=clock, warmup=warmup, offset=beyond, depth=frame.depth + 1)
         )
         if warmup and not self.has_own_warmup():
             curve = replace(curve, at=_ramped(curve.at, warmup))
         curve = replace(curve, warmup=max(curve.warmup, warmup))
-        if (stride, offset) != (1, 0):
-            curve = curve.retimed(lambda k: k // stride + offset, lambda t: (t - offset) * stride)
+        if by_epoch:
+            curve = curve.retimed(
+                lambda k: run.epoch(k) + offset, lambda t: run.epoch_start("interval", t - offset)
+            )
+        elif offset:
+            curve = curve.retimed(lambda k: k + offset, lambda t: t - offset)
         return self._with_companions(curve, frame)
 
     def warmup_updates(self, frame: Frame) -> int:
         """`warmup_steps`, in updates."""
-        clock, stride = self._ticking(frame.clock)
-        if str(self.warmup_steps).lower() == "auto":
-            return math.ceil(_automatic_warmup(frame)[0] / stride) * stride
-        return self.warmup_length(clock) * stride
+        ticks = self._warmup_ticks(frame)
+        return frame.clock.epoch_start("interval", ticks) if self._counts_epochs() else ticks
 
-    def _ticking(self, clock: Clock) -> tuple[Clock, int]:
-        """The clock that this schedule counts on, and how many updates one of its ticks is."""
-        if one_of("interval", self.interval, ("step", "epoch")) == "step":
-            return clock, 1
-        return clock.in_epochs("interval"), clock.epoch_length("interval")
+    def _warmup_ticks(self, frame: Frame) -> int:
+        """In updates or, with `interval=epoch`, in epochs."""
+        run, by_epoch = frame.clock, self._counts_epochs()
+        if str(self.warmup_steps).lower() != "auto":
+            return self.warmup_length(run.in_epochs("interval") if by_epoch else run)
+        updates = _automatic_warmup(frame)[0]
+        return run.epochs_begun("interval", updates) if by_epoch else updates
+
+    def _counts_epochs(self) -> bool:
+        return one_of("interval", self.interval, ("step", "epoch")) == "epoch"
 
     def _with_companions(self, curve: Curve, frame: Frame) -> Curve:
         """Add the curves of `fields` and `groups`."""

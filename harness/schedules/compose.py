@@ -14,9 +14,9 @@ from harness.errors import InputError, items, number, one_of, within
 from harness.schedules.base import Curve, Frame, Rule, Schedule, member
 
 
-def _fitted(key: str, schedule: object, frame: Frame, length: int, peak: float) -> Curve:
-    """A member's curve, in a run of its own of the given length."""
-    clock = replace(frame.clock, total=length)
+def _fitted(key: str, schedule: object, frame: Frame, span: range, peak: float) -> Curve:
+    """A member's curve, in a run of its own over those updates."""
+    clock = frame.clock.phase(span.start, len(span))
     return member(key, schedule, replace(frame, clock=clock, peak=peak, offset=0))
 
 
@@ -36,11 +36,9 @@ class Chain(Schedule):
             starts.append(nearest_step(edge))
             with within(f"phases[{i}]"):
                 edge = self._end_of(phase, edge, frame, last=i == len(self.phases) - 1)
-                length = max(1, nearest_step(edge) - starts[-1])
+                span = range(starts[-1], max(starts[-1] + 1, nearest_step(edge)))
                 scale = number("scale", phase.get("scale", 1))
-                curve = _fitted(
-                    "schedule", phase.get("schedule"), frame, length, frame.peak * scale
-                )
+                curve = _fitted("schedule", phase.get("schedule"), frame, span, frame.peak * scale)
                 if curve.absolute and scale != 1:
                     raise InputError("scale", "has no effect on absolute rates: use their `peak`")
                 curves.append(curve)
@@ -75,7 +73,7 @@ class Chain(Schedule):
         for key in phase:
             one_of(key, key, ("schedule", "duration", "scale"))
         if phase.get("duration") is not None:
-            return start + frame.clock.exact("duration", phase["duration"])
+            return start + frame.clock.exact("duration", phase["duration"], start)
         if not last:
             raise InputError("duration", "only the last phase may leave it out")
         return max(start + 1, Fraction(frame.clock.total))
@@ -91,7 +89,7 @@ class Repeat(Schedule):
 
     def define(self, frame: Frame) -> Curve:
         period, gamma = frame.clock.period("period", self.period), number("gamma", self.gamma, 0, 1)
-        once = _fitted("schedule", self.schedule, frame, period, frame.peak)
+        once = _fitted("schedule", self.schedule, frame, range(period), frame.peak)
         looped = once.retimed(lambda k: k % period, lambda k: k)
         return replace(
             looped,

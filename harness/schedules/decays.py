@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from harness.clock import Duration, nearest_step
+from harness.clock import Clock, Duration, nearest_step
 from harness.errors import InputError, number, one_of, whole
 from harness.schedules.base import Curve, Frame, Schedule
 
@@ -68,7 +68,7 @@ class Decay(Schedule):
         end = max(clock.total, frame.warmup)
         if self.decay_steps is not None:
             warmup = clock.exact("warmup_steps", self.warmup_steps)
-            end = nearest_step(warmup + clock.exact("decay_steps", self.decay_steps))
+            end = nearest_step(warmup + clock.exact("decay_steps", self.decay_steps, warmup))
         return fall(frame, self.shape(), frame.warmup, end, self.final_ratio)
 
 
@@ -112,18 +112,20 @@ class Rex(Decay):
 
 @dataclass(frozen=True, kw_only=True)
 class WSD(Schedule):
-    """Warm up, hold the peak, and fall over the run's last `cooldown_steps`."""
+    """Warm up, hold the peak, and fall over the run's last `cooldown_steps`.
+
+    `cooldown_start` says instead where the fall begins, whatever the run's length.
+    """
 
     warmup_steps: Duration = "5%"
     cooldown_steps: Duration = "20%"
     shape: str = "linear"
     final_ratio: float = 0.0
+    cooldown_start: Duration | None = None
 
     def define(self, frame: Frame) -> Curve:
         total, shape = frame.clock.total, SHAPES[one_of("shape", self.shape, SHAPES)]
-        start = nearest_step(total - frame.clock.exact("cooldown_steps", self.cooldown_steps))
-        if start < 0:
-            raise InputError("cooldown_steps", f"{total - start} is longer than the run, {total}")
+        start = self._start(frame.clock)
         if start < min(frame.warmup, total):
             raise InputError(
                 "warmup_steps",
@@ -133,6 +135,21 @@ class WSD(Schedule):
         end = max(total, frame.warmup)
         curve = fall(frame, shape, max(start, frame.warmup), end, self.final_ratio)
         return replace(curve, marks=((start, "cooldown starts"),))
+
+    def _start(self, clock: Clock) -> int:
+        total = clock.total
+        if self.cooldown_start is None:
+            start = nearest_step(total - clock.exact_at_end("cooldown_steps", self.cooldown_steps))
+            if start < 0:
+                raise InputError(
+                    "cooldown_steps", f"{total - start} is longer than the run, {total}"
+                )
+            return start
+        if self.cooldown_steps != WSD.cooldown_steps:
+            raise InputError("cooldown_start", "replaces cooldown_steps: set one of them, not both")
+        if (start := clock.steps("cooldown_start", self.cooldown_start)) >= total:
+            raise InputError("cooldown_start", f"{start} is not before the run's end, at {total}")
+        return start
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate
 from pathlib import Path
 
 from harness.clock import Duration, nearest_step
@@ -58,17 +57,16 @@ class Explicit(Schedule):
         )
 
     def _from_phases(self, frame: Frame, stretch: bool) -> Curve:
-        rates, lengths = [], []
+        rates, durations = [], []
         for i, phase in enumerate(items("phases", self.phases)):
             key = f"phases[{i}]"
             if not isinstance(phase, list | tuple) or len(phase) != 2:
                 raise InputError(key, f"must be [rate, duration], such as [0.1,5ep], not {phase!r}")
             rates.append(number(key, phase[0]))
-            lengths.append(frame.clock.exact(key, phase[1]))
-            if not lengths[-1]:
+            durations.append(phase[1])
+            if not frame.clock.exact(key, phase[1]):
                 raise InputError(key, "lasts no time: a phase is [rate, duration]")
-        scale = Fraction(frame.clock.total) / sum(lengths) if stretch else 1
-        *starts, end = (nearest_step(edge * scale) for edge in accumulate(lengths))
+        *starts, end = map(nearest_step, frame.clock.edges("phases", durations, stretch))
         rates = self._rescaled(rates)
         return Curve(
             lambda k: rates[bisect_right(starts, k)],
@@ -95,7 +93,11 @@ def _placed(given: Rates, frame: Frame, stretch: bool, joined: bool) -> Curve:
         scale = (frame.clock.total - joined) / (span or 1)
     else:
         scale = frame.clock.epoch_length("file") if given.in_epochs else 1
-    starts = [place * scale if joined else math.floor(place * scale + 0.5) for place in places]
+    exact = [place * scale for place in places]
+    if given.in_epochs and frame.clock.pace:  # its epochs differ in length
+        times = frame.clock.extent("ep") / Fraction(span or 1) if stretch else 1
+        exact = [float(frame.clock.along("file", Fraction(p) * times, "ep")) for p in places]
+    starts = [place if joined else math.floor(place + 0.5) for place in exact]
 
     def at(k: int) -> float:
         row = bisect_right(starts, k) - 1

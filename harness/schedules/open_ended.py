@@ -69,10 +69,11 @@ class Eden(Schedule):
     def define(self, frame: Frame) -> Curve:
         batches = number("lr_batches", self.lr_batches, 1e-6)
         epochs = number("lr_epochs", self.lr_epochs, 1e-6)
-        length, warmup = frame.clock.epoch_length("lr_epochs"), frame.warmup
+        clock, warmup = frame.clock, frame.warmup
+        clock.epoch_length("lr_epochs")  # a stream has none
 
         def at(k: int) -> float:
-            slowing = (1 + (k / batches) ** 2) * (1 + (k // length / epochs) ** 2)
+            slowing = (1 + (k / batches) ** 2) * (1 + (clock.epoch(k) / epochs) ** 2)
             ramp = 0.5 + 0.5 * k / warmup if k < warmup else 1
             return frame.peak * math.pow(slowing, -0.25) * ramp
 

@@ -33,12 +33,16 @@ MAY_CHANGE = {
     "trainer.stop_at": _ANY_TRAINING,
     "trainer.checkpoint_every": _ANY_TRAINING,
     "trainer.checkpoint_minutes": _ANY_TRAINING,
+    "trainer.keep_at": _ANY_TRAINING,
     "trainer.device": _ANY_TRAINING | When.EVALUATE,  # it moves only the rounding
     "trainer.threads": When.RESUME | When.BRANCH | When.EVALUATE,  # likewise
+    "trainer.deterministic": When.RESUME | When.BRANCH | When.EVALUATE,
+    "trainer.shard": When.RESUME | When.BRANCH | When.EVALUATE,
     "trainer.log_grad_norm": When.RESUME | When.BRANCH,
     "trainer.keep_checkpoints": When.RESUME | When.BRANCH,
     "trainer.duration": When.BRANCH | When.SHARE,
     "trainer.precision": When.BRANCH | When.EVALUATE,
+    "trainer.tf32": When.BRANCH | When.EVALUATE,
     "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
     "trainer": When.BRANCH,
     "scheduler": When.BRANCH | When.SHARE,
@@ -52,9 +56,11 @@ MAY_CHANGE = {
     "hooks.tensorboard": _ANY_TRAINING,
     "hooks": When.BRANCH,
     "data.workers": _ANY_TRAINING | When.EVALUATE,
-    "data.crop_pad": When.NEVER,  # only training is augmented
-    "data.flip": When.NEVER,
-    "data": When.EVALUATE,
+    "data.crop_pad": When.BRANCH,  # only training is augmented
+    "data.flip": When.BRANCH,
+    "data.batch_ramp": When.BRANCH,
+    "data": When.BRANCH | When.EVALUATE,
+    "seed": When.BRANCH,
     "task": When.EVALUATE,
     "sweep": _ANY_TRAINING,
     "parent": When.BRANCH,
@@ -97,6 +103,13 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     return {
         key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not _moved(key, pair)
     }
+
+
+def data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """The keys that differ among those that decide the batches, paths included."""
+    before, after = decisive(old), decisive(new)
+    keys = (key for key in {*before, *after} if key == "seed" or key.startswith("data."))
+    return {key for key in keys if before.get(key) != after.get(key)}
 
 
 def _moved(key: str, pair: tuple[Any, Any]) -> bool:

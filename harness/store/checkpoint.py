@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import logging
 import pickle
+import secrets
+import shutil
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -51,23 +55,38 @@ def write(path: Path, state: Checkpoint, check: bool = False) -> None:
                 )
 
 
-def read(path: Path) -> Checkpoint:
-    content = load(path)
+def read(path: Path, mapped: bool = False, verify: bool = True) -> Checkpoint:
+    """The tensors of one that is `mapped` take memory only once they are used."""
+    content = load(path, mapped, verify)
     if not is_of_a_run(content):
         cause = "is not a checkpoint of a run. To start from bare weights, use init_from="
         raise InputError(path, cause)
     try:
         nested = {k: kind(**content[k]) for k, kind in _NESTED.items() if content.get(k)}
-        return Checkpoint(**content | nested)
+        state = Checkpoint(**content | nested)
     except (KeyError, TypeError) as error:
         raise Damaged(path, f"is not as it was written ({error})") from error
+    if state.shards and verify:
+        folder, sums = path.with_name(state.shards["folder"]), state.shards["checksums"]
+        if checksums(file for name in sums if (file := folder / name).is_file()) != sums:
+            raise Damaged(path, f"its tensors, in {folder.name}, are missing or damaged")
+    return state
+
+
+def checksums(files: Iterable[Path]) -> dict[str, int]:
+    found = {}
+    for path in files:
+        with path.open("rb") as file:
+            blocks = iter(partial(file.read, 2**22), b"")
+            found[path.name] = reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0)
+    return found
 
 
 def is_of_a_run(content: Mapping[str, Any]) -> bool:
     return {"format", "config"} <= content.keys()
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path, mapped: bool = False, verify: bool = True) -> dict[str, Any]:
     """Whatever plain data the file holds, once its checksums are verified."""
     try:
         if path.suffix == ".safetensors":
@@ -75,9 +94,11 @@ def load(path: Path) -> dict[str, Any]:
         # torch.load doesn't verify the archive's checksums, and reads an entry that is flagged
         # as a folder as uninitialised memory.
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.infolist()):
+            if (verify and archive.testzip()) or any(
+                entry.external_attr & 0x10 for entry in archive.infolist()
+            ):
                 raise ValueError("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(path, str(error.strerror)) from error
     except pickle.UnpicklingError as error:
@@ -112,18 +133,24 @@ class Checkpoints:
         self.folder.mkdir(exist_ok=True)
         write(self.path(state.step), state, check=not self._checked)
         self._checked = True
+        self._remove_shards(state.step, but=state.shards and state.shards["folder"])
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def new_shards(self, step: int) -> Path:
+        """Under a name of their own, so that those of an earlier save at this step stay whole."""
+        return self.folder / f"step-{step:08d}.{secrets.token_hex(4)}.shards"
+
+    def prune(self, keep: int, spared: Collection[int]) -> None:
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in spared:
                 self.path(step).unlink()
+                self._remove_shards(step)
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, mapped: bool = False) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none at all."""
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return read(self.path(step))
+                return read(self.path(step), mapped)
             except Damaged as error:
                 log.warning("%s. Passing over it", error)
         if steps:
@@ -132,8 +159,17 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Rename what `newest` passed over, and remove what a kill left half written."""
-        for partial in self.folder.glob(".step-*.partial"):
-            partial.unlink()
+        for half in self.folder.glob(".step-*.partial"):
+            half.unlink()
         for later in self.steps():
             if later > step:
                 self.path(later).replace(self.path(later).with_suffix(".damaged"))
+        for shards in self.folder.glob("step-*.shards"):
+            file = self.folder / f"{shards.name.partition('.')[0]}.pt"
+            if not (file.exists() or file.with_suffix(".damaged").exists()):
+                shutil.rmtree(shards)
+
+    def _remove_shards(self, step: int, but: object = None) -> None:
+        for shards in self.folder.glob(f"step-{step:08d}.*.shards"):
+            if shards.name != but:
+                shutil.rmtree(shards)

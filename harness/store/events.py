@@ -15,10 +15,19 @@ from typing import Any
 
 from harness.system.files import naming
 
+_OURS = "events.out.tfevents.*.harness"
+
+
+def empty_events(folder: Path) -> None:
+    """A live TensorBoard goes on from an empty file to the next, and from a missing one to none."""
+    for path in folder.glob(_OURS):
+        with naming(path):
+            path.write_bytes(b"")
+
 
 def remove_events(folder: Path) -> None:
     """Remove the event files that were written here, and leave anyone else's."""
-    for path in folder.glob("events.out.tfevents.*.harness"):
+    for path in folder.glob(_OURS):
         path.unlink()
 
 
@@ -27,7 +36,7 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         import google_crc32c
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         self._event, self._crc = Event, google_crc32c.value
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.harness"
@@ -36,6 +45,8 @@ class EventFile:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("wb")
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # This has a live TensorBoard forget what it has read of earlier files.
+        self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
 
     def scalars(self, values: Mapping[str, float], step: int, when: float) -> None:
         event = self._event(wall_time=when, step=step)

@@ -45,13 +45,26 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise FolderInUse(folder, "is in use by another process") from None
+        cause = "is in use by another process"
+        if outlives_its_holder(file := Path(lock.lock_file)):
+            cause += (
+                ", or was when that was killed: this file system has no flock to tell. If nothing "
+                f"is running in it, remove {file}"
+            )
+        raise FolderInUse(folder, cause) from None
     except OSError as error:
         raise InputError(folder, f"can't be written: {error.strerror}") from error
     try:
         yield
     finally:
         lock.release()
+
+
+def outlives_its_holder(lock: Path) -> bool:
+    """Where there is no flock, a lock is a file with the holder's host and process in it."""
+    with suppress(OSError):
+        return lock.stat().st_size > 0
+    return False
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,11 @@ class DataInfo:
     class_counts: tuple[int, ...] | None = None
     """The training examples of each class."""
 
+    @property
+    def class_count(self) -> int:
+        """0 where it is not known."""
+        return self.num_classes or len(self.classes or ())
+
 
 class Best(TypedDict):
     step: int
@@ -115,6 +120,12 @@ class State:
     """For each group, the settings that a hook has changed: as configured, and as they are."""
     started_hooks: list[str] = field(default_factory=list)
     """Those whose `on_fit_start` has had its effect on `flags`."""
+    shards: dict[str, Any] | None = None
+    """Under `trainer.shard`: the `folder` beside it that has its tensors, and the `checksums`."""
+    legs: list[list[Any]] = field(default_factory=list)
+    """The run's batch sizes and data, as the fields of `harness.pace.Leg`."""
+    kept: list[int] = field(default_factory=list)
+    """The checkpoints so far that `trainer.keep_at` has named."""
 
 
 @dataclass(kw_only=True)

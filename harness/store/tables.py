@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,13 +40,14 @@ class Table:
         """The readable rows that existed after `completed` updates, one at a time."""
         return (row for row in self._parsed(folder) if row and row["step"] + self.lag <= completed)
 
-    def missing(self, folder: Path, steps: range) -> list[range]:
+    def missing(self, folder: Path, steps: Sequence[int]) -> list[Sequence[int]]:
         """The stretches of `steps` that have no row."""
         seen = bytearray(len(steps) + 1)
         seen[-1] = 1
         for row in self.rows(folder):
-            if row["step"] in steps:
-                seen[steps.index(int(row["step"]))] = 1
+            place = bisect_left(steps, row["step"])
+            if row["step"] in steps[place : place + 1]:
+                seen[place] = 1
         gaps, end = [], 0
         while (start := seen.find(0, end)) >= 0:
             end = seen.find(1, start)
@@ -98,7 +100,7 @@ class Table:
 def _row(names: Sequence[str], cells: Sequence[str]) -> Row | None:
     try:
         row = {
-            name: int(count(cell)) if name in ("step", "epoch") else decimal(cell)
+            name: int(count(cell)) if name in ("step", "epoch") or cell.isdecimal() else decimal(cell)
             for name, cell in zip(names, cells, strict=True)
             if cell
         }
@@ -113,10 +115,9 @@ ROUNDS = Table("rounds.csv", ("step",), lag=0)
 """The evaluations at the ends of a sweep's rounds."""
 
 
-def holes(folder: Path, completed: int, eval_every: int | None, since: int = 0) -> list[str]:
-    """A sentence on each log that lacks rows. `eval_every` has held since update `since`."""
-    every = eval_every or completed + 1
-    evaluated = range(since - since % every + every, completed + 1, every)
+def holes(folder: Path, completed: int, evaluates: Callable[[int], bool], since: int) -> list[str]:
+    """A sentence on each log that lacks rows. `evaluates` has held since update `since`."""
+    evaluated = list(filter(evaluates, range(since + 1, completed + 1)))
     found = []
     for table, steps in ((STEPS, range(completed)), (EVALS, evaluated)):
         if gaps := table.missing(folder, steps):

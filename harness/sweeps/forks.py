@@ -35,16 +35,12 @@ def fork_steps(plans: Mapping[str, Plan]) -> dict[str, list[int]]:
 def _key(name: str, plan: Plan) -> Callable[[int], object]:
     """Equal for two jobs if their update k is the same, and so are its saves and evaluations."""
     values, timetable = plan.scheduler().values, plan.timetable
-    periods = (timetable.eval_every, timetable.checkpoint_every)
 
     def key(k: int) -> object:
-        if (
-            k >= timetable.stop_at - 1
-        ):  # it evaluates or saves where it ends, and a sibling would not
+        done = k + 1
+        if done >= timetable.stop_at:  # it evaluates or saves where it ends, unlike a sibling
             return name
-        return (
-            *values(k).items(),
-            *(period if period and k >= period - 1 else None for period in periods),
-        )
+        events = (timetable.evaluates(done), timetable.saves(done), done in timetable.keep_at)
+        return (*values(k).items(), *events)
 
     return key

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from harness.clock import Clock
 from harness.config.app import Job
+from harness.config.overrides import key_of
 from harness.config.plan import Plan
-from harness.errors import InputError
-from harness.store.changes import family
+from harness.errors import InputError, one_of
+from harness.run.checks import check_plan
+from harness.run.reopen import refuse_changed_inputs
+from harness.store.changes import digest, family
+from harness.store.sweep import SweepFolder
 from harness.sweeps.forks import fork_steps
+from harness.sweeps.moved import Moved
 
 
 @dataclass
@@ -24,6 +30,36 @@ class Grid:
     """Why some of them can't run."""
     _plans: dict[str, Plan] = field(default_factory=dict)
     _units: dict[str, Clock] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, points: Sequence[Sequence[str]], jobs: Sequence[Job], folder: SweepFolder) -> Grid:
+        """A job for each point, named and checked. It is refused whole only if no job can run."""
+        grid, known, seen = cls(), folder.names(), set()
+        fixed, codes = set(points[0]).intersection(*points), [digest(job.config) for job in jobs]
+        moved = Moved(folder.run(known[code]) for code in sorted(known.keys() - codes))
+        for overrides, job, code in zip(points, jobs, codes, strict=True):
+            swept = [o for o in overrides if o not in fixed]
+            if code in seen:
+                raise InputError(" ".join(swept), "is the same run as another job of the grid")
+            seen.add(code)
+            name = (
+                known.get(code)
+                or moved.claim(job.config)
+                or folder.job_name(job.config, swept, known)
+            )
+            grid.jobs[name] = job
+            try:
+                check_plan(plan := grid.plan(name))
+            except InputError as error:
+                grid.refusals[name] = error
+                continue
+            if inputs := folder.run(name).result().inputs:
+                refuse_changed_inputs(inputs, plan.files())
+        if len(grid.refusals) == len(grid.jobs):
+            raise next(iter(grid.refusals.values()))
+        if tune := job.config["sweep"].get("tune"):
+            one_of("sweep.tune", tune, map(key_of, points[0]))
+        return grid
 
     @property
     def runnable(self) -> list[str]:
@@ -49,6 +85,15 @@ class Grid:
     @cached_property
     def families(self) -> dict[str, str]:
         return {name: family(self.jobs[name].config) for name in self.runnable}
+
+    def in_turns(self, names: Iterable[str]) -> list[str]:
+        """Siblings wait for each other at forks, so every family's first job goes first."""
+        seen: Counter[str] = Counter()
+        turns = {}
+        for name in names:
+            turns[name] = seen[self.families[name]]
+            seen[self.families[name]] += 1
+        return sorted(turns, key=turns.__getitem__)
 
     @cached_property
     def forks(self) -> dict[str, list[int]]:

@@ -32,12 +32,16 @@ class Standing:
     """Its rate as a share of its peak: a decay that is still to come will lower its loss."""
 
     @classmethod
-    def on(cls, curve: Curve, total: int, step: int, score: tuple[float, ...]) -> Standing:
+    def on(
+        cls, curve: Curve, total: int, step: int, score: tuple[float, ...], since: int = 0
+    ) -> Standing:
+        """Branches are judged on what they have done `since` they left their trunk."""
         before, whole = (
-            [curve(int((i + 0.5) * end / _SAMPLES)) for i in range(_SAMPLES)]
+            [curve(since + int((i + 0.5) * (end - since) / _SAMPLES)) for i in range(_SAMPLES)]
             for end in (step, total)
         )
-        peak, used = max(*before, *whole) or 1, step * fmean(before) / (total * fmean(whole) or 1)
+        peak = max(*before, *whole) or 1
+        used = (step - since) * fmean(before) / ((total - since) * fmean(whole) or 1)
         return cls(score, step < curve.warmup * 1.25, used, curve(step - 1) / peak)
 
     def may_be_judged_by(self, other: Standing) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -25,12 +25,15 @@ from harness.run.start import Host, Pause, train
 from harness.store.folder import FolderInUse, locked
 from harness.store.schema import Config, Result
 from harness.store.sweep import SweepFolder
+from harness.sweeps.crew import Crew
 from harness.sweeps.prefixes import through_forks
 from harness.system.files import naming
-from harness.system.process import show_messages
+from harness.system.process import free_memory, show_messages
 from harness.system.signals import STOPPING, StopRequest
 
 log = logging.getLogger(__name__)
+
+_SMALL_JOB_SECONDS, _GRACE_SECONDS = 1, 600
 
 _stops: dict[str, StopRequest] = {}
 """This process's stop request for each sweep it works for."""
@@ -62,6 +65,8 @@ class Jobs:
     """Names this launch of the sweep."""
     parent: int | None
     """The launching process, if jobs run in it or in its children."""
+    crew: Crew | None
+    """The other ranks, which train each job too."""
 
     def __call__(self, composed: object) -> Result:
         """Train one job, unless it is over. Its failure is written in its folder, never raised."""
@@ -70,17 +75,26 @@ class Jobs:
         result = folder.result()
         if result.over:
             return result
+        began = time.monotonic()
         with self._stop_request() as stop:
             if stop.number:
                 return result
             try:
                 # First, so that a job that kills its worker can be told from one that never began.
                 with locked(folder.path):
-                    folder.write_result(replace(result, status="stopped", error=None, pruned=None))
+                    folder.write_result(
+                        replace(result, status="stopped", error=None, pruned=None, signal=0)
+                    )
                 launch = replace(folder.launch(), cwd=self.cwd)
                 order = Order(**yaml.load(self._order_file(name).read_bytes(), yaml.CSafeLoader))
                 plan = Plan(order.config, set_by_user=launch.chosen)
-                result, _ = train(plan, folder.path, launch, self._host(order, stop))
+                with self._slot() as slot:
+                    host = self._host(order, stop, slot)
+                    if self.crew:
+                        self.crew.announce(order.config, folder.path, launch, host.pause)
+                    result, _ = train(plan, folder.path, launch, host)
+                if result.signal and not stop.number:  # it came to another rank
+                    stop.handle(result.signal, None)
             except FolderInUse as error:
                 log.warning("%s", error)
                 return result
@@ -89,7 +103,8 @@ class Jobs:
                     folder.write_failure(folder.result(), error)
                 result = replace(folder.result(), status="failed", error=describe(error))
             print(f"{name}: {_outcome(result)}", flush=True)
-        gc.collect()  # an engine refers to itself, and would keep its model while the next is built
+        if time.monotonic() - began > _SMALL_JOB_SECONDS:
+            free_memory()  # an engine refers to itself, so its model would outlive it
         return result
 
     def give(self, name: str, order: Order) -> None:
@@ -120,28 +135,33 @@ class Jobs:
             return int(self.sweep.stop_marker.read_text("ascii"))
         return 0
 
-    def _host(self, order: Order, stop: StopRequest) -> Host:
+    def _host(self, order: Order, stop: StopRequest, slot: int) -> Host:
         scratch, steps = self.sweep.scratch, list(order.forks)
         if order.pause and steps and steps[-1] >= order.pause:  # siblings pause at one state
             steps = [*(step for step in steps if step < order.pause), order.pause]
         return Host(
             stop=stop,
-            slot=self._slot(),
+            slot=slot,
             scratch=scratch,
             quiet=self.parent not in (None, os.getpid()),  # side by side, their bars would collide
             waypoints=partial(through_forks, steps=steps, scratch=scratch) if steps else None,
             pause=Pause(order.pause, order.is_scored) if order.pause else None,
         )
 
-    def _slot(self) -> int:
-        """This process's number among the sweep's workers, which decides its GPU."""
+    @contextmanager
+    def _slot(self) -> Iterator[int]:
+        """The lowest number that no running job on this machine has, which decides the GPU."""
+        from filelock import FileLock, Timeout
+
         for slot in count():
-            claim = self.sweep.scratch / f"worker-{self.token}-{slot}"
-            with suppress(FileExistsError), claim.open("x") as file:
-                file.write(str(os.getpid()))
-            if claim.read_text() == str(os.getpid()):
+            claim = FileLock(self.sweep.scratch / f"{socket.gethostname()}-{slot}.lock", timeout=0)
+            with suppress(Timeout):
+                claim.acquire()
                 break
-        return slot
+        try:
+            yield slot
+        finally:
+            claim.release()
 
     @contextmanager
     def _stop_request(self) -> Iterator[StopRequest]:
@@ -149,8 +169,7 @@ class Jobs:
             show_messages()
             with StopRequest().listening() as stop:
                 yield stop
-            if stop.number:  # the state is saved: now let submitit requeue, or the process end
-                signal.raise_signal(stop.number)
+            _pass_on(stop.received)
             return
         if self.token not in _stops:
             self._become_worker()
@@ -178,6 +197,18 @@ class Jobs:
     def _tell_others(self, number: int) -> None:
         with suppress(OSError):
             self.sweep.stop_marker.write_text(str(number), "ascii")
+
+
+def _pass_on(received: list[int]) -> None:
+    """The state is saved: now let submitit requeue the job, or let the process end.
+
+    A preempted job gets SIGTERM, which submitit passes over, and then the signal to requeue or
+    SIGKILL. To return in between would tell SLURM that the job is complete.
+    """
+    for number in received:
+        signal.raise_signal(number)
+    if signal.SIGTERM in received and "SUBMITIT_FOLDER" in os.environ:
+        time.sleep(_GRACE_SECONDS)
 
 
 def _outcome(result: Result) -> str:

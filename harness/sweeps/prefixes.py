@@ -17,14 +17,18 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.engine.trainer import Timetable
 from harness.errors import InputError
 from harness.store.changes import MAY_CHANGE, When, family
 from harness.store.settings import flatten
-from harness.store.tables import EVALS, STEPS, holes
+from harness.store.tables import EVALS, STEPS
 from harness.system.files import naming
 
 if TYPE_CHECKING:
     from harness.run.lifecycle import Run
+
+_ALWAYS_IN_A_NAME = ("threads", "log_grad_norm", "keep_checkpoints")
+"""Other settings count only when set, so that the forks of a stored sweep keep their names."""
 
 
 def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[int, None, None]:
@@ -50,17 +54,26 @@ def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[in
 def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Path]]:
     scheduler, timetable = run.plan.scheduler(), run.plan.timetable
     setting: list[object] = [family(run.config), run.inputs["data"], run.world.device.type]
+    flat, always = dict(flatten(run.config)), [f"trainer.{key}" for key in _ALWAYS_IN_A_NAME]
     unshared = (k for k, when in MAY_CHANGE.items() if when & When.RESUME and not when & When.SHARE)
-    setting += map(dict(flatten(run.config)).get, unshared)
+    setting += [flat.get(key) for key in always]
+    setting += [(key, flat[key]) for key in unshared if key not in always and flat.get(key)]
     setting += filter(None, [run.engine.feed.info.examples_checksum])
     history, done = hashlib.sha256(json.dumps(setting).encode()), 0
     for step in steps:
         for k in range(done, step):
             history.update(repr(scheduler.values(k)).encode())
         done, name = step, history.copy()
-        periods = (timetable.eval_every, timetable.checkpoint_every)
-        name.update(repr([p if p and p <= step else None for p in periods]).encode())
+        name.update(_events(timetable, step).encode())
         yield step, scratch / f"fork-{step}-{name.hexdigest()[:16]}"
+
+
+def _events(timetable: Timetable, step: int) -> str:
+    """The evaluations and saves up to `step`. A steady period is named by its first one."""
+    due = [[*filter(own, range(1, step + 1))] for own in (timetable.evaluates, timetable.saves)]
+    if timetable.clock.pace or any(kept <= step for kept in timetable.keep_at):
+        return repr([due, sorted(timetable.keep_at.intersection(due[1]))])
+    return repr([own[0] if own else None for own in due])
 
 
 @contextmanager
@@ -112,8 +125,7 @@ def _adopt(run: Run, fork: Path) -> bool:
             checkpoint.read(theirs.path(step))
     except InputError:
         state = None
-    every = engine.timetable.eval_every
-    if state is None or holes(fork, state.step, every) or any(corrections(run.parts, state)):
+    if state is None or run.holes(fork, state.step) or any(corrections(run.parts, state)):
         shutil.rmtree(fork)
         return False
     # Logs first and checkpoints in order: at every moment the folder can be resumed.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.monitor import Monitor
 from harness.run.start import Pause
@@ -81,17 +82,13 @@ def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:
     for name, plan in sorted(grid.plans(grid.runnable).items(), key=lambda pair: pair[1].seed):
         if (code := digest(plan.config | {"seed": None})) not in settings:
             settings[code], tune = Setting([], plan), plan.config["sweep"].get("tune")
-            typed = (
-                o
-                for o in grid.jobs[name].launch.overrides
-                if o.lstrip("+").partition("=")[0] not in (tune, "seed")
-            )
+            typed = (o for o in grid.jobs[name].launch.overrides if key_of(o) not in (tune, "seed"))
             data = [
                 plan.config["data"].get(key) for key in ("_target_", "name", "path", "val_path")
             ]
-            contests[repr([plan.timetable.clock.total, data, tune and sorted(typed)])].append(
-                settings[code]
-            )
+            contests[
+                repr([plan.since, plan.timetable.clock.total, data, tune and sorted(typed)])
+            ].append(settings[code])
         settings[code].runs.append(folder.run(name))
     return list(contests.values())
 
@@ -101,11 +98,12 @@ class _Round:
         self.settings, self.is_last = list(settings), share == 1
         clock = settings[0].plan.timetable.clock if settings else None
         self.total = clock.total if clock else 0
-        self.step = min(round(share * self.total), self.total - 1)
+        self.since = settings[0].plan.since if settings else 0
+        self.step = min(self.since + round(share * (self.total - self.since)), self.total - 1)
         has_seeds = any(len(setting.runs) > 1 for setting in settings)
         self.is_worth_it = (
             len(settings) > halving.FEWEST_FINALISTS
-            and self.step > 0
+            and self.step > self.since
             and (has_seeds or not self.is_last)
         )
         self._on_training = not self.is_last and self.is_worth_it and self._training_loss_is_fair()
@@ -136,7 +134,7 @@ class _Round:
                 standings[setting] = (
                     Standing(score)
                     if self.is_last
-                    else Standing.on(curve, self.total, self.step, score)
+                    else Standing.on(curve, self.total, self.step, score, self.since)
                 )
         for setting, (place, among) in halving.losers(
             standings, ratio, fewest=halving.FEWEST_FINALISTS
@@ -151,11 +149,10 @@ class _Round:
         """A phrase, and numbers of which lower is better. A loss tells more than an early score."""
         run = setting.runs[0]
         if self._on_training:
-            first = self.step - max(1, round(WINDOW * self.total))
-            losses = [
-                row["loss"] for row in STEPS.rows(run.path, self.step) if row["step"] >= first
-            ]
-            if len(losses) < self.step - max(0, first):
+            first = self.step - max(1, round(WINDOW * (self.total - self.since)))
+            logged = [row for row in STEPS.rows(run.path, self.step) if row["step"] >= first]
+            losses = [row["loss"] for row in logged if not row.get("skipped")]
+            if len(logged) < self.step - max(0, first) or not losses:
                 return None
             return f"training loss, {fmean(losses):.4g},", (fmean(losses),)
         rows = [

@@ -52,6 +52,17 @@ def _keep_memory_in_the_heap() -> None:
         libc.free(ctypes.c_void_p(start))
 
 
+def free_memory() -> None:
+    """After a run, for the next one: it may be another process's turn on this GPU."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 

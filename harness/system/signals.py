@@ -17,10 +17,11 @@ STOPPING = [
 
 
 class StopRequest:
-    """`number` is the signal received, or 0."""
+    """`number` is the first signal received, or 0."""
 
     def __init__(self, notify: Callable[[int], None] | None = None) -> None:
         self.number = 0
+        self.received: list[int] = []
         self._notify = notify
         self._interrupted = False
 
@@ -32,6 +33,7 @@ class StopRequest:
                 os._exit(128 + number)
             self._interrupted = True
         self.number = self.number or number
+        self.received.append(number)
         if self._notify:
             self._notify(number)
 

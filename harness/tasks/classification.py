@@ -96,7 +96,7 @@ class Classification(Supervised, Adjusting):
 
 
 def _weights(given: Any, info: DataInfo) -> list[float]:
-    key, count = "class_weights", info.num_classes or len(info.classes or ())
+    key, count = "class_weights", info.class_count
     if isinstance(given, str):
         one_of(key, given, ["balanced"])
         if not (counts := info.class_counts):

@@ -1,5 +1,4 @@
 import os
-import socket
 from pathlib import Path
 
 import pytest
@@ -17,19 +16,10 @@ from tests.support import (
     own,
     result,
     spawn,
+    torchrun,
 )
 
 UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
-
-
-@pytest.fixture(autouse=True)
-def _loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-
-
-def torchrun(*arguments, status=0):
-    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return finish(spawn(*launcher, "-m", "harness", *arguments, module="tests.loopback"), status)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64])
@@ -103,7 +93,7 @@ def test_ranks_diverge_together():
 
 JOIN = """
 import os, time
-from harness.engine.world import joined
+from harness.run.ranks import joined
 
 for late in "010":
     time.sleep(0.5 * (os.environ["RANK"] == late))

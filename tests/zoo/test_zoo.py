@@ -1,14 +1,13 @@
 """The harness against a plain loop, on each of the cases."""
 
 import math
-import socket
 
 import pytest
 import torch
 
 import harness
 from harness.hooks import WeightAverage
-from tests.support import checkpoints, column, finish, free_port, last, plain, result, spawn
+from tests.support import checkpoints, column, last, plain, result, torchrun
 from tests.zoo.cases import CASES, Ramp
 from tests.zoo.loops import by_hand, by_harness
 
@@ -83,11 +82,9 @@ def test_it_is_averaged_saved_and_loaded(name):
         assert loss == pytest.approx(result("run")["metrics"]["val_loss"], rel=case.tolerance)
 
 
-def test_two_ranks_train_as_a_plain_loop(monkeypatch):
+def test_two_ranks_train_as_a_plain_loop():
     """In one launch, which takes longer than all the runs."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    finish(spawn(*launcher, "-m", "tests.zoo.loops", *ON_TWO_RANKS, module="tests.loopback"))
+    torchrun(*ON_TWO_RANKS, module="tests.zoo.loops")
     for name in ON_TWO_RANKS:
         assert_as_by_hand(name, f"{name}/whole")
         assert_as_by_hand(name, f"{name}/cut")

@@ -116,6 +116,10 @@ def of_the_runs(runs: Sequence[Tried]) -> Iterator[Doubt]:
         yield Doubt(
             "the losses are those of averaged weights, which the law was not made for", 0.02
         )
+    if any(_changes_pace(entry.config) for entry in entries):
+        yield Doubt(
+            "the batch size or the data changes within a run, which the law can't see", 0.02
+        )
     if any("train" in run.metric.lower() for run in runs):
         yield Doubt("this is a training loss, which is noisy, and hides overfitting", 0.005)
 
@@ -196,6 +200,11 @@ def _gap_while_alike(a: Tried, b: Tried) -> float:
         return 0.0
     own, theirs = (np.interp(steps, run.steps, np.log(run.losses)) for run in (a, b))
     return abs(float(np.median((own - theirs)[len(steps) // 2 :])))
+
+
+def _changes_pace(config: Config) -> bool:
+    parent = config.get("parent") or {}
+    return bool(config["data"].get("batch_ramp") or parent.get("legs") or parent.get("new_data"))
 
 
 def _is_averaged(config: Config) -> bool:

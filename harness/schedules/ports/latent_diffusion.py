@@ -6,7 +6,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from fractions import Fraction
 from typing import Any
 
 from harness.clock import Clock, Duration, nearest_step
@@ -80,15 +80,14 @@ class _Cycles(Port):
     def define(self, frame: Frame) -> Curve:
         warmups, lengths, *factors = self._columns()
         # Published configs write 10000000000000 for "for ever", which is past the clock's limit.
-        exact = [
-            length
-            if isinstance(length, int) and length > 1
-            else frame.clock.exact("cycle_lengths", length)
-            for length in lengths
-        ]
-        if not all(exact):
-            raise InputError("cycle_lengths", "must all be above 0")
-        edges = [0, *map(nearest_step, accumulate(exact))]
+        exact = [Fraction(0)]
+        for length in lengths:
+            is_count = isinstance(length, int) and length > 1
+            own = length if is_count else frame.clock.exact("cycle_lengths", length, exact[-1])
+            if not own:
+                raise InputError("cycle_lengths", "must all be above 0")
+            exact.append(exact[-1] + own)
+        edges = list(map(nearest_step, exact))
         cycles = [
             _Cycle(frame.clock.steps("warmup_steps", warmup), end - start, *rest)
             for warmup, start, end, *rest in zip(

@@ -1,0 +1,159 @@
+"""`trainer.shard`: divide a model's weights among the ranks, with torch's FSDP2."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+from harness.config.plan import Plan
+from harness.engine.hook import Hook
+from harness.engine.learner import Learner
+from harness.engine.world import World
+from harness.errors import FullKeyError, listed
+from harness.hooks import ScheduleFreeWeights, WeightAverage
+from harness.models.pretrained import Pretrained
+
+_BY_ELEMENT = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
+)
+
+
+class Shards:
+    """Each block is gathered for its own pass, and the rest of the model for the whole of one."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        _check_model(model)
+        self.model, self.world = model, world
+        self.mesh = init_device_mesh(world.device.type, (world.size,))
+        self._whole: dict[Tensor, None] = {}
+        self._last: tuple[Any, Any] = ((), {})
+        self._is_uneven, self._alone = False, ""
+        for unit in [*_blocks(model), model]:
+            # Without this the root would stay gathered after an evaluation.
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
+            unit.register_forward_pre_hook(self._note_gathered)
+        model.register_forward_pre_hook(self._before_a_pass, prepend=True, with_kwargs=True)
+        model.register_forward_hook(self._after_a_pass, always_call=True)
+
+    def gathered(self) -> Iterable[Tensor]:
+        return self._whole
+
+    @contextmanager
+    def keeping_step(self) -> Iterator[None]:
+        """A rank that is done repeats its last pass, for as long as another announces one."""
+        self._is_uneven = True
+        try:
+            yield
+        finally:
+            self._is_uneven = False
+        while self.world.highest(0)[0]:
+            self.model(*self._last[0], **self._last[1])
+
+    def check(
+        self, learner: Learner, optimizer: optim.Optimizer, hooks: Mapping[str, Hook]
+    ) -> None:
+        for name, hook in hooks.items():
+            if isinstance(hook, WeightAverage | ScheduleFreeWeights):
+                refuse(f"hooks.{name}, which evaluates a copy of the model")
+        if type(optimizer) not in _BY_ELEMENT:
+            known = ", ".join(kind.__name__ for kind in _BY_ELEMENT)
+            refuse(
+                f"the optimizer {type(optimizer).__name__}. These work on shards: torch's {known}"
+            )
+        named = learner.parameters().items()
+        if own := [name for name, p in named if p.requires_grad and not isinstance(p, DTensor)]:
+            refuse(f"a task that has parameters to train ({listed(own)}). Move them into the model")
+
+    def guard(
+        self, listeners: Mapping[str, dict[str, Callable[..., Any]]], hooks: Mapping[str, Hook]
+    ) -> None:
+        """A hook of rank 0 alone would wait for the others for ever, if it ran the model."""
+        for methods in listeners.values():
+            for name, method in methods.items():
+                if hooks[name].reports_only or not hooks[name].every_rank:
+                    methods[name] = partial(self._call_alone, name, method)
+
+    def _call_alone(self, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._alone = name
+        try:
+            return method(*arguments)
+        finally:
+            self._alone = ""
+
+    def _before_a_pass(self, model: nn.Module, arguments: Any, named: Any) -> None:
+        if self._alone:
+            refuse(f"hooks.{self._alone}, which calls the model on rank 0 alone")
+        self._last = (arguments, named)
+        if self._is_uneven:
+            self.world.highest(1)
+
+    def _after_a_pass(self, model: nn.Module, arguments: Any, output: Any) -> None:
+        """The trials before training go on after a pass that raised, which leaves it gathered."""
+        if output is None and not self._alone:
+            getattr(model, "reset_iter_state", lambda: None)()
+            for unit in model.modules():
+                if isinstance(unit, FSDPModule):
+                    unit.reshard()
+
+    def _note_gathered(self, unit: nn.Module, arguments: Any) -> None:
+        self._whole |= dict.fromkeys(p for p in unit.parameters() if not isinstance(p, DTensor))
+
+
+def refuse(what: str) -> NoReturn:
+    raise FullKeyError("trainer.shard", f"can't be used with {what}")
+
+
+def check_plan_for_shards(plan: Plan, option: Pretrained | None) -> None:
+    if plan.given:
+        refuse("harness.fit, whose optimizer is built before the model is sharded. Use a config")
+    if plan.trainer.precision == "fp16":
+        refuse("trainer.precision=fp16. Use bf16")
+    if plan.trainer.compile:
+        refuse("trainer.compile")
+    if option and option.stores_frozen_once:
+        refuse("model.lora")
+
+
+def _check_model(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            refuse(f"the lazy parameter {name}. Give its layer a size")
+        if not parameter.ndim:
+            refuse(
+                f"the parameter {name}, which has no dimension to divide. Give it the shape (1,)"
+            )
+    for name, module in model.named_modules():
+        if getattr(module, "sparse", False) is True or getattr(module, "max_norm", None):
+            refuse(f"the embedding {name}, which is sparse or has a max_norm")
+    if isinstance(model, torch.jit.ScriptModule) or hasattr(model, "_orig_mod"):
+        refuse("a model that is compiled already")
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost members of its lists that have layers of their own, and share no weight."""
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    tied = {parameter for parameter, count in uses.items() if count > 1}
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+        for child in module.children():
+            own = set(child.parameters())
+            is_layered = [*child.children()] and not isinstance(
+                child, nn.ModuleList | nn.ModuleDict
+            )
+            if is_list and is_layered and own and own.isdisjoint(tied):
+                yield child
+            else:
+                yield from within(child)
+
+    return list(within(model))

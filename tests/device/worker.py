@@ -1,0 +1,56 @@
+"""What the tests have a process with the stand-in device do."""
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+
+import harness
+from harness.cli.main import main
+
+
+def call(folder, function, *arguments, has_doubles=True, **named):
+    from tests.device.standin import state
+
+    os.chdir(folder)
+    state.has_doubles = has_doubles
+    import harness.engine.layout
+    import harness.run.lifecycle
+
+    harness.engine.layout._has_doubles.cache_clear()
+    harness.run.lifecycle.draw_curves = lambda *arguments: None
+    with warnings.catch_warnings(action="ignore"):
+        return function(*arguments, **named)
+
+
+def command(*arguments):
+    said = io.StringIO()
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        status = main([str(argument) for argument in arguments])
+    assert status == 0, said.getvalue()
+
+
+def zoo(name, folder, hooks=None, **trainer):
+    from tests.zoo.loops import by_harness
+
+    by_harness(name, folder, hooks, device="standin", **trainer)
+
+
+class Reads(harness.Hook):
+    """Logs the reads from the device since the update before, where no log came in between."""
+
+    def on_fit_start(self, engine):
+        self.before = None
+
+    def on_step_start(self, engine):
+        self.before = self.count() if self.before is None else self.before
+
+    def on_step_end(self, engine):
+        engine.record["reads"], self.before = self.count() - self.before, self.count()
+
+    def on_log(self, engine, records):
+        self.before = None
+
+    def count(self):
+        return sys.modules["tests.device.standin"].state.reads
