@@ -1,0 +1,166 @@
+"""`trainer.shard` on two ranks, against one process."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import harness
+from tests.commands import all_on_two_ranks, on_two_ranks
+from tests.pretrained.conftest import tiny_gpt  # noqa: F401
+from tests.support import NOISY, TINY, checkpoints, column, hook, last, plain, result, table
+
+SHARD = "trainer.shard=true"
+GPT = ["model=gpt", "model.width=16", "model.depth=2", "trainer.device=cpu", "optimizer.lr=0.01"]
+TEXT = [*GPT, "data=text", "data.path=a.txt", "data.context=8", "data.batch_size=5"]
+TEXT += ["trainer.duration=8", "trainer.eval_every=4"]
+
+
+@pytest.fixture(autouse=True)
+def _text():
+    Path("a.txt").write_bytes(bytes(np.random.default_rng(0).integers(97, 105, 600).tolist()))
+
+
+def at(folder):
+    return f"hydra.run.dir={folder}"
+
+
+def weights(folder):
+    return harness.load_model(folder).state_dict()
+
+
+def assert_close(a, b):
+    assert column(a, "loss") == pytest.approx(column(b, "loss"), rel=1e-5), a
+    assert result(a)["metrics"] == pytest.approx(result(b)["metrics"], rel=1e-5), a
+
+
+class Held(harness.Hook):
+    """Logs the share of the optimizer's moments that this rank holds."""
+
+    def on_step_end(self, engine):
+        moments = [state["exp_avg"] for state in engine.optimizer.state.values()]
+        own = sum(moment.to_local().numel() for moment in moments)
+        engine.record["held"] = own / sum(moment.numel() for moment in moments)
+
+
+def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
+    padded = [o for o in tiny_gpt if not o.startswith(("model.", "optimizer.", "data.batch"))]
+    padded += [*GPT, "data.tokenizer=gpt", "data.max_length=24", "data.batch_size=5"]
+    cases = {
+        "text": TEXT,
+        "clipped": [*TEXT, "trainer.grad_clip=0.3", "trainer.log_grad_norm=true"],
+        "padded": [*padded, "trainer.micro_batch_size=2"],  # one rank has more pieces
+        "hugging_face": [*tiny_gpt, "trainer.device=cpu", "trainer.micro_batch_size=1"],
+        "checkpointed": [*tiny_gpt, "trainer.device=cpu", "model.activation_checkpointing=true"],
+        "thawed": [*TEXT, "hooks=thaw", "hooks.thaw.at=3", "optimizer.layer_decay=0.5"],
+        "ramped": [*TEXT, "data.batch_ramp=[[1,2],[3,2]]", "optimizer=sgd"],  # one goes without
+        "guarded": [
+            *TINY,
+            "hooks=spike_guard",
+            "task=custom",
+            "task._target_=tests.user_code.Poisoned",
+        ],
+    }
+    all_on_two_ranks(*([*own, SHARD, at(f"{name}/two")] for name, own in cases.items()))
+    for name, own in cases.items():
+        cli(*own, at(f"{name}/one"))
+        if name != "guarded":
+            assert_close(f"{name}/two", f"{name}/one")
+    assert result("guarded/two")["skipped_steps"] == 1
+    assert result("guarded/two")["metrics"] == pytest.approx(result("guarded/one")["metrics"])
+    for norm in ("grad_norm", "grad_norm_l1"):
+        assert column("clipped/two", norm) == pytest.approx(column("clipped/one", norm), rel=1e-4)
+
+
+def test_shards_resume_to_the_bit_and_hand_over_to_whole_models_and_back(cli):
+    held, pause = "+hooks.held._target_=tests.run.test_shards.Held", "trainer.stop_at=3"
+    noisy = [*TINY, *NOISY, "hooks=thaw", "hooks.thaw.at=5", SHARD, "data.limit=40"]
+    noisy.remove("data.limit=38")
+    cli(*TEXT, at("one"))
+    cli(*TEXT, pause, at("from_one"))
+    all_on_two_ranks(
+        [*TEXT, SHARD, held, at("straight")],
+        [*noisy, at("noisy")],
+        *([*TEXT, SHARD, pause, at(name)] for name in ("paused", "to_one", "to_whole")),
+        [*noisy, pause, at("noisy_paused")],
+        ["resume", "paused"],
+        ["resume", "noisy_paused"],
+        ["resume", "to_whole", "trainer.shard=false"],
+        ["resume", "from_one", SHARD],
+        ["branch", "to_one", at("branch")],
+        ["evaluate", "straight"],
+        [*TEXT, SHARD, "init_from=straight", at("again")],
+    )
+    cli("resume", "to_one")
+    assert column("straight", "held") == [0.5] * 8
+    for broken, whole in (
+        ("paused", "straight"),
+        ("branch", "straight"),
+        ("noisy_paused", "noisy"),
+    ):
+        assert column(broken, "loss") == column(whole, "loss")
+        assert plain(weights(broken)) == plain(weights(whole))
+    for name in ("to_one", "to_whole", "from_one"):
+        assert_close(name, "one")
+    cli(*TEXT, "init_from=one", at("again_alone"))
+    assert_close("again", "again_alone")
+
+    cli("export", "straight", "--out", "exported")
+    assert plain(load_file("exported/model.safetensors")) == plain(weights("straight"))
+    torch.testing.assert_close(weights("straight"), last("one")["model"], atol=2e-3, rtol=0)
+    assert len([*Path("straight/checkpoints").glob("*.shards")]) == len(checkpoints("straight"))
+
+    shutil.copytree("straight", "damaged")
+    next(Path("damaged/checkpoints").glob("step-00000008.*/__1_*")).write_bytes(b"")
+    assert "are missing or damaged. Passing over it" in cli("evaluate", "damaged").err
+
+
+def test_what_shards_cannot_do_is_refused_by_name(tiny_gpt):  # noqa: F811
+    refused = {
+        "hooks.average": [*TINY, "hooks=average"],
+        "Muon": [*TINY, "optimizer=muon"],
+        "fp16": [*TINY, "trainer.precision=fp16"],
+        "trainer.compile": [*TINY, "trainer.compile=true"],
+        "model.lora": [*tiny_gpt, "trainer.device=cpu", "model.lora.r=2"],
+        "a task that has parameters": [
+            *TINY,
+            "task=custom",
+            "task._target_=tests.user_code.Tempered",
+        ],
+    }
+    outcomes = on_two_ranks(*([*own, SHARD, at(i)] for i, own in enumerate(refused.values())))
+    for name, (status, said) in zip(refused, outcomes, strict=True):
+        assert status == 2 and "trainer.shard: can't be used with" in said and name in said, said
+
+
+def test_a_sweep_runs_its_jobs_in_turn_on_all_ranks(cli):
+    warmups, ends = "scheduler.warmup_steps=0,4", "scheduler.final_ratio=0,0.5"
+    outcomes = on_two_ranks(
+        ["-m", *TEXT, SHARD, warmups, "hydra.sweep.dir=sweep"],
+        ["-m", *TEXT, "scheduler=wsd", ends, "hydra.sweep.dir=forks"],
+        ["-m", *TEXT, SHARD, "scheduler=wsd", ends, "hydra.sweep.dir=sharded_forks"],
+        [
+            "-m",
+            *TINY,
+            "optimizer.lr=1e-5,1e-4,1e-3,1e-2",
+            "sweep.halving=3",
+            SHARD,
+            "hydra.sweep.dir=halved",
+        ],
+        ["resume", "halved", "sweep.halving=null"],
+        ["-m", *TINY, "seed=0,1", hook("Fail", seeds=[0]), "hydra.sweep.dir=failing"],
+        ["-m", *TINY, "seed=0,1", "hydra/launcher=joblib", "hydra.sweep.dir=joblib"],
+    )
+    assert [status for status, _ in outcomes] == [0, 0, 0, 0, 0, 1, 2], outcomes
+    assert len([*Path("sweep").glob("*/result.json")]) == len(table("sweep/report.csv")) == 2
+    cli(*TEXT, "scheduler.warmup_steps=4", at("warm"))
+    assert_close(*Path("sweep").glob("warmup_steps-4*"), "warm")
+    cli(*TEXT, "scheduler=wsd", "scheduler.final_ratio=0.5", at("wsd"))
+    for sweep in ("forks", "sharded_forks"):
+        assert_close(*Path(sweep).glob("final_ratio-0.5*"), "wsd")
+    assert {result(job)["status"] for job in Path("halved").glob("lr-*")} == {"finished"}
+    ended = [result(job)["status"] for job in sorted(Path("failing").glob("seed-*"))]
+    assert ended == ["failed", "finished"]
