@@ -38,6 +38,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from harness.clock import Clock
 from harness.config import CONF
 from harness.config.files import YamlFolder
+from harness.config.limits import check_interpolations
 from harness.config.overrides import as_typed, is_hydras, key_of, parse, parted
 from harness.config.plan import Plan, with_later_keys
 from harness.config.resolve import editable, resolved
@@ -118,9 +119,11 @@ class App:
             return self.compose([o for o in overrides if self._adds_keys(o) and key_of(o) != key])
 
         with self._explained(without):
-            return self.loader.load_configuration(
+            composed = self.loader.load_configuration(
                 self.name, list(overrides), RunMode.MULTIRUN, validate_sweep_overrides=False
             )
+        check_interpolations(OmegaConf.to_container(composed))
+        return composed
 
     def context(self, composed: DictConfig) -> HydraContext:
         return HydraContext(self.loader, Callbacks(composed))

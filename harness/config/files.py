@@ -10,11 +10,10 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from harness.config.limits import check_yaml
 from harness.errors import InputError
 
 MAX_BYTES = 4 * 2**20
-MAX_DEPTH = 32
-MAX_ALIASES = 24
 
 
 class YamlFolder(FileConfigSource):
@@ -31,12 +30,14 @@ class YamlFolder(FileConfigSource):
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
         try:
+            if not path.is_file():
+                raise ValueError("is not an ordinary file")
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError(f"is past the limit of {MAX_BYTES >> 20} MiB")
             text = path.read_text(encoding="utf-8-sig")
             if not text.strip():
                 raise ValueError("is empty")
-            _refuse_excess(text)
+            check_yaml(text)
             config, header = OmegaConf.create(text), self._get_header_dict(text)
         except UnicodeDecodeError as error:
             raise InputError(path, "is not UTF-8 text. Save it as UTF-8") from error
@@ -54,22 +55,3 @@ class YamlFolder(FileConfigSource):
         return ConfigResult(
             provider=self.provider, path=f"yaml://{self.path}", config=config, header=header
         )
-
-
-def _refuse_excess(text: str) -> None:
-    depth = aliases = 0
-    for event in yaml.parse(text, yaml.CSafeLoader):
-        if (
-            not depth
-            and isinstance(event, yaml.SequenceStartEvent | yaml.ScalarEvent)
-            and getattr(event, "value", True)
-        ):
-            raise ValueError("must be a mapping: lines of `key: value`")
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-            event, yaml.CollectionEndEvent
-        )
-        aliases += isinstance(event, yaml.AliasEvent)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"nests deeper than the limit of {MAX_DEPTH}")
-        if aliases > MAX_ALIASES:  # each is copied out in full, and they can refer to one another
-            raise ValueError(f"has more than the limit of {MAX_ALIASES} aliases: use ${{key}}")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
 from harness.config.spellings import unknown_key
-from harness.errors import InputError, describe, instance, within
+from harness.errors import InputError, describe, instance, suggest, within
 from harness.store.schema import REPORTS_ONLY
 
 T = TypeVar("T")
@@ -34,8 +35,20 @@ def _located(name: str, key: str) -> Callable[..., Any]:
         root: BaseException = error
         while root.__cause__:
             root = root.__cause__
-        raise InputError(f"{key}._target_", f"could not load {name} ({describe(root)})") from error
+        cause = _missing(name, root) or describe(root)
+        raise InputError(f"{key}._target_", f"could not load {name} ({cause})") from error
     return found.func if not (found.args or found.keywords) else found
+
+
+def _missing(name: str, error: BaseException) -> str | None:
+    """Hydra looks for a submodule where a module lacks the name, and reports that."""
+    module, _, member = str(getattr(error, "name", "")).rpartition(".")
+    if not (isinstance(error, ImportError) and f"{name}.".startswith(f"{error.name}.")):
+        return None
+    if module not in sys.modules:
+        return None
+    hint = suggest(member, [own for own in dir(sys.modules[module]) if not own.startswith("_")])
+    return f"{module} has no {member}" + (f". {hint}" if hint.startswith("Did") else "")
 
 
 _shipped = cache(_located)
@@ -69,13 +82,17 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
     for name, parameter in list(accepted.items())[len(args) :]:
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if named and parameter.default is parameter.empty and name not in options:
+            if name == "optimizer":
+                raise InputError(key, "is called with the optimizer later: add `_partial_: true`")
             raise InputError(f"{key}.{name}", f"{node['_target_']} needs it: add +{key}.{name}=...")
     with blamed_on(key):
         return function(*args, **options)
 
 
 def built(kind: type[T], node: Any, key: str, *args: Any, **offered: Any) -> T:
-    """`instantiate`, for a node that must give a `kind`."""
+    """`instantiate`, for a node that must give a `kind`. Other projects finish such a node in
+    their own code, and so mark it `_partial_`."""
+    node = {**node, "_partial_": False} if isinstance(node, Mapping) else node
     return instance(key, instantiate(node, key, *args, **offered), kind)
 
 

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from harness.config.files import MAX_DEPTH
+from harness.config.limits import MAX_DEPTH
 from harness.errors import InputError
 
 _TEXT_KEY = re.compile(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from harness.clock import Clock
+from harness.config.foreign import refuse_foreign
 from harness.config.instantiate import blamed_on, built, target
 from harness.config.spellings import unknown_key
 from harness.data.source import Source
@@ -244,6 +245,9 @@ def with_later_keys(stored: Config) -> Config:
 
 
 def _check_sections(config: Config) -> None:
+    for key in ("scheduler", "optimizer", "model", "data", "task"):
+        if isinstance(config.get(key), Mapping):
+            refuse_foreign(key, config[key])
     if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
         raise InputError(
             "model",

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.config.instantiate import mark_reporters
+from harness.config.limits import check_interpolations
 from harness.config.overrides import literal
 from harness.config.spellings import unknown_key
 from harness.errors import InputError
@@ -39,6 +40,7 @@ def resolved(composed: DictConfig, known: Iterable[str] = (), to_run: bool = Tru
     """
     written = cast(Config, OmegaConf.to_container(composed))
     written.pop("hydra", None)
+    check_interpolations(written)
     task = OmegaConf.create(written)
     for key in written.keys() - {*_SECTIONS, *known}:
         if not re.search(rf"\$\{{[^}}]*\b{re.escape(str(key))}\b", str(written)):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
+MAX_REFRESHED = 10**6
+
 
 class WeightAverage(Hook):
     """An exponential moving average of the weights, with Adam's correction for its start.
@@ -29,7 +31,7 @@ class WeightAverage(Hook):
 
     def __init__(self, decay: float = 0.99, refresh_batches: int = 20) -> None:
         self.decay = number("decay", decay, 0, 1)
-        self.refresh_batches = whole("refresh_batches", refresh_batches)
+        self.refresh_batches = whole("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
         self._average: list[Tensor] = []
         self._mass = 0.0
 
@@ -72,7 +74,7 @@ class ScheduleFreeWeights(BuiltIn):
     shareable = True
 
     def __init__(self, refresh_batches: int = 20) -> None:
-        self.refresh_batches = whole("refresh_batches", refresh_batches)
+        self.refresh_batches = whole("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
 
     def on_fit_start(self, engine: Engine) -> None:
         optimizer: Any = engine.optimizer

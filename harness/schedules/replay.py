@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -58,13 +59,15 @@ class Torch(Schedule):
         tables = {name: array("d") for name in start}
         try:
             scheduler = _build(self.factory, optimizer)
-            if isinstance(scheduler, ReduceLROnPlateau):
-                raise InputError(
-                    "factory", "ReduceLROnPlateau needs a metric: use scheduler=plateau"
-                )
+            if isinstance(scheduler, ReduceLROnPlateau) or "Plateau" in type(scheduler).__name__:
+                cause = f"{type(scheduler).__name__} needs a metric: use scheduler=plateau"
+                raise InputError("factory", cause)
             optimizer.step()
             for k in range(length):
-                if k:
+                if hasattr(scheduler, "step_update"):  # timm's heeds one of these two
+                    scheduler.step(k)
+                    scheduler.step_update(k)
+                elif k:
                     scheduler.step()
                 values = numeric_fields(optimizer.param_groups[0])
                 for name, table in tables.items():
@@ -84,7 +87,11 @@ def _build(factory: Any, optimizer: Any) -> Any:
     members = factory.keywords.get("schedulers") if isinstance(factory, partial) else None
     if members:
         return factory(optimizer=optimizer, schedulers=[_build(m, optimizer) for m in members])
-    return factory(optimizer)
+    # transformers' get_scheduler takes a name first, and timm's factory returns a pair.
+    own = inspect.signature(factory).parameters.get("optimizer")
+    is_named = own and own.kind is not own.POSITIONAL_ONLY
+    made = factory(optimizer=optimizer) if is_named else factory(optimizer)
+    return made[0] if isinstance(made, tuple) else made
 
 
 def _lookup(table: array[float]) -> Rule:
