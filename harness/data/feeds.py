@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from harness.data.order import Order, stored_order
+from harness.data.source import Formerly
 from harness.engine.protocols import Portion, Update
 from harness.errors import FullKeyError, InputError
 from harness.pace import Leg, Pace
@@ -62,6 +63,7 @@ class _Indexed:
     batch_size: int
     seed: int
     shuffled: Callable[[list[int], int], Order] = stored_order
+    formerly: Callable[[], Formerly | None] | None = None
 
     def steady(self) -> Pace:
         return Pace((Leg(0, self.batch_size, self.sizes.get("train")),))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.class_folders import Listing, listing
-from harness.data.images import Images, class_counts, statistics_rows
-from harness.data.source import held_out_share
+from harness.data.images import Images, class_counts, fingerprint, statistics_rows
+from harness.data.pictures import decoded
+from harness.data.source import Formerly, held_out_share
 from harness.engine.protocols import Feed
 from harness.errors import InputError, number, whole
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from harness.data.feeds import Rows
+
+_COMPOSITED = "transparent images lost their transparency, and now lie on a white background"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,15 +60,25 @@ class ImageFolder(Images):
         chosen = {s: [listed[part][i] for i in rows] for s, (part, rows) in splits.parts.items()}
         files = {split: [file for file, _ in pairs] for split, pairs in chosen.items()}
         labels = {split: np.array([label for _, label in pairs]) for split, pairs in chosen.items()}
-        decoder = _Decoder(files, self.image_size, _open(files["train"][0], self.image_size).shape)
+        decoder = _Decoder(
+            files, self.image_size, decoded(files["train"][0], self.image_size).shape
+        )
         info = {"num_classes": len(classes), "classes": classes, "resized_to": self.image_size}
 
         if sum(splits.sizes.values()) * np.prod(decoder.shape) <= self.memory_gb * 2**30:
             stamps = [Path(file).stat().st_mtime_ns for own in files.values() for file in own]
             images = once(_decode_all, scratch, decoder, stamps)
-            return self.in_memory(
+            held = self.in_memory(
                 splits, {s: (images[s], labels[s]) for s in files}, seed, device, **info
             )
+
+            def formerly() -> Formerly | None:
+                before = _decode_all(replace(decoder, composite=False), stamps)
+                own = fingerprint({s: (before[s], labels[s]) for s in files})
+                return None if own == held.info.fingerprint else Formerly(own, _COMPOSITED)
+
+            held.formerly = formerly
+            return held
 
         # Too much to read through for a checksum: names and sizes stand in for the content.
         seen = [
@@ -87,7 +100,13 @@ class ImageFolder(Images):
             batch = batch.to(device, non_blocking=device.type == "cuda")
             return augment(split, epoch, rows, batch), on_device(labels[split][rows], device)
 
+        def formerly_streamed() -> Formerly | None:
+            before = replace(decoder, composite=False).decode("train", sample)
+            is_alike = np.array_equal(before, decoder.decode("train", sample))
+            return None if is_alike else Formerly(described.fingerprint, _COMPOSITED)
+
         return WorkerFeed(
+            formerly=formerly_streamed,
             info=described,
             sizes=splits.sizes,
             batch_size=self.batch_size,
@@ -105,27 +124,12 @@ class ImageFolder(Images):
         )
 
 
-def _open(file: str, size: int | None) -> NDArray[Any]:
-    import numpy as np
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(file) as image:
-            if image.mode.startswith(("I", "F")):
-                raise ValueError("it has more than 8 bits a channel")
-            ImageOps.exif_transpose(image, in_place=True)
-            # A palette with transparency has to go through RGBA.
-            rgb = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-            return np.asarray(rgb if size is None else ImageOps.fit(rgb, (size, size)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError("path", f"{file} can't be read as an image: {error}") from error
-
-
 @dataclass(frozen=True)
 class _Decoder:
     files: dict[str, list[str]]
     size: int | None
     shape: tuple[int, ...]
+    composite: bool = True
 
     def __call__(self, split: str, epoch: int, rows: Rows) -> torch.Tensor:
         import torch
@@ -138,7 +142,7 @@ class _Decoder:
         images = np.empty((len(rows), *self.shape), np.uint8)
         for i, row in enumerate(rows):
             file = self.files[split][row]
-            image = _open(file, self.size)
+            image = decoded(file, self.size, self.composite)
             if image.shape != self.shape:
                 raise InputError(
                     "image_size",

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, Splits, checksum
-from harness.engine.protocols import Feed
 from harness.errors import InputError, flag, items, number, whole
 from harness.store.schema import DataInfo
 
@@ -17,11 +16,33 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from harness.data.augment import Augment
-    from harness.data.feeds import Rows
+    from harness.data.feeds import MemoryFeed, Rows
 
-    Labelled = tuple[NDArray[Any], NDArray[Any]]
+    Labelled = tuple[Any, NDArray[Any]]
 
 _STATISTICS_VALUES = 2**24
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some rows of an array, without a copy of them."""
+
+    stored: NDArray[Any]
+    rows: Rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.stored.shape[1:])
+
+    @property
+    def dtype(self) -> Any:
+        return self.stored.dtype
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.stored[self.rows[index]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +72,17 @@ class Images(Source):
         seed: int,
         device: torch.device,
         **info: Any,
-    ) -> Feed:
+    ) -> MemoryFeed:
         """A feed from each split's inputs and targets. Inputs that are uint8 are NHWC images."""
         from harness.data.feeds import MemoryFeed, on_device
 
-        tensors = {s: (on_device(x, device), on_device(y, device)) for s, (x, y) in chosen.items()}
+        whole = {s: x.stored if isinstance(x, Picked) else x for s, (x, _) in chosen.items()}
+        placed = {
+            key: on_device(x, device) for key, x in {id(x): x for x in whole.values()}.items()
+        }
+        labels = {split: on_device(y, device) for split, (_, y) in chosen.items()}
         inputs = chosen["train"][0]
-        info["fingerprint"] = checksum(*(array for pair in chosen.values() for array in pair))
+        info["fingerprint"] = fingerprint(chosen)
         if info.get("targets", "classes") == "classes":
             info["class_counts"] = class_counts(chosen["train"][1], info["num_classes"])
         augment, described = None, DataInfo(input_shape=inputs.shape[1:], **splits.info, **info)
@@ -66,8 +91,10 @@ class Images(Source):
             augment, described = self.prepare(sample, splits, seed, device, **info)
 
         def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
-            index = on_device(rows, device)
-            x, y = (tensor.index_select(0, index) for tensor in tensors[split])
+            own, index = chosen[split][0], on_device(rows, device)
+            places = on_device(own.rows[rows], device) if isinstance(own, Picked) else index
+            x = placed[id(whole[split])].index_select(0, places)
+            y = labels[split].index_select(0, index)
             return augment(split, epoch, rows, x) if augment else x, y
 
         return MemoryFeed(
@@ -76,10 +103,13 @@ class Images(Source):
 
     def choose(self, stored: Mapping[str, Labelled]) -> tuple[Splits, dict[str, Labelled]]:
         splits = self.split({part: len(x) for part, (x, _) in stored.items()})
-        chosen = {}
+        chosen: dict[str, Labelled] = {}
         for split, (part, rows) in splits.parts.items():
             x, y = stored[part]
-            chosen[split] = (x, y) if len(rows) == len(x) else (x[rows], y[rows])
+            used = sum(len(own) for name, own in splits.parts.values() if name == part)
+            if len(rows) < len(x):  # of a small share, only a copy need stay in memory
+                x, y = Picked(x, rows) if 2 * used > len(x) else x[rows], y[rows]
+            chosen[split] = (x, y)
         return splits, chosen
 
     def prepare(
@@ -124,6 +154,10 @@ class Images(Source):
             std=std,
             **{"targets": "classes", **splits.info, **info},
         )
+
+
+def fingerprint(chosen: Mapping[str, Labelled]) -> str:
+    return checksum(*(array for pair in chosen.values() for array in pair))
 
 
 def class_counts(labels: NDArray[Any], classes: int) -> tuple[int, ...]:

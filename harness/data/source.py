@@ -6,11 +6,11 @@ import math
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.clock import Clock, Duration, nearest_step, parse
 from harness.errors import InputError, items, number, whole
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from harness.engine.protocols import Feed
+
+
+_CHUNK_VALUES = 2**20
+
+
+class Formerly(NamedTuple):
+    """How a run of format 1 read data that is now read differently."""
+
+    fingerprint: str
+    change: str
 
 
 @dataclass(frozen=True)
@@ -156,6 +166,8 @@ def existing(path: str | Path | None, what: str, key: str = "path") -> Path:
     found = Path(str(path)).expanduser()
     if not found.exists():
         raise InputError(key, f"{found} does not exist. It should be {what}")
+    if not (found.is_file() or found.is_dir()):  # a pipe or a device may never end
+        raise InputError(key, f"{found} is not an ordinary file. It should be {what}")
     return found
 
 
@@ -176,13 +188,19 @@ def evenly(rows: NDArray[Any], size: int, stored: int) -> Any:
     return rows * stored // size
 
 
-def checksum(*arrays: NDArray[Any]) -> str:
+def chunks(array: Any) -> Iterator[NDArray[Any]]:
+    """Some rows at a time, so that work on them needs no second copy of the whole."""
+    rows = max(1, _CHUNK_VALUES // max(1, math.prod(array.shape[1:])))
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def checksum(*arrays: Any) -> str:
     """Enough to notice changed data, at the speed of reading it."""
     import numpy as np
 
     value = 0
     for array in arrays:
-        value = zlib.crc32(
-            np.ascontiguousarray(array).data, zlib.crc32(repr(array.shape).encode(), value)
-        )
+        value = zlib.crc32(repr(array.shape).encode(), value)
+        for own in chunks(array) if array.shape else [array]:
+            value = zlib.crc32(np.ascontiguousarray(own).data, value)
     return f"{value:08x}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, checksum, evenly, existing, key_of_part
 from harness.engine.protocols import Feed
@@ -13,8 +14,13 @@ from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
 
     from harness.data.feeds import Rows
+
+log = logging.getLogger(__name__)
+
+_LOOKED_AT = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,16 +57,14 @@ class Text(Source):
 
         stored, context = self.stored_size(), self.context
         held = self.held_out(stored)
-        content = np.fromfile(existing(self.path, "a text file"), np.uint8)
+        content = _bytes_of(self.path, "path")
         tokens, window = on_device(content, device), torch.arange(context + 1, device=device)
 
         # For each validation set: its tokens, and the windows that are its own.
         sets = {"val": (tokens, range(stored - held + 1, stored + 1))}
         contents = [content]
         for split, file in self.extra_sets.items():
-            contents.append(
-                np.fromfile(existing(file, "a text file", key_of_part(split)), np.uint8)
-            )
+            contents.append(_bytes_of(file, key_of_part(split)))
             if len(contents[-1]) <= context:
                 raise InputError(key_of_part(split), f"{file} must have over {context} bytes")
             sets[split] = (
@@ -90,3 +94,17 @@ class Text(Source):
         return MemoryFeed(
             info=info, sizes=sizes, batch_size=self.batch_size, seed=seed, fetch=fetch
         )
+
+
+def _bytes_of(file: str | Path | None, key: str) -> NDArray[Any]:
+    import numpy as np
+
+    content = np.fromfile(path := existing(file, "a text file", key), np.uint8)
+    start = content[:_LOOKED_AT].tobytes().decode(errors="replace")
+    if "\0" in start or "\ufffd" in start[:-1]:
+        log.warning(
+            "data.%s: %s is not UTF-8 text, and its bytes are learned as they are. Unpack an "
+            "archive, save other text as UTF-8, and use data=tokens for token ids",
+            *(key, path),
+        )
+    return content

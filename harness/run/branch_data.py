@@ -89,7 +89,7 @@ def _content(info: DataInfo, stored: DataInfo) -> tuple[str, str | None]:
 
 
 def _keep_the_model(config: Config, old: DataInfo, new: DataInfo) -> None:
-    if old.classes and new.classes and old.classes != new.classes:
+    if old.has_other_classes(new):
         raise InputError("data", "its classes are not the ones that the model was trained on")
     if new.class_count > old.class_count > 0:
         raise InputError(

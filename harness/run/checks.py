@@ -62,6 +62,8 @@ def check_targets(task: Task, info: DataInfo) -> None:
             f"needs targets that are {task.targets[0]}, and the data has {info.targets}: try "
             f"task={_TASK_FOR[info.targets]}. Integer labels are classes, and floats are values",
         )
+    if info.class_counts and sum(map(bool, info.class_counts)) == 1:
+        log.warning("data: every training example is of one class, so there is nothing to learn")
 
 
 def check_optimizer(optimizer: Optimizer, model: nn.Module, trainer: Trainer) -> None:

@@ -33,7 +33,7 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
         ) as parts,
     ):
         info, world = parts.feed.info, parts.world
-        if info.classes and trained_on.classes and info.classes != trained_on.classes:
+        if info.has_other_classes(trained_on):
             raise InputError("data", "its classes are not the ones that the model was trained on")
         parts.learner.set_step(saved.checkpoint.step)
         if config["task"] == saved.checkpoint.config["task"]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from harness.config.instantiate import blamed_on
 from harness.config.plan import Plan
+from harness.data.source import Formerly
 from harness.engine.attributes import Attributes
 from harness.engine.groups import Groups
 from harness.engine.hook import Hook, listeners
@@ -24,7 +25,7 @@ from harness.engine.layout import follow_parameters, place, to_device
 from harness.engine.learner import Learner
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
-from harness.engine.protocols import Adjusting, Feed, Portion
+from harness.engine.protocols import Adjusting, Feed, Portion, Task
 from harness.engine.randomness import reseed
 from harness.engine.update import autocast
 from harness.engine.world import World
@@ -64,7 +65,7 @@ class Parts:
         reseed(plan.seed, "task", device=world.device)
         self.task = plan.task()
         self.pretrained = plan.pretrained(kept)
-        self.feed = loaded(plan, self.pretrained, world.device, scratch)
+        self.feed = loaded(plan, self.pretrained, world.device, scratch, self.task)
         if shape := plan.parent.get("shape"):  # a branch's model is built as its parent's was
             own: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in shape.items()}
             self.feed.info = replace(self.feed.info, **own)
@@ -102,6 +103,11 @@ class Parts:
         """The first few validation examples as a batch, and their number, alike on all ranks."""
         with closing(self.feed.evaluate("val", Portion(micro_batch_size=most))) as batches:
             return next(batches)
+
+    def formerly(self, state: State) -> Formerly | None:
+        """How the run that saved `state` read this data, if that was another way."""
+        earlier = getattr(self.feed, "formerly", None)
+        return earlier() if earlier and state.flags is None else None
 
     def training_samples(self) -> list[tuple[Any, int]]:
         """The first update's examples, a few at a time. None of a stream, which may not rewind."""
@@ -199,15 +205,20 @@ class Parts:
 
 
 def loaded(
-    plan: Plan, option: Pretrained | None, device: torch.device, scratch: Path | None
+    plan: Plan,
+    option: Pretrained | None,
+    device: torch.device,
+    scratch: Path | None,
+    task: Task | None = None,
 ) -> Feed:
-    """The data, with a pretrained model's values for the keys that are null."""
-    source = plan.source
+    """The data, with the task's and a pretrained model's values for the keys that are null."""
+    source, offered = plan.source, {"task_targets": (task or plan.task()).targets}
     if option:
         with blamed_on("model"):
-            offered = option.data_defaults()
+            offered |= option.data_defaults()
+    if unset := {k: v for k, v in offered.items() if getattr(source, k, 0) is None}:
         source = copy.copy(source)  # with whatever it has listed so far
-        vars(source).update({k: v for k, v in offered.items() if getattr(source, k, 0) is None})
+        vars(source).update(unset)
     with blamed_on("data"):
         return source.load(plan.seed, device, scratch)
 

@@ -66,6 +66,9 @@ class StartingPoint:
         state.progress, state.cost.computed_steps = Evaluations(state.progress.metrics), 0
 
     def _check_inputs(self, state: Checkpoint, inputs: Mapping[str, str]) -> None:
+        formerly = self.parts.formerly(state)
+        if formerly and state.inputs.get("data") == formerly.fingerprint:
+            inputs = {**inputs, "data": formerly.fingerprint}
         refuse_changed_inputs(state.inputs, inputs)
         if before := state.data.examples_checksum:  # format 1 has only the fingerprint
             now = self.parts.feed.info.examples_checksum

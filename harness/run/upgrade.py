@@ -27,6 +27,8 @@ def corrections(parts: Parts, state: State) -> Iterator[str]:
     if state.flags is not None:
         return
     task, model = parts.task, parts.model
+    if formerly := parts.formerly(state):
+        yield formerly.change
     with closing(parts.feed.evaluate("val", Portion(micro_batch_size=1))) as examples:
         counts = {float(count_of(task, batch) or 0) for batch, _ in islice(examples, _LOOKED_AT)}
     if len(counts) > 1:

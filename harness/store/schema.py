@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
+from unicodedata import normalize
 
 from harness.errors import InputError
 
@@ -53,6 +54,10 @@ class DataInfo:
     tokens_are_bytes: bool = False
     class_counts: tuple[int, ...] | None = None
     """The training examples of each class."""
+
+    def has_other_classes(self, other: DataInfo) -> bool:
+        own, theirs = ([normalize("NFC", name) for name in i.classes or ()] for i in (self, other))
+        return bool(own and theirs) and own != theirs
 
     @property
     def class_count(self) -> int:

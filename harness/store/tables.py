@@ -100,7 +100,9 @@ class Table:
 def _row(names: Sequence[str], cells: Sequence[str]) -> Row | None:
     try:
         row = {
-            name: int(count(cell)) if name in ("step", "epoch") or cell.isdecimal() else decimal(cell)
+            name: int(count(cell))
+            if name in ("step", "epoch") or cell.isdecimal()
+            else decimal(cell)
             for name, cell in zip(names, cells, strict=True)
             if cell
         }

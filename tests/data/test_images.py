@@ -110,7 +110,8 @@ def test_column_labels_and_images_without_channels_work():
     [
         ({"y_train": None}, "has no y_train"),
         ({"y_test": np.arange(4)}, "x_test has 5 rows and y_test has 4"),
-        ({"x_train": PIXELS / 255}, "must be uint8"),
+        ({"x_train": PIXELS[None].repeat(12, 0)}, "images must be"),
+        ({"x_valid": PIXELS, "val_images": PIXELS}, "x_valid, val_images could each be x_val"),
         ({"x_train": PIXELS.transpose(0, 3, 1, 2)}, "channels first"),
         ({"x_test": PIXELS[:5, 1:]}, "x_test differs"),
         ({"y_train": np.eye(12, dtype=int)}, "one-hot"),
@@ -164,7 +165,7 @@ def test_a_folder_as_people_have_it(folder):
             Image.new("RGB", (9, 9)),
             "data.image_size: set it, since sizes differ",
         ),
-        ("train/b/deep.png", Image.new("I;16", (5, 6)), "more than 8 bits"),
+        ("train/b/deep.tif", Image.new("F", (5, 6), 900), "nothing says which is white"),
         ("Test/c/0.png", Image.new("RGB", (5, 6)), "c: the class has no training images"),
         ("train/loose.png", Image.new("RGB", (5, 6)), "loose.png has no class"),
     ],
@@ -214,14 +215,14 @@ def test_streaming_through_workers_equals_the_tuned_path_across_a_resume(cli, tr
 
 def test_a_resume_does_not_read_the_epochs_earlier_images(folder, monkeypatch):
     feed, opened = ImageFolder(path=folder, memory_gb=0, workers=0, batch_size=2).load(0, CPU), []
-    monkeypatch.setattr(image_folder, "_open", lambda file, size: opened.append(file) or PIXELS[0])
+    monkeypatch.setattr(image_folder, "decoded", lambda file, *_: opened.append(file) or PIXELS[0])
     batches(feed, 1, start=5)
     assert len(opened) == 2
 
 
 def test_a_sweep_decodes_once(cli, folder, monkeypatch):
-    opened, real = [], image_folder._open
-    monkeypatch.setattr(image_folder, "_open", lambda *args: opened.append(args) or real(*args))
+    opened, real = [], image_folder.decoded
+    monkeypatch.setattr(image_folder, "decoded", lambda *args: opened.append(args) or real(*args))
     cli(
         "-m",
         "seed=0,1,2",
