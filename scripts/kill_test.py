@@ -1,28 +1,28 @@
 """Kill real runs with SIGKILL at random instants, and check that each ends as the straight run.
 
-Each run is a forked process that calls the command line, so torch is imported only once. Half the
+Each rank is a forked process that calls the command line, so torch is imported only once. Half the
 kills come at a uniformly random time, and half as soon as a checkpoint is being written after it.
+Other arguments are overrides, such as `trainer.device=cuda trainer.deterministic=true`.
 """
 
 from __future__ import annotations
 
 import argparse
-import csv
-import json
+import math
 import os
 import random
 import signal
+import socket
 import sys
 import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness.cli.main import main
+from scripts.contents import contents, differing
 
 RUN = [
     "model.width=32",
@@ -45,88 +45,85 @@ RUN = [
 ]
 
 
-def start(folder: Path) -> int:
-    if pid := os.fork():
-        return pid
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    os._exit(main([*RUN, f"hydra.run.dir={folder}"]))
+SHARDED = ["hooks=[]", "trainer.shard=true", "trainer.duration=40"]
+
+
+def start(arguments: list[str], folder: Path, ranks: int) -> list[int]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    pids = []
+    for rank in range(ranks):
+        if pid := os.fork():
+            pids.append(pid)
+            continue
+        for stream in (1, 2):
+            os.dup2(os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+        if ranks > 1:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os._exit(main([*arguments, f"hydra.run.dir={folder}"]))
+    return pids
 
 
 def saving(folder: Path) -> bool:
-    return any((folder / "checkpoints").glob(".*.partial"))
+    saves = folder / "checkpoints"
+    steps = (shards.name.partition(".")[0] for shards in saves.glob("*.shards"))
+    return any(saves.glob(".*.partial")) or not all((saves / f"{s}.pt").exists() for s in steps)
 
 
-def attempt(folder: Path, after: float, in_save: bool) -> bool:
-    """Start the run, and return whether it was killed before it ended."""
-    pid, deadline = start(folder), time.monotonic() + after
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+def attempt(pids: list[int], folder: Path, after: float, in_save: bool) -> bool:
+    """Returns whether the run was killed before it ended."""
+    deadline, ended = time.monotonic() + after, os.WEXITED | os.WNOHANG | os.WNOWAIT
+    while not os.waitid(os.P_PID, pids[0], ended):
         if time.monotonic() >= deadline and (not in_save or saving(folder)):
-            os.kill(pid, signal.SIGKILL)
-            ended = os.waitpid(pid, 0)
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
             break
-        time.sleep(0.0005)
-    status = os.waitstatus_to_exitcode(ended[1])
+        time.sleep(0.001)
+    status, *_ = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
     if status not in (0, -signal.SIGKILL):
-        sys.exit(f"{folder} exited with {status}")
+        sys.exit(f"{folder} exited with {status}:\n{Path(f'{folder}.log').read_text()[-2000:]}")
     return status != 0
 
 
-def contents(folder: Path) -> Any:
-    """Everything in the folder but its timings."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: plain(v) for k, v in value.items() if k != "elapsed"}
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        return value.tolist() if isinstance(value, torch.Tensor) else value
-
-    events = EventAccumulator(
-        str(folder / "tensorboard"), {"scalars": 0}, purge_orphaned_data=False
-    ).Reload()
-    found: dict[str, Any] = {
-        path.name: torch.load(path) for path in (folder / "checkpoints").iterdir()
-    }
-    found |= {
-        path.name: list(csv.DictReader(path.read_text().splitlines()))
-        for path in folder.glob("*.csv")
-    }
-    found |= {
-        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
-    }
-    found["result"] = json.loads((folder / "result.json").read_text())
-    return plain(found | {"picture": (folder / "curves.png").read_bytes()})
-
-
-def check(kills: int, seed: int, root: Path) -> None:
+def check(kills: int, seed: int, root: Path, ranks: int, overrides: list[str]) -> None:
+    arguments = list({own.partition("=")[0]: own for own in [*RUN, *overrides]}.values())
     torch.set_num_threads(1)  # a thread pool would not survive the forks
-    for module in ("torch._dynamo", "matplotlib.figure", "harness.cli.train", "harness.run"):
+    for module in (
+        "torch._dynamo",
+        "matplotlib.figure",
+        "harness.cli.train",
+        "harness.run.sharding",
+    ):
         import_module(module)
-    began = time.monotonic()
-    attempt(root / "straight", float("inf"), False)
-    span, expected = time.monotonic() - began, contents(root / "straight")
+    began, straight = time.monotonic(), root / "straight"
+    attempt(start(arguments, straight, ranks), straight, math.inf, False)
+    span, expected = time.monotonic() - began, contents(straight)
     rng, done, in_saves, runs = random.Random(seed), 0, 0, 0
     while done < kills:
         runs += 1
         folder = root / f"run{runs}"
         while attempt(
-            folder, rng.uniform(0, 0.6 * span) if done < kills else float("inf"), rng.random() < 0.5
+            start(arguments, folder, ranks),
+            folder,
+            rng.uniform(0, 0.6 * span) if done < kills else math.inf,
+            rng.random() < 0.5,
         ):
             done += 1
             in_saves += saving(folder)
-        found = contents(folder)
-        if wrong := [
-            name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name)
-        ]:
+        if wrong := differing(expected, contents(folder)):
             sys.exit(f"run {runs} differs from the straight one in {wrong}")
     print(f"{done} kills, {in_saves} with a checkpoint half written, in {runs} runs: all identical")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--shard", action="store_true", help="on two ranks, unless --ranks is more")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        check(args.kills, args.seed, Path(scratch))
+        count, own = max(args.ranks, 1 + args.shard), [*SHARDED * args.shard, *args.overrides]
+        check(args.kills, args.seed, Path(scratch), count, own)

@@ -29,6 +29,7 @@ class Settings:
     seed: int = 0
     shape: str | None = None
     final_ratio: float = 0.0
+    quiet: bool = False
 
 
 class Module(L.LightningModule):
@@ -71,7 +72,13 @@ def main(settings: Settings) -> None:
         )
     best = ModelCheckpoint(monitor="val_accuracy", mode="max", save_last=True)
     folder = HydraConfig.get().runtime.output_dir
-    trainer = L.Trainer(max_steps=UPDATES, devices=1, callbacks=[best], default_root_dir=folder)
+    trainer = L.Trainer(
+        max_steps=UPDATES,
+        devices=1,
+        callbacks=[best],
+        default_root_dir=folder,
+        enable_progress_bar=not settings.quiet,
+    )
     trainer.fit(Module(schedule, settings.peak), loader("train"), loader("test"))
 
 

@@ -6,6 +6,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from harness.models import MLP, ResNet
+from scripts.benchmark.timing import device
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = device()
 
 
 class Pictures(Dataset[Any]):
@@ -42,26 +44,30 @@ class Pictures(Dataset[Any]):
 
 
 class Work:
-    """Some updates of a model on a file, with a time stamp after each."""
+    """Some updates of a model on a file, with a time stamp after each.
 
-    def __init__(
-        self, file: str, updates: int, workers: int, channels_last: bool, fused: bool
-    ) -> None:
+    `tuned` is a peer at its best: channels-last, a fused optimizer, and no logs or progress bar.
+    """
+
+    def __init__(self, file: str, updates: int, workers: int, tuned: bool, bf16: bool) -> None:
         arrays = np.load(file)
         x, y = arrays["x_train"], arrays["y_train"]
-        self.updates, self.channels_last, self.stamps = updates, channels_last, list[float]()
+        self.updates, self.tuned, self.bf16, self.stamps = updates, tuned, bf16, list[float]()
+        self.channels_last, fused = tuned and x.ndim == 4, tuned or None
         self.optimizer: torch.optim.Optimizer
         self.model: nn.Module
         if x.ndim == 4:
             dataset: Dataset[Any] = Pictures(x, y)
             self.model = ResNet((3, 32, 32), 10).to(DEVICE)
-            if channels_last:
+            if self.channels_last:
                 self.model.to(memory_format=torch.channels_last)
-            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+            self.optimizer = torch.optim.SGD(
+                self.model.parameters(), 0.1, 0.9, weight_decay=1e-4, fused=fused
+            )
         else:
             dataset = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
             self.model = MLP((64,), 10).to(DEVICE)
-            self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-3, fused=fused or None)
+            self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-3, fused=fused)
         self.loader = DataLoader(
             dataset,
             256 if x.ndim == 4 else 64,
@@ -83,7 +89,8 @@ def plain(work: Work) -> None:
     for batch in islice(work.loader, work.updates):
         x, y = work.placed(batch)
         work.optimizer.zero_grad()
-        loss = F.cross_entropy(work.model(x), y)
+        with torch.autocast(DEVICE, torch.bfloat16) if work.bf16 else nullcontext():
+            loss = F.cross_entropy(work.model(x), y)
         loss.backward()
         work.optimizer.step()
         work.scheduler.step()
@@ -123,7 +130,8 @@ def lightning(work: Work) -> None:
         def training_step(self, batch: Any) -> Tensor:
             x, y = work.placed(batch)
             loss = F.cross_entropy(self.model(x), y)
-            self.log("loss", loss)
+            if not work.tuned:
+                self.log("loss", loss)
             return loss
 
         def on_train_batch_end(self, *_: Any) -> None:
@@ -132,7 +140,13 @@ def lightning(work: Work) -> None:
         def configure_optimizers(self) -> Any:
             return [work.optimizer], [{"scheduler": work.scheduler, "interval": "step"}]
 
-    L.Trainer(max_steps=work.updates, accelerator=DEVICE, devices=1).fit(Module(), work.loader)
+    L.Trainer(
+        max_steps=work.updates,
+        accelerator=DEVICE,
+        devices=1,
+        precision="bf16-mixed" if work.bf16 else None,
+        barebones=work.tuned,
+    ).fit(Module(), work.loader)
 
 
 PEERS: dict[str, Callable[[Work], None]] = {
@@ -148,8 +162,9 @@ if __name__ == "__main__":
     parser.add_argument("file")
     parser.add_argument("updates", type=int)
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--bf16", action="store_true")
     args = parser.parse_args()
-    job = Work(args.file, args.updates, args.workers, args.channels_last, fused=args.peer == "bare")
+    job = Work(args.file, args.updates, args.workers, args.tuned or args.peer == "bare", args.bf16)
     PEERS[args.peer](job)
     Path("stamps.json").write_text(json.dumps(job.stamps))

@@ -18,6 +18,12 @@ ROOT = Path(__file__).parents[2]
 HARNESS = ["-m", "harness"]
 
 
+def device() -> str:
+    import torch
+
+    return os.environ.get("HARNESS_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
 class Measured(NamedTuple):
     seconds: float
     megabytes: float

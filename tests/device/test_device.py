@@ -155,7 +155,8 @@ def test_image_folders_and_a_timm_model(alike, photos, published, memory):  # no
 
 
 @pytest.mark.parametrize("lora", [[], ["model.lora.r=2", "trainer.micro_batch_size=3"]])
-def test_a_hugging_face_model(alike, tiny_gpt, lora):  # noqa: F811
+def test_a_hugging_face_model(alike, there, tiny_gpt, lora):  # noqa: F811
+    there(worker.without_hub_kernels)
     alike(*tiny_gpt, *lora, base=[])
 
 

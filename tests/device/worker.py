@@ -31,6 +31,13 @@ def command(*arguments):
     assert status == 0, said.getvalue()
 
 
+def without_hub_kernels():
+    """transformers asks the `kernels` package, which refuses a device that it does not know."""
+    import transformers.modeling_utils
+
+    transformers.modeling_utils.kernelize = lambda *arguments, **named: None
+
+
 def zoo(name, folder, hooks=None, **trainer):
     from tests.zoo.loops import by_harness
 

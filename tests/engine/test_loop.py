@@ -211,23 +211,6 @@ def test_the_fused_kernel_moves_the_weights_by_the_logged_rate(train, monkeypatc
     assert column(run, "moved") == pytest.approx(column(run, "lr"), rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize(
-    "extra", [[], ["trainer.precision=bf16"], ["trainer.precision=fp16"], ["trainer.compile=true"]]
-)
-def test_cuda_follows_the_cpu_across_a_resume(cli, train, extra):
-    common = [
-        "model=resnet20",
-        "data.crop_pad=1",
-        "data.flip=true",
-        "optimizer=sgd",
-        "optimizer.lr=0.001",
-    ]
-    run = train("run", *common, *extra, "trainer.device=cuda", "trainer.stop_at=7")
-    cli("resume", run)
-    assert column(run, "loss") == pytest.approx(column(train("cpu", *common), "loss"), rel=0.1)
-
-
 def test_micro_batches_are_even_so_that_batch_norm_can_train(train):
     run = train(
         "run", "data.limit=14", "data.batch_size=14", "trainer.micro_batch_size=6", hook("Sizes")

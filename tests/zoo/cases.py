@@ -485,7 +485,9 @@ class Drifting(Task):
         self.beta = np.minimum(1.0, self.beta + 0.1)
         self.late += 0.1 * (self.engine_step >= 2)
         self.first = getattr(self, "first", 1 + model.training)
-        self.centre = self.teacher.weight.new_zeros(3) if self.centre is None else self.centre + 0.1
+        self.centre = (
+            next(model.parameters()).new_zeros(3) if self.centre is None else self.centre + 0.1
+        )
         for theirs, own in zip(self.teacher.parameters(), model.parameters(), strict=True):
             theirs.lerp_(own.detach(), 0.1)
 
