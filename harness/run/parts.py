@@ -39,6 +39,7 @@ from harness.run.preflight import materialize, preflight, trial
 from harness.run.ranks import joined
 from harness.run.saved import init_from
 from harness.store.schema import DataInfo, State
+from harness.system.process import hand_memory_back
 from harness.system.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -78,10 +79,12 @@ class Parts:
         self._sample = self.sample(plan.trainer.micro_batch_size or 8)[0]
         # With no gradients kept, four examples take less memory than one does in training.
         self._few = min(8, max(4, plan.trainer.micro_batch_size or 8))
+        if is_sharded := plan.trainer.shard and world.size > 1:
+            hand_memory_back()
         reseed(plan.seed, "model", device=world.device)
         self.model = plan.model(trained_on or self.feed.info, self.pretrained)
         self.shards: Shards | None = None
-        if plan.trainer.shard and world.size > 1:
+        if is_sharded:
             self._shard(weights)
         else:
             place(self.model, self.feed, world.device)
@@ -171,9 +174,8 @@ class Parts:
         """Give the engine its saved state, and try it on a batch."""
         if state:
             engine.load_state(state)
-        if (
-            self.world.size > 1 and not self.shards
-        ):  # a script may have drawn other weights on each rank
+        # A script may have drawn other weights on each rank.
+        if self.world.size > 1 and not self.shards:
             self.world.match_first(self.groups.parameters)
         watched = {"trainer.monitor": engine.monitor.metric}
         if plateau := self.scheduler.plateau:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from harness.config.plan import Plan
 from harness.engine.hook import Hook
 from harness.engine.learner import Learner
+from harness.engine.nested import mapped
 from harness.engine.world import World
 from harness.errors import FullKeyError, listed
 from harness.hooks import ScheduleFreeWeights, WeightAverage
@@ -39,6 +40,7 @@ class Shards:
         self._last: tuple[Any, Any] = ((), {})
         self._is_uneven, self._alone = False, ""
         for unit in [*_blocks(model), model]:
+            unit.register_forward_hook(_without_views)
             # Without this the root would stay gathered after an evaluation.
             fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
             unit.register_forward_pre_hook(self._note_gathered)
@@ -107,6 +109,14 @@ class Shards:
 
     def _note_gathered(self, unit: nn.Module, arguments: Any) -> None:
         self._whole |= dict.fromkeys(p for p in unit.parameters() if not isinstance(p, DTensor))
+
+
+def _without_views(unit: nn.Module, arguments: Any, output: Any) -> Any:
+    """FSDP hooks a unit's output to gather its weights for the backward pass. If that output is a
+    view, as a linear layer's often is, an in-place operation on it drops the hook."""
+    return mapped(
+        output, Tensor.clone, lambda v: isinstance(v, Tensor) and v.requires_grad and v._is_view()
+    )
 
 
 def refuse(what: str) -> NoReturn:

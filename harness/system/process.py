@@ -14,7 +14,7 @@ from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -3, -4, 14
 
 
 def collect_less_often() -> None:
@@ -25,7 +25,7 @@ def collect_less_often() -> None:
 @cache
 def load_torch() -> None:
     """Import torch, with memory set up for training."""
-    if platform.libc_ver()[0] == "glibc" and os.environ.get("HARNESS_TUNE_MALLOC") != "0":
+    if _may_tune_malloc():
         _keep_memory_in_the_heap()
     # The import makes a million objects that never die, which the collector would walk many times.
     collect_less_often()
@@ -37,6 +37,20 @@ def load_torch() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _may_tune_malloc() -> bool:
+    return platform.libc_ver()[0] == "glibc" and os.environ.get("HARNESS_TUNE_MALLOC") != "0"
+
+
+def hand_memory_back() -> None:
+    """For a sharded run, whose gathered blocks would leave the heap full of holes."""
+    if _may_tune_malloc():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**24)
+        libc.malloc_trim(0)
 
 
 def _keep_memory_in_the_heap() -> None:

@@ -46,11 +46,19 @@ class Held(harness.Hook):
         engine.record["held"] = own / sum(moment.numel() for moment in moments)
 
 
+class InPlace(harness.Task):
+    def loss(self, model, batch):
+        logits = model(batch[0])
+        logits /= 2
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
+
+
 def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
     padded = [o for o in tiny_gpt if not o.startswith(("model.", "optimizer.", "data.batch"))]
     padded += [*GPT, "data.tokenizer=gpt", "data.max_length=24", "data.batch_size=5"]
     cases = {
         "text": TEXT,
+        "in_place": [*TEXT, "~task", "+task._target_=tests.run.test_shards.InPlace"],
         "clipped": [*TEXT, "trainer.grad_clip=0.3", "trainer.log_grad_norm=true"],
         "padded": [*padded, "trainer.micro_batch_size=2"],  # one rank has more pieces
         "hugging_face": [*tiny_gpt, "trainer.device=cpu", "trainer.micro_batch_size=1"],
