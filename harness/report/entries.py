@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,6 +83,14 @@ def _runs_below(folder: Path, depth: int = 4) -> Iterable[Path]:
         for inner in sorted(folder.iterdir()):
             if inner.is_dir() and not inner.name.startswith("."):
                 yield from _runs_below(inner, depth - 1)
+
+
+def cells_of(key: str, entries: Sequence[Entry]) -> list[str]:
+    """Each run's setting. Paths go without the folders that they all share."""
+    cells = [entry.setting(key) for entry in entries]
+    paths = [Path(cell) for cell in cells if is_location(key) and Path(cell).is_absolute()]
+    shared = os.path.commonpath([path.parent for path in paths]) + os.sep if paths else ""
+    return [cell.removeprefix(shared) for cell in cells]
 
 
 def varying(entries: Sequence[Entry]) -> list[str]:

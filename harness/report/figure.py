@@ -38,7 +38,8 @@ def draw(ranking: Ranking, path: Path) -> None:
             _lines(main, ranking, columns[0], shown[:1])
         elif len(columns) == 2 and max(sizes) <= _MOST_CELLS:
             _heat_map(main, ranking)
-            shown = ranking.best_of_each(columns[:1])
+            if len(shown) > len(COLOURS) or not shown[0].entries[0].since:  # branches all show
+                shown = ranking.best_of_each(columns[:1])
         else:
             _dots(main, ranking)
         shown = [row for row in shown if row.entries[0].result.step][: len(COLOURS)]

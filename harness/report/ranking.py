@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.errors import InputError, one_of
 from harness.monitor import Monitor
-from harness.report.entries import Entry, varying
+from harness.report.entries import Entry, cells_of, varying
 from harness.report.optimum import Optimum, PowerLaw, amount_like, optimum
 from harness.report.rows import CONFIDENCE, Row, amounts, objective, p_value
 from harness.store.tables import EVALS
@@ -46,8 +46,9 @@ class Ranking:
             one_of("--metric", self.monitor.metric, known)
         self.columns = [key for key in varying(entries) if key != "seed"]
         grouped: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        for entry in entries:
-            grouped[tuple(entry.setting(key) for key in self.columns)].append(entry)
+        columns = [cells_of(key, entries) for key in self.columns]
+        for entry, *cells in zip(entries, *columns, strict=True):
+            grouped[tuple(cells)].append(entry)
         rows = [
             Row(
                 dict(zip(self.columns, cells, strict=True)),

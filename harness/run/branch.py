@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from harness.config.app import App, Job
@@ -14,7 +14,7 @@ from harness.run.branch_data import parents_clock, settle_data
 from harness.run.checks import check_plan
 from harness.run.resume import unpaused
 from harness.run.saved import Saved
-from harness.schedules import Frame, Plateau, Schedule
+from harness.schedules import WSD, Frame, Plateau, Schedule
 from harness.store.changes import can_branch, differences
 from harness.store.checkpoint import Checkpoints
 from harness.store.schema import Checkpoint, Config
@@ -45,6 +45,7 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
     # The parent's points to keep, and the sweep that it was a job of, are its own.
     fresh = {"trainer": stored["trainer"] | {"keep_at": None}, "sweep": dict(SWEEP_DEFAULTS)}
     config = app.amend(stored | fresh, overrides)
+    _forget_the_other_cooldown(config["scheduler"], keys)
     config["parent"] = {"checkpoint": str(parent.file), "step": state.step}
     typed = [*(o for o in launch.overrides if key_of(o) not in keys), *overrides]
     afresh = [o for o in typed if key_of(o) not in ("trainer.stop_at", "init_from")]
@@ -74,6 +75,14 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
         own = app.launch(typed, ["branch", str(parent.file), *overrides])
     chosen = sorted(key for key in keys if key.startswith("optimizer."))
     return Job(config, replace(own, choices=launch.choices, chosen=chosen))
+
+
+def _forget_the_other_cooldown(scheduler: Config, typed: Collection[str]) -> None:
+    """`wsd` takes a length or a start. The one that is typed replaces the parent's."""
+    defaults = {"cooldown_steps": WSD.cooldown_steps, "cooldown_start": None}
+    others = {key: value for key, value in defaults.items() if f"scheduler.{key}" not in typed}
+    if len(others) == 1 and scheduler["_target_"] == "harness.schedules.WSD":
+        scheduler |= others
 
 
 def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config) -> None:

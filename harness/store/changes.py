@@ -101,7 +101,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     keys = (k for k in {**before, **after} if not k.startswith(_reporters(old) + _reporters(new)))
     pairs = {key: (before.get(key), after.get(key)) for key in keys}
     return {
-        key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not _moved(key, pair)
+        key: pair for key, pair in pairs.items() if _differ(*pair) and not _moved(key, pair)
     }
 
 
@@ -109,7 +109,11 @@ def data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
     """The keys that differ among those that decide the batches, paths included."""
     before, after = decisive(old), decisive(new)
     keys = (key for key in {*before, *after} if key == "seed" or key.startswith("data."))
-    return {key for key in keys if before.get(key) != after.get(key)}
+    return {key for key in keys if _differ(before.get(key), after.get(key))}
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return bool(old != new) and repr(old) != repr(new)  # NaN is not equal to itself
 
 
 def _moved(key: str, pair: tuple[Any, Any]) -> bool:

@@ -139,3 +139,9 @@ def test_too_high_a_rate_is_named(train, overrides, cure):
     train("run", "optimizer=sgd", *overrides, status=1)
     assert "The rate is the likelier cause" in train.said.out
     assert way_on(train.said)[-1] == cure
+
+
+def test_a_setting_that_is_nan_is_the_same_on_resume(cli, train):
+    task = ["task=custom", "task._target_=tests.user_code.Poisoned", "+task.times=nan"]
+    cli("resume", train("run", *task, "hooks=spike_guard", "trainer.stop_at=3"))
+    assert result("run")["skipped_steps"] == 1

@@ -237,6 +237,13 @@ def test_a_sweep_of_cooldowns_on_two_data_sets(cli, texts, launcher):
         assert {int(own["step"]) for own in last(other)["optimizer"]["state"].values()} == {length}
 
 
+def test_a_cooldowns_start_or_length_replaces_the_parents(cli, train):
+    train("trunk", "scheduler=wsd", "scheduler.cooldown_steps=0", "optimizer.lr=0.004")
+    cli("branch", "trunk", "scheduler.cooldown_start=22", "trainer.duration=24", "hydra.run.dir=a")
+    cli("branch", "a", "scheduler.cooldown_steps=2", "trainer.duration=27", "hydra.run.dir=b")
+    assert column("b", "lr")[21:] == pytest.approx([0.004, 0.004, 0.002, 0.004, 0.004, 0.002])
+
+
 def test_halving_judges_branches_from_where_they_leave_the_trunk(cli, train):
     train("trunk", "scheduler=constant")
     cli(
