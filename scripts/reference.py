@@ -22,7 +22,7 @@ MEMBERS = {
 }
 SHARED = {
     ".schedules": ("Schedule", "Every schedule also takes the arguments of `Schedule`."),
-    ".data": ("", "Each takes the [`data` keys](training.md#data) of its option."),
+    ".data": ("", "Each takes the [`data` keys](data.md) of its option."),
 }
 OPENING = """# Python reference
 
@@ -48,7 +48,9 @@ def entry(name: str, thing: Any, without: frozenset[str]) -> Iterator[str]:
         yield "\n".join(["```text", *lines, "```"])
     yield inspect.cleandoc(thing.__doc__)
     events = [own for own, value in vars(thing).items() if inspect.isfunction(value)]
-    members = {own: getattr(thing, own) for own in events * (name == "Hook") or MEMBERS.get(name, ())}
+    members = {
+        own: getattr(thing, own) for own in events * (name == "Hook") or MEMBERS.get(name, ())
+    }
     if rows := [f"- `{call(own, method)}`{_said(method)}" for own, method in members.items()]:
         yield "\n".join(rows)
 

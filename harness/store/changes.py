@@ -100,9 +100,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     before, after = decisive(old), decisive(new)
     keys = (k for k in {**before, **after} if not k.startswith(_reporters(old) + _reporters(new)))
     pairs = {key: (before.get(key), after.get(key)) for key in keys}
-    return {
-        key: pair for key, pair in pairs.items() if _differ(*pair) and not _moved(key, pair)
-    }
+    return {key: pair for key, pair in pairs.items() if _differ(*pair) and not _moved(key, pair)}
 
 
 def data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
