@@ -109,3 +109,18 @@ def test_a_halved_sweep_of_format_2_is_reported_and_can_be_finished(cli):
     cli("resume", "sweep", "sweep.halving=null")
     job = "sweep/lr-0.001-1ada67feaf"
     assert column(job, "loss") == old_losses(job)
+
+
+def test_a_sweep_of_format_1_takes_the_keys_of_later_versions(cli):
+    assert cli("resume", "sweep", "sweep.halving=3").out.count("resuming at step 2") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "change"),
+    [("transparent", "drawings", "transparent"), ("x_valid", "x_valid.npz", "validation set")],
+)
+def test_data_that_is_now_read_otherwise_resumes_with_a_warning(cli, name, data, change):
+    said = cli("resume", name, f"data.path={Path(data).resolve()}", "trainer.stop_at=3")
+    assert "resuming at step 2" in said.out and change in said.err
+    cli("resume", name, f"data.path={Path(data).resolve()}")
+    assert result(name)["status"] == "finished"

@@ -237,6 +237,8 @@ def with_later_keys(stored: Config) -> Config:
     """With null for the keys that an earlier version lacked, so that an override can set them."""
     later = {f.name: None for f in dataclasses.fields(Trainer) if f.default is None}
     found = stored | {"trainer": later | stored["trainer"]}
+    if "sweep" in stored:
+        found["sweep"] = SWEEP_DEFAULTS | stored["sweep"]
     if str(stored["data"].get("_target_")).startswith("harness."):
         found["data"] = {"batch_ramp": None} | stored["data"]
     if stored["scheduler"].get("_target_") == "harness.schedules.WSD":

@@ -30,6 +30,8 @@ class Arrays(Images):
     path: str | Path | None = None
     task_targets: tuple[str, ...] | None = field(default=None, init=False, repr=False)
     """What the run's task takes, which the run fills in."""
+    model_classes: int | None = field(default=None, init=False, repr=False)
+    """How many classes a branch's model has, which the run fills in."""
 
     def file(self) -> Path:
         return existing(self.path, npz.EXPECTED)
@@ -56,9 +58,10 @@ class Arrays(Images):
         info: dict[str, Any] = {"targets": "values", "num_classes": targets.shape[-1]}
         if targets.dtype.kind != "f":
             highest = max(int(y.max()) for _, y in stored.values())
-            info = {"targets": "classes", "num_classes": 1 + highest}
+            info = {"targets": "classes", "num_classes": max(1 + highest, self.model_classes or 0)}
         extra = {
-            split: _extra(split, file, stored["train"]) for split, file in self.extra_sets.items()
+            split: _extra(split, file, stored["train"], info["num_classes"])
+            for split, file in self.extra_sets.items()
         }
         feed = self.in_memory(*self.choose(stored | extra), seed, device, **info)
         feed.formerly = self._formerly
@@ -86,7 +89,7 @@ class Digits(Arrays):
         return 1437
 
 
-def _extra(split: str, file: str, train: Labelled) -> Labelled:
+def _extra(split: str, file: str, train: Labelled, classes: int) -> Labelled:
     """Another validation set: a file's `x` and `y`, or else its validation or test set."""
     path = existing(file, "a .npz file with x and y", key := key_of_part(split))
     with npz.opened(path, key) as archive:
@@ -95,6 +98,6 @@ def _extra(split: str, file: str, train: Labelled) -> Labelled:
         if end is None:
             raise ValueError(f"has no x and y, only {', '.join(archive.files)}")
         x, y = npz.pair(archive, names, end, are_classes, train)
-        if are_classes and y.max() > train[1].max():
+        if are_classes and y.max() >= classes:
             raise ValueError(f"class {y.max()} is not in the training set")
     return x, y

@@ -84,7 +84,9 @@ def _parts(root: Path) -> dict[str, Path]:
     """`train/` and those beside it, or else the root itself, whose folders are then classes."""
     folders = _folders(root)
     nested = [f for f in folders if _LIKE_A_PART.search(f.name) and _folders(f)]
-    if not nested and not all(_LIKE_A_PART.search(folder.name) for folder in folders):
+    words = [_LIKE_A_PART.search(folder.name) for folder in folders]
+    are_training = {word[2].lower() == "train" for word in words if word}
+    if folders and not nested and not (all(words) and len(are_training) == 2):
         return {"train": root}  # where train/ holds pictures of trains
     is_short = any(folder.name.lower() == "train" for folder in folders)
     names, parts = _PARTS if is_short else _PARTS | _LONGER_NAMES, dict[str, Path]()

@@ -38,7 +38,7 @@ class Examples:
 
 def describe_examples(examples: Examples) -> dict[str, Any]:
     """Checksums of the sizes and a few examples of each split, and one input's shape."""
-    seen, sums, shape = [], [], None
+    seen, sums, shape, training = [], [], None, None
     for split, (_, indices) in examples.parts.items():
         seen.append(np.array([len(indices)]))
         for row in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int)).tolist():
@@ -47,8 +47,14 @@ def describe_examples(examples: Examples) -> dict[str, Any]:
             sums.append(content_checksum([example]))
             if shape is None and isinstance(example, tuple | list) and hasattr(example[0], "shape"):
                 shape = tuple(example[0].shape)
-    whole = content_checksum(sums)
-    return {"fingerprint": checksum(*seen), "examples_checksum": whole, "input_shape": shape}
+        if split == "train":
+            training = content_checksum(sums)
+    return {
+        "fingerprint": checksum(*seen),
+        "examples_checksum": content_checksum(sums),
+        "training_checksum": training,
+        "input_shape": shape,
+    }
 
 
 def _arrays(value: Any) -> Iterator[Any]:

@@ -92,6 +92,7 @@ class ImageFolder(Images):
             seed,
             device,
             fingerprint=hashlib.sha256(ascii(seen).encode()).hexdigest()[:16],
+            training_checksum=_sampled_checksum(chosen["train"]),
             class_counts=class_counts(labels["train"], len(classes)),
             **info,
         )
@@ -156,3 +157,11 @@ class _Decoder:
 def _decode_all(decoder: _Decoder, stamps: list[int]) -> dict[str, NDArray[Any]]:
     """`stamps` only tells cached copies apart."""
     return {split: decoder.decode(split, range(len(own))) for split, own in decoder.files.items()}
+
+
+def _sampled_checksum(labelled: Sequence[tuple[str, int]]) -> str:
+    """Of all the labels and the bytes of about 16 files."""
+    content = [Path(file).read_bytes() for file, _ in labelled[:: 1 + len(labelled) // 16]]
+    return hashlib.sha256(
+        b"".join([*content, bytes(str([y for _, y in labelled]), "ascii")])
+    ).hexdigest()[:16]

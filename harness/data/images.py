@@ -83,6 +83,7 @@ class Images(Source):
         labels = {split: on_device(y, device) for split, (_, y) in chosen.items()}
         inputs = chosen["train"][0]
         info["fingerprint"] = fingerprint(chosen)
+        info["training_checksum"] = checksum(*chosen["train"])
         if info.get("targets", "classes") == "classes":
             info["class_counts"] = class_counts(chosen["train"][1], info["num_classes"])
         augment, described = None, DataInfo(input_shape=inputs.shape[1:], **splits.info, **info)

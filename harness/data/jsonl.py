@@ -91,6 +91,7 @@ class Jsonl(Source):
         splits = self.split({part: len(own.prompts) for part, own in stored.items()})
         info = DataInfo(
             fingerprint=checksum(*(array for own in stored.values() for array in own[:3])),
+            training_checksum=checksum(*stored["train"][:3]),
             input_shape=(longest,),
             num_classes=1
             + max(

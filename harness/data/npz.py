@@ -58,7 +58,7 @@ def names_in(archive: Any, only_ours: bool = False) -> dict[str, str]:
     for ours, names in found.items():
         if exact := [name for name in names if name.lower() == ours]:
             chosen[ours] = exact[-1]
-        elif len(names) > 1 and ours[:2] in ("x_", "y_"):
+        elif len(names) > 1 and ours[1:] and {f"x{ours[1:]}", f"y{ours[1:]}"} <= found.keys():
             raise ValueError(f"{listed(names)} could each be {ours}. Keep one")
         elif not only_ours:
             chosen[ours] = names[0]

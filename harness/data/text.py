@@ -85,6 +85,7 @@ class Text(Source):
 
         info = DataInfo(
             fingerprint=checksum(*contents),
+            training_checksum=checksum(content),
             input_shape=(context,),
             num_classes=256,
             targets="tokens",

@@ -96,6 +96,7 @@ class Tokens(Source):
             part.check_width(seen[-1])
         info = DataInfo(
             fingerprint=checksum(*seen),
+            training_checksum=checksum(*seen[:2]),
             input_shape=(self.context,),
             num_classes=vocabulary,
             targets="tokens",

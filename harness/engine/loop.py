@@ -129,6 +129,11 @@ class Engine:
             means = score(self.learner, model, batches, self.trainer, self.world)
         return {f"{split}_{name}": value for name, value in means.items()}
 
+    def validate(self) -> dict[str, float]:
+        """The metrics of every validation set. No hook hears of them, and nothing is logged."""
+        scored = map(self.score, validation_sets(self.feed))
+        return {name: value for own in scored for name, value in own.items()}
+
     def evaluated_model(self) -> nn.Module:
         """The model that metrics describe: the trained one, unless a hook swaps in another."""
         if self._evaluated is None or self._evaluated[0] != self.step:
@@ -262,8 +267,7 @@ class Engine:
         """Returns whether this is the best evaluation so far."""
         self._check()
         found, name = self.evaluations, self.monitor.metric
-        scored = map(self.score, validation_sets(self.feed))
-        found.metrics = {name: value for own in scored for name, value in own.items()}
+        found.metrics = self.validate()
         self._emit("on_eval_end", found.metrics)
         found.metrics = self.world.gather(plain_metrics(found.metrics))[0]
         value = self.monitor.among("trainer.monitor", found.metrics)

@@ -71,6 +71,14 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
                 f"must be past the checkpoint's step, {state.step}, and is {plan.timetable.stop_at}"
             )
             raise InputError(key, cause)
+        ends = plan.units.ramp_ends(plan.trainer.duration)
+        is_new = "data.batch_ramp" in keys and plan.units.ramp != before.units.ramp
+        if is_new and ends and ends[-1] <= state.step:
+            cause = (
+                f"ends at step {ends[-1]}, and the branch begins at {state.step}. "
+                "Its phases count from the start of the whole run"
+            )
+            raise InputError("data.batch_ramp", cause)
         _report(plan, state)
         own = app.launch(typed, ["branch", str(parent.file), *overrides])
     chosen = sorted(key for key in keys if key.startswith("optimizer."))

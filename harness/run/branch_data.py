@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -11,18 +11,20 @@ from harness.config.plan import Plan
 from harness.data.source import batch_ramp
 from harness.errors import InputError
 from harness.pace import Leg, Pace
+from harness.run.normalisation import UNLIKE, is_unlike, keep_normalisation
 from harness.run.parts import loaded
 from harness.run.saved import Saved
 from harness.store.changes import data_changes
-from harness.store.schema import Config, DataInfo
+from harness.store.schema import Checkpoint, Config, DataInfo
 
+_BATCHING = {"data.batch_size", "data.batch_ramp"}
 _SAME_EXAMPLES = (
     "seed",
-    *(f"data.{key}" for key in ("batch_size", "batch_ramp", "crop_pad", "flip", "mean", "std")),
-    *(f"data.{key}" for key in ("channels_last", "memory_gb", "collate", "extra_val", "test")),
-    *(f"data.{key}" for key in ("val.", "val_limit", "val_path")),
+    *(f"data.{key}" for key in ("crop_pad", "flip", "mean", "std", "channels_last", "memory_gb")),
+    *(f"data.{key}" for key in ("collate", "extra_val", "test", "val.", "val_limit", "val_path")),
 )
 """Keys that leave the training set as it is."""
+_COMPARED_BY_EFFECT = {*_BATCHING, "seed", "data._target_", "data.path", "data.mean", "data.std"}
 
 
 def settle_data(parent: Saved, config: Config, typed: Collection[str]) -> Clock:
@@ -35,27 +37,32 @@ def settle_data(parent: Saved, config: Config, typed: Collection[str]) -> Clock:
         phases = zip(before.ramp, [0, *ends], ends, strict=False)
         data["batch_ramp"] = [[size, end - start] for (size, _), start, end in phases]
     past, units = Pace(before.legs), Plan(config).units
-    changed = [k for k in data_changes(state.config, config) if not k.startswith(_SAME_EXAMPLES)]
     last, sizes = before.legs[-1], (units.examples, units.tokens_per_example)
-    is_resized = sizes != (last.examples, last.tokens_per_example)
-    if changed or (is_resized and data_changes(state.config, config)):
-        # With the parent's seed, since a dataset's checksum sees its random transforms.
-        plan = Plan(config | {"seed": state.config["seed"]})
-        info = loaded(plan, plan.pretrained(parent.base.path), torch.device("cpu"), None).info
-        is_stream = units.examples is None  # whose content has no checksum
-        if (
-            is_resized
-            or is_stream
-            or _content(info, state.data) != _content(state.data, state.data)
-        ):
-            _keep_the_model(config, state.data, info)
-            past, record["new_data"] = past.with_data(state.step, *sizes), True
     if shape := (state.config.get("parent") or {}).get("shape"):
-        record.setdefault("shape", shape)
+        record["shape"] = shape
+    if changed := data_changes(state.config, config) - _BATCHING:
+        info = _loaded_for_the_model(parent, config)
+        is_resized = sizes != (last.examples, last.tokens_per_example)
+        if is_resized or _is_other(state.data, info, changed, is_stream=units.examples is None):
+            past, record["new_data"] = past.with_data(state.step, *sizes), True
     past, straight = past.before(state.step + 1), _straight(units, config).before(state.step + 1)
     if past.with_batch(state.step, straight.legs[-1].batch_size) != straight:
         record["legs"] = [list(leg) for leg in past.legs]
     return before
+
+
+def measures_change(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
+    """Whether the losses and gradients before a branch are no guide to those after it."""
+    changed, old = data_changes(state.config, plan.config), state.data
+    legs = [Leg(*leg) for leg in state.legs or ()]
+    was = _batch_at(state.step, legs) if legs else state.config["data"].get("batch_size")
+    now = _batch_at(state.step, plan.timetable.clock.legs)
+    return bool(
+        plan.parent.get("new_data")
+        or changed - _COMPARED_BY_EFFECT
+        or (was, old.mean, old.std) != (now, info.mean, info.std)
+        or ("seed" not in changed and old.fingerprint != info.fingerprint)
+    )
 
 
 def parents_clock(parent: Saved, config: Config | None = None) -> Clock:
@@ -79,16 +86,39 @@ def parents_clock(parent: Saved, config: Config | None = None) -> Clock:
     return plan.units.lasting("trainer.duration", plan.trainer.duration)
 
 
+def _batch_at(step: int, legs: Sequence[Leg]) -> int:
+    return Pace(tuple(legs)).before(step + 1).legs[-1].batch_size
+
+
 def _straight(units: Clock, config: Config) -> Pace:
     """The pace of a run with the branch's settings that is no branch."""
     return Pace(units.lasting("trainer.duration", config["trainer"]["duration"]).legs)
 
 
-def _content(info: DataInfo, stored: DataInfo) -> tuple[str, str | None]:
-    return info.fingerprint, stored.examples_checksum and info.examples_checksum
+def _is_other(old: DataInfo, new: DataInfo, changed: Collection[str], is_stream: bool) -> bool:
+    """A stream has no checksum, a streamed folder has another kind, and format 1 had one for all
+    the sets. For those it is the keys that tell."""
+    if old.training_checksum and new.training_checksum and "data.memory_gb" not in changed:
+        return old.training_checksum != new.training_checksum
+    is_alike = old.fingerprint == new.fingerprint and old.examples_checksum in (
+        None,
+        new.examples_checksum,
+    )
+    is_named = not all(key.startswith(_SAME_EXAMPLES) for key in changed)
+    return is_named and (is_stream or not is_alike)
 
 
-def _keep_the_model(config: Config, old: DataInfo, new: DataInfo) -> None:
+def _loaded_for_the_model(parent: Saved, config: Config) -> DataInfo:
+    """Fit the branch's data to the parent's model, or refuse it."""
+    state, old = parent.checkpoint, parent.checkpoint.data
+    keep_normalisation(config["data"], old)
+    config["parent"]["shape"] = {
+        "input_shape": old.input_shape and list(old.input_shape),
+        "num_classes": old.num_classes,
+    }
+    # With the parent's seed, since a dataset's checksum sees its random transforms.
+    plan = Plan(config | {"seed": state.config["seed"]})
+    new = loaded(plan, plan.pretrained(parent.base.path), torch.device("cpu"), None).info
     if old.has_other_classes(new):
         raise InputError("data", "its classes are not the ones that the model was trained on")
     if new.class_count > old.class_count > 0:
@@ -101,12 +131,6 @@ def _keep_the_model(config: Config, old: DataInfo, new: DataInfo) -> None:
         and max(old.class_count, new.class_count) > 256
     ):
         raise InputError("data", "one of the two has bytes as tokens, and the other does not")
-    for key in ("mean", "std"):  # other images must be normalised as the first ones were
-        if config["data"].get(key, 0) is None and getattr(old, key):
-            config["data"][key] = list(getattr(old, key))
-    shape = {
-        "input_shape": old.input_shape and list(old.input_shape),
-        "num_classes": old.num_classes,
-    }
-    if (old.input_shape, old.num_classes) != (new.input_shape, new.num_classes):
-        config["parent"]["shape"] = shape
+    if is_unlike(config["data"], old, new):
+        raise InputError("data.mean", UNLIKE)
+    return new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -12,19 +13,20 @@ from harness.engine.evaluate import score
 from harness.engine.protocols import Portion, validation_sets
 from harness.engine.randomness import reseed
 from harness.errors import InputError
+from harness.run.normalisation import UNLIKE, is_unlike, keep_normalisation
 from harness.run.parts import assembled
 from harness.run.preflight import blamed_on_the_model
 from harness.run.saved import Saved
 from harness.store.changes import MAY_CHANGE, When, may_change
 from harness.system.process import working_in
 
+log = logging.getLogger(__name__)
+
 
 def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, float]:
     _check(set(map(key_of, overrides)))
     config, trained_on = app.amend(saved.checkpoint.config, overrides), saved.checkpoint.data
-    for key in ("mean", "std"):  # other images must be normalised as the training ones were
-        if key in config["data"] and config["data"][key] is None and getattr(trained_on, key):
-            config["data"][key] = list(getattr(trained_on, key))
+    keep_normalisation(config["data"], trained_on)
     plan, metrics = Plan(config), dict[str, float]()
     with (
         working_in(saved.folder.launch().cwd),
@@ -35,6 +37,8 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
         info, world = parts.feed.info, parts.world
         if info.has_other_classes(trained_on):
             raise InputError("data", "its classes are not the ones that the model was trained on")
+        if is_unlike(config["data"], trained_on, info):
+            log.warning("data.mean: %s", UNLIKE)
         parts.learner.set_step(saved.checkpoint.step)
         if config["task"] == saved.checkpoint.config["task"]:
             parts.learner.load_task_state(saved.checkpoint.task)

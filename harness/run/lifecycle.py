@@ -18,6 +18,7 @@ from harness.engine.nested import mapped
 from harness.errors import InputError, RunError, describe
 from harness.hooks.csv_log import CsvLog
 from harness.run.base import Base
+from harness.run.branch_data import measures_change
 from harness.run.divergence import diagnose
 from harness.run.opening import announce, warn_of_the_state
 from harness.run.parts import Parts
@@ -25,7 +26,7 @@ from harness.run.reopen import check_folder
 from harness.run.starting_point import StartingPoint
 from harness.schedules.survey import Survey
 from harness.store import checkpoint
-from harness.store.changes import data_changes, differences
+from harness.store.changes import differences
 from harness.store.curves import draw_curves
 from harness.store.folder import RunFolder, locked
 from harness.store.schema import FORMAT, Checkpoint, Launch, Result, State
@@ -140,7 +141,7 @@ class Run:
     def _rest(self, is_scored: bool) -> None:
         self.engine.check_and_save()
         if is_scored:
-            row = {"step": self.engine.step, **self.engine.score("val")}
+            row = {"step": self.engine.step, **self.engine.validate()}
             if not self.world.rank:
                 with closing(TableWriter(ROUNDS, self.folder.path, self.engine.step - 1)) as table:
                     table.append([row])
@@ -208,8 +209,7 @@ class Run:
         self.config = {**config, "trainer": {**config["trainer"], "threads": threads}}
 
     def _begin_branch(self, state: Checkpoint | None) -> None:
-        changed = data_changes(state.config, self.config) if state else set()
-        if changed - {"data.path", "seed"} or self.plan.parent.get("new_data"):
+        if state and measures_change(state, self.plan, self.engine.feed.info):
             for hook in self.parts.hooks.values():
                 if isinstance(hook, BuiltIn):
                     hook.after_new_data()

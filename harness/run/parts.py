@@ -215,6 +215,7 @@ def loaded(
 ) -> Feed:
     """The data, with the task's and a pretrained model's values for the keys that are null."""
     source, offered = plan.source, {"task_targets": (task or plan.task()).targets}
+    offered["model_classes"] = (plan.parent.get("shape") or {}).get("num_classes")
     if option:
         with blamed_on("model"):
             offered |= option.data_defaults()

@@ -39,11 +39,15 @@ class Shards:
         self._whole: dict[Tensor, None] = {}
         self._last: tuple[Any, Any] = ((), {})
         self._is_uneven, self._alone = False, ""
-        for unit in [*_blocks(model), model]:
+        self._places: dict[Tensor, int] = {}
+        self._reached: set[int] = set()
+        for number, unit in enumerate([*_blocks(model), model], 1):
             unit.register_forward_hook(_without_views)
             # Without this the root would stay gathered after an evaluation.
             fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
             unit.register_forward_pre_hook(self._note_gathered)
+            if unit is not model:
+                unit.register_forward_pre_hook(partial(self._agree, number), prepend=True)
         model.register_forward_pre_hook(self._before_a_pass, prepend=True, with_kwargs=True)
         model.register_forward_hook(self._after_a_pass, always_call=True)
 
@@ -98,6 +102,18 @@ class Shards:
         self._last = (arguments, named)
         if self._is_uneven:
             self.world.highest(1)
+        reached, self._reached = frozenset(self._reached), set()
+        self._agree(hash(reached) % 2**62)
+
+    def _agree(self, step: int, *_: object) -> None:
+        """FSDP pairs the ranks' calls by their order alone, so it would mix up blocks or gradients
+        of one size if the ranks took different paths."""
+        highest, lowest = self.world.highest(step, -step)
+        if highest != -lowest:
+            refuse(
+                "a model whose ranks run or train different layers in one pass, as with LayerDrop "
+                "or an expert that gets no tokens"
+            )
 
     def _after_a_pass(self, model: nn.Module, arguments: Any, output: Any) -> None:
         """The trials before training go on after a pass that raised, which leaves it gathered."""
@@ -106,9 +122,19 @@ class Shards:
             for unit in model.modules():
                 if isinstance(unit, FSDPModule):
                     unit.reshard()
+        elif not self._alone:
+            self._agree(0)
 
     def _note_gathered(self, unit: nn.Module, arguments: Any) -> None:
-        self._whole |= dict.fromkeys(p for p in unit.parameters() if not isinstance(p, DTensor))
+        whole = [p for p in unit.parameters() if not isinstance(p, DTensor)]
+        self._whole |= dict.fromkeys(whole)
+        for parameter in whole:
+            if parameter.requires_grad and parameter not in self._places:
+                self._places[parameter] = len(self._places)
+                parameter.register_post_accumulate_grad_hook(self._note_reached)
+
+    def _note_reached(self, parameter: Tensor) -> None:
+        self._reached.add(self._places[parameter])
 
 
 def _without_views(unit: nn.Module, arguments: Any, output: Any) -> Any:

@@ -59,7 +59,8 @@ class Torch(Schedule):
         tables = {name: array("d") for name in start}
         try:
             scheduler = _build(self.factory, optimizer)
-            if isinstance(scheduler, ReduceLROnPlateau) or "Plateau" in type(scheduler).__name__:
+            wrapped = getattr(scheduler, "lr_scheduler", scheduler)  # as timm's holds torch's
+            if isinstance(wrapped, ReduceLROnPlateau):
                 cause = f"{type(scheduler).__name__} needs a metric: use scheduler=plateau"
                 raise InputError("factory", cause)
             optimizer.step()

@@ -37,6 +37,8 @@ class DataInfo:
     fingerprint: str
     examples_checksum: str | None = None
     """Of every kind of value in a dataset's examples, where `fingerprint` sees only numbers."""
+    training_checksum: str | None = None
+    """Of the training set alone, where the others cover every set."""
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
     """How many outputs a model needs."""

@@ -25,6 +25,11 @@ log = logging.getLogger(__name__)
 
 WINDOW = 0.1
 """A training loss is the mean over this share of the run."""
+_RECIPE = tuple(
+    f"data.{key}"
+    for key in ("batch_size", "batch_ramp", "crop_pad", "flip", "mean", "std", "channels_last")
+)
+"""The data keys that leave validation losses comparable."""
 
 
 @dataclass(eq=False)
@@ -33,6 +38,13 @@ class Setting:
 
     runs: list[RunFolder]
     plan: Plan
+
+    @property
+    def loss(self) -> str:
+        """The loss on the validation set that is monitored."""
+        monitor = self.plan.trainer.monitor or ""
+        sets = (f"val_{name}_" for name in self.plan.config["data"].get("extra_val") or ())
+        return max(filter(monitor.startswith, sets), key=len, default="val_") + "loss"
 
     def prune(self, why: str) -> None:
         for run in self.runs:
@@ -75,17 +87,19 @@ def rounds(grid: Grid, folder: SweepFolder) -> Iterator[dict[str, Pause | None]]
 
 
 def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:
-    """Settings compete if they have the same length and data and, under `sweep.tune`, differ
-    only in that key."""
+    """Settings compete if they have the same length, data and task and, under `sweep.tune`,
+    differ only in that key."""
     settings: dict[str, Setting] = {}
     contests: dict[object, list[Setting]] = defaultdict(list)
     for name, plan in sorted(grid.plans(grid.runnable).items(), key=lambda pair: pair[1].seed):
         if (code := digest(plan.config | {"seed": None})) not in settings:
             settings[code], tune = Setting([], plan), plan.config["sweep"].get("tune")
             typed = (o for o in grid.jobs[name].launch.overrides if key_of(o) not in (tune, "seed"))
-            data = [
-                plan.config["data"].get(key) for key in ("_target_", "name", "path", "val_path")
-            ]
+            data = sorted(
+                (key, repr(value))
+                for key, value in decisive(plan.config).items()
+                if key.startswith(("data.", "task.")) and not key.startswith(_RECIPE)
+            )
             contests[
                 repr([plan.since, plan.timetable.clock.total, data, tune and sorted(typed)])
             ].append(settings[code])
@@ -167,8 +181,10 @@ class _Round:
             return None
         monitors = [
             Monitor.parse("", run.result().monitor or "val_loss"),
-            Monitor("val_loss", "min"),
+            Monitor(setting.loss, "min"),
         ]
+        if self.is_last and monitors[0].metric not in rows[-1]:  # a hook adds it, at evaluations
+            return None
         known = [
             own for own in (monitors if self.is_last else monitors[::-1]) if own.metric in rows[-1]
         ]
@@ -190,6 +206,6 @@ class _Round:
             for plan in plans
         }
         is_averaged = any(key.startswith("hooks") for key in decisive(plans[0].config))
-        return (
-            len(rest) == 1 and not is_averaged and not plans[0].timetable.clock.epoch(self.step - 1)
-        )
+        is_like_val = all(setting.loss == "val_loss" for setting in self.settings)
+        is_unseen = not plans[0].timetable.clock.epoch(self.step - 1)
+        return len(rest) == 1 and not is_averaged and is_like_val and is_unseen

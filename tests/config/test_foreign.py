@@ -9,6 +9,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+import torch
 
 from tests.support import column, finish, spawn
 
@@ -116,3 +117,18 @@ def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(content, 
     os.truncate("huge", 2**34)
     arguments = [*own("experiment", content), *overrides]
     assert said in finish(spawn(*arguments, preexec_fn=capped, stdin=subprocess.DEVNULL), 2)
+
+
+class WarmupPlateauDecay(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [base / (1 + self.last_epoch) for base in self.base_lrs]
+
+
+def test_a_scheduler_needs_a_metric_by_what_it_is_and_not_by_its_name(train):
+    factory = "scheduler.factory={{_target_:{},_partial_:true}}".format
+    own = factory("tests.config.test_foreign.WarmupPlateauDecay")
+    train("run", "scheduler=torch", "~scheduler.factory", f"+{own}", "optimizer.lr=0.01")
+    assert column("run", "lr")[:2] == pytest.approx([0.01, 0.005])
+    timms = factory("timm.scheduler.PlateauLRScheduler")
+    train("no", "scheduler=torch", "~scheduler.factory", f"+{timms}", status=2)
+    assert "needs a metric" in train.said.err

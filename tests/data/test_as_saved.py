@@ -200,3 +200,30 @@ def test_bytes_that_are_not_text_get_a_warning(cli, content, is_text):
     Path("a").write_bytes(content)
     said = cli("data=text", "data.path=a", "data.context=4", "model.width=8", "trainer.duration=1")
     assert ("is not UTF-8 text" not in said.err) == is_text
+
+
+@pytest.mark.parametrize(
+    ("names", "status"),
+    [(["not_valid", "valid"], 0), (["test_no", "test_yes"], 0), (["test_jpg", "train_jpg"], 2)],
+)
+def test_classes_may_be_named_like_sets_unless_they_could_be_the_sets(cli, folder, names, status):  # noqa: F811
+    for name in names:
+        shutil.copytree("images/train/a", f"flat/{name}")
+    own = ["data.path=flat", "data.val_fraction=0.2", "trainer.duration=1", "hydra.run.dir=run"]
+    cli("data=image_folder", "model=mlp", *own, status=status)
+    assert status or result("run")["data"]["classes"] == names
+
+
+def test_spare_arrays_with_no_targets_are_not_ambiguous():
+    x, y = np.zeros((4, 2), "f"), np.arange(4)
+    np.savez("a", x_train=x, y_train=y, x_test=x, y_test=y, val_data=x, val_features=x)
+    assert Arrays(path="a.npz").load(0, CPU).info.validated_on == "test"
+
+
+def test_a_streamed_folders_training_set_is_told_by_its_bytes(folder):  # noqa: F811
+    def checksum():
+        return ImageFolder(path="images", memory_gb=0).load(0, CPU).info.training_checksum
+
+    before, first = checksum(), Path("images/train/a/00.png")
+    first.write_bytes(first.read_bytes()[:-1] + b"!")
+    assert checksum() != before

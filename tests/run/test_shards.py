@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import harness
 from tests.commands import all_on_two_ranks, on_two_ranks
 from tests.pretrained.conftest import tiny_gpt  # noqa: F401
-from tests.support import NOISY, TINY, checkpoints, column, hook, last, plain, result, table
+from tests.support import NOISY, TINY, checkpoints, column, hook, plain, result, table
 
 SHARD = "trainer.shard=true"
 GPT = ["model=gpt", "model.width=16", "model.depth=2", "trainer.device=cpu", "optimizer.lr=0.01"]
@@ -51,6 +51,18 @@ class InPlace(harness.Task):
         logits = model(batch[0])
         logits /= 2
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
+
+
+class Routed(torch.nn.Module):
+    """Each rank trains another of two ways, which are blocks or else bare layers."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        ways = [torch.nn.Linear(64, 10) for _ in range(2)]
+        self.ways = torch.nn.ModuleList(map(torch.nn.Sequential, ways) if blocks else ways)
+
+    def forward(self, x):
+        return self.ways[torch.distributed.get_rank() * self.training](x.flatten(1))
 
 
 def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
@@ -118,7 +130,9 @@ def test_shards_resume_to_the_bit_and_hand_over_to_whole_models_and_back(cli):
 
     cli("export", "straight", "--out", "exported")
     assert plain(load_file("exported/model.safetensors")) == plain(weights("straight"))
-    torch.testing.assert_close(weights("straight"), last("one")["model"], atol=2e-3, rtol=0)
+    # Not the weights: a key's bias has no effect, so Adam moves it by rounding errors alone.
+    outputs = [harness.load_model(run)(torch.arange(97, 105)[None]) for run in ("straight", "one")]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
     assert len([*Path("straight/checkpoints").glob("*.shards")]) == len(checkpoints("straight"))
 
     shutil.copytree("straight", "damaged")
@@ -139,6 +153,9 @@ def test_what_shards_cannot_do_is_refused_by_name(tiny_gpt):  # noqa: F811
             "task._target_=tests.user_code.Tempered",
         ],
     }
+    routed = ["model=custom", "model._target_=tests.run.test_shards.Routed", "trainer.device=cpu"]
+    refused["run or train different"] = [*routed, "+model.blocks=true"]
+    refused["different layers"] = [*routed, "+model.blocks=false"]
     outcomes = on_two_ranks(*([*own, SHARD, at(i)] for i, own in enumerate(refused.values())))
     for name, (status, said) in zip(refused, outcomes, strict=True):
         assert status == 2 and "trainer.shard: can't be used with" in said and name in said, said

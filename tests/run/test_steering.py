@@ -1,6 +1,7 @@
 """Batch ramps, and branches onto other data."""
 
 import os
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -291,3 +292,81 @@ def test_the_model_and_its_normalisation_stay_the_trunks(cli):
     assert harness.load_model("two")(torch.zeros(1, 1, 4, 4)).shape == (1, 4)
     said = cli("branch", "trunk", "data.path=five.npz", "trainer.duration=30", status=2)
     assert "needs 5 outputs, and the model has 4" in said.err
+
+
+def test_a_plain_branch_of_a_ramped_trunk_keeps_plateaus_count(cli, train):
+    plateau = ["scheduler=plateau", "scheduler.patience=3", "scheduler.threshold=0.5"]
+    train("trunk", RAMP, *plateau, "trainer.eval_every=1", "trainer.keep_at=[7]")
+    cli("branch", "trunk", "--at=7", "hydra.run.dir=again")
+    assert column("again", "lr") == column("trunk", "lr") and len({*column("trunk", "lr")}) > 2
+
+
+def images(name, seed=0, top=256, classes=4, prepare=lambda x: x, **more):
+    x = prepare(np.random.default_rng(seed).integers(top, size=(20, 4, 4, 1), dtype=np.uint8))
+    y = np.arange(20) % classes
+    np.savez(name, **{"x_train": x, "y_train": y, "x_test": x, "y_test": y} | more)
+
+
+@pytest.fixture
+def branch(cli):
+    """A function that branches from a trunk on a.npz, which ends within an epoch."""
+
+    def run(*overrides, trunk=(), status=0):
+        own = ["data=arrays", "data.path=a.npz", "data.batch_size=4", "trainer.duration=2"]
+        if not Path("trunk").exists():
+            cli(
+                "model=mlp",
+                "trainer.device=cpu",
+                "scheduler=constant",
+                *own,
+                *trunk,
+                "hydra.run.dir=trunk",
+            )
+        shutil.rmtree("on", ignore_errors=True)
+        return cli(
+            "branch", "trunk", "trainer.duration=6", *overrides, "hydra.run.dir=on", status=status
+        )
+
+    images("a")
+    return run
+
+
+def test_only_the_training_set_decides_whether_data_is_new(branch):
+    branch()
+    expected = column("on", "loss")
+    images("moved"), images("retested", y_test=np.zeros(20, int))
+    for overrides in (
+        ["data.path=moved.npz", "+data.extra_val.e=moved.npz"],
+        ["data.path=moved.npz", "data.val_limit=3"],
+        ["data.path=retested.npz"],
+    ):
+        branch(*overrides)
+        assert column("on", "loss") == expected
+    images("a", seed=1, top=50)
+    branch("seed=1")
+    assert last("on")["config"]["parent"]["new_data"]
+    assert result("on")["data"]["mean"] == result("trunk")["data"]["mean"]
+
+
+def test_naming_the_option_again_keeps_the_normalisation(branch):
+    branch("data=arrays", "data.path=a.npz", trunk=["data.mean=0.1", "data.std=0.9"])
+    assert [result("on")["data"][key] for key in ("mean", "std")] == [[0.1], [0.9]]
+
+
+def test_pixels_are_not_standardised_in_silence_for_a_model_of_prepared_floats(cli, branch):
+    images("a", prepare=lambda x: x / 255 + 0.001), images("clean", prepare=lambda x: x / 255)
+    assert "data.mean: is null" in branch("data.path=clean.npz", status=2).err
+    assert "data.mean: is null" in cli("evaluate", "trunk", "data.path=clean.npz").err
+    branch("data.path=clean.npz", "data.mean=0", "data.std=1")
+
+
+def test_data_with_fewer_classes_is_weighted_and_scored_on_all(branch):
+    images("few", classes=2)
+    branch("data.path=few.npz", "+data.extra_val.e=a.npz", trunk=["task.class_weights=balanced"])
+    assert "val_e_loss" in result("on")["metrics"]
+
+
+def test_a_ramp_that_ends_before_the_branch_is_refused(branch):
+    assert "data.batch_ramp: ends at step 1" in branch("data.batch_ramp=[[2,1]]", status=2).err
+    branch("data.batch_ramp=[[2,3]]")
+    assert [float(row["batch_size"]) for row in table("on/steps.csv")[2:]] == [2, 4, 4, 4]

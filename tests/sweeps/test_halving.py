@@ -157,3 +157,16 @@ def test_moved_data_redoes_nothing_and_other_data_is_other_jobs(cli):
     ]
     np.savez("c.npz", x_train=-x, y_train=np.arange(12) % 2, x_test=x, y_test=np.arange(12) % 2)
     assert "2 jobs, 2 of them to run" in cli(*grid, "data.path=c.npz", "seed=0,1").out
+
+
+def test_it_judges_by_the_monitored_set_and_other_validation_sets_do_not_compete(cli):
+    x, y = np.eye(4, dtype="f")[np.arange(64) % 4], np.arange(64) % 4
+    np.savez("a", x_train=x, y_train=y, x_test=x, y_test=y)
+    np.savez("contrary", x=x, y=(y + 1) % 4)
+    base = [*BASE, "data=arrays", "data.path=a.npz", "sweep.halving=3"]
+    watched = ["+data.extra_val.e=contrary.npz", "trainer.monitor=val_e_loss"]
+    cli("-m", *base, *watched, "optimizer.lr=1e-5,1e-4,0.01,0.02", "hydra.sweep.dir=extra")
+    kept = [name for name, (status, *_) in decisions("extra").items() if status == "finished"]
+    assert [name.rsplit("-", 1)[0] for name in kept] == ["lr-0.0001", "lr-1e-05"]
+    cli("-m", *base, "data.val_fraction=0.1,0.2,0.3,0.6", "hydra.sweep.dir=held")
+    assert [status for status, *_ in decisions("held").values()] == ["finished"] * 4

@@ -1,0 +1,66 @@
+seed: 0
+init_from: null
+trainer:
+  duration: 4
+  stop_at: 2
+  monitor: null
+  eval_every: null
+  checkpoint_every: null
+  checkpoint_minutes: 2
+  keep_checkpoints: 2
+  micro_batch_size: null
+  grad_clip: null
+  log_grad_norm: false
+  device: cpu
+  precision: fp32
+  compile: false
+  threads: 2
+hooks:
+  progress:
+    _target_: harness.hooks.Progress
+    seconds: 10
+  tensorboard: null
+sweep:
+  share_prefixes: true
+  rank_by: last
+  tune: null
+task:
+  _target_: harness.tasks.Classification
+  label_smoothing: 0.0
+  target_key: labels
+model:
+  _target_: harness.models.MLP
+  width: 2
+  depth: 1
+  dropout: 0.0
+  batch_norm: false
+scheduler:
+  _target_: harness.schedules.Cosine
+  warmup_steps: 0
+  interval: step
+  offset: 0
+  decay_steps: null
+  final_ratio: 0.0
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.01
+  groups: {}
+data:
+  _target_: harness.data.ImageFolder
+  path: /no/longer/there/drawings
+  image_size: null
+  memory_gb: 4
+  workers: 2
+  batch_size: 64
+  limit: null
+  val_fraction: 0.0
+  crop_pad: 0
+  flip: false
+  mean: null
+  std: null
+  channels_last: true
