@@ -125,10 +125,10 @@ class WarmupPlateauDecay(torch.optim.lr_scheduler.LRScheduler):
 
 
 def test_a_scheduler_needs_a_metric_by_what_it_is_and_not_by_its_name(train):
-    factory = "scheduler.factory={{_target_:{},_partial_:true}}".format
-    own = factory("tests.config.test_foreign.WarmupPlateauDecay")
-    train("run", "scheduler=torch", "~scheduler.factory", f"+{own}", "optimizer.lr=0.01")
+    def using(target):
+        return "scheduler=torch", f"scheduler.factory._target_={target}"
+
+    train("run", *using("tests.config.test_foreign.WarmupPlateauDecay"), "optimizer.lr=0.01")
     assert column("run", "lr")[:2] == pytest.approx([0.01, 0.005])
-    timms = factory("timm.scheduler.PlateauLRScheduler")
-    train("no", "scheduler=torch", "~scheduler.factory", f"+{timms}", status=2)
+    train("no", *using("timm.scheduler.PlateauLRScheduler"), status=2)
     assert "needs a metric" in train.said.err
