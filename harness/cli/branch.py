@@ -68,7 +68,7 @@ def _sweep(app: App, parent: Saved, args: argparse.Namespace) -> int:
         sweep.launch = replace(sweep.launch, cwd=parent.folder.launch().cwd or sweep.launch.cwd)
         with sweep.reporting():
             points = app.points(own)
-            jobs = [plan_branch(app, parent, point) for point in points]
+            jobs = [plan_branch(app, parent, point, is_swept=True) for point in points]
             with working_in(sweep.launch.cwd):
                 grid = Grid.of(points, jobs, sweep.folder)
             sweep.run(grid)

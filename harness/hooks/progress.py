@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -16,9 +17,14 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
+_AVERAGED = 20
+
 
 class Progress(Hook):
-    """A bar in a terminal. Elsewhere, a plain line every `seconds` and at the end."""
+    """A bar in a terminal. Elsewhere, a plain line every `seconds` and at the end.
+
+    Its loss is the mean over the last 20 updates.
+    """
 
     every_rank = False
     shareable = True
@@ -29,6 +35,7 @@ class Progress(Hook):
 
     def on_fit_start(self, engine: Engine) -> None:
         self._first_step, self._latest = engine.step, ""
+        self._losses: deque[float] = deque(maxlen=_AVERAGED)
         self._began = self._shown = time.monotonic()
         if sys.stdout.isatty():
             from rich.progress import BarColumn, Progress, TextColumn
@@ -39,8 +46,8 @@ class Progress(Hook):
             self._bar.start()
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
-        made = [record for record in records if not record.get("skipped")] or records
-        loss = sum(record["loss"] for record in made) / len(made)
+        self._losses.extend(record["loss"] for record in records if not record.get("skipped"))
+        loss = sum(self._losses) / len(self._losses) if self._losses else records[-1]["loss"]
         self._latest = f"lr {records[-1].get('lr', 0):.2e}  loss {loss:.4f}"
         due = time.monotonic() - self._shown >= (0.1 if self._bar else self.seconds)
         if due and (self._bar or not engine.finished):

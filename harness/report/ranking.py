@@ -32,6 +32,7 @@ class Ranking:
     ) -> None:
         """Each option defaults to the `sweep` settings in `configured`, or else the runs' own."""
         self.entries, configured = entries, configured or entries[0].config.get("sweep") or {}
+        self._are_pilots = bool(configured.get("pilots"))
         self.by_best = best or str(configured.get("rank_by")).lower() == "best"
         monitors = {entry.result.monitor for entry in entries} - {None}
         if metric is None and len(monitors) > 1:
@@ -155,7 +156,7 @@ class Ranking:
                 str(i) if row.values else "",
                 *row.settings.values(),
                 row.score,
-                str(len(row.entries)),
+                str(row.runs),
                 row.status,
             ]
             for i, row in enumerate(rows, 1)
@@ -183,7 +184,7 @@ class Ranking:
         if self._validation_sets() > 1:
             notes.append(
                 "The runs validate on different data, so their scores are not comparable. Give "
-                "all the same data.extra_val, and rank by it with --metric."
+                "all the same data.extra_val, and rank by it with trainer.monitor or --metric."
             )
         total = sum(max(0, entry.result.step - entry.since) for entry in self.entries)
         computed = sum(entry.result.computed_steps for entry in self.entries)
@@ -210,12 +211,17 @@ class Ranking:
         return [(e, f"{e.result.status}: {e.result.error}") for e in self.entries if e.result.error]
 
     def rerun(self) -> str | None:
-        """The command that trains the winner again."""
+        """The command that trains the winner again. A forecast's pilots have none."""
         winner = self.rows[0]
         arguments = winner.entries[0].launch.command
-        if not winner.values or not arguments:
+        if not winner.values or not arguments or self._are_pilots:
             return None
         return command(*(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep."))))
+
+    @property
+    def _tunable(self) -> list[str]:
+        """The length is a budget: that the longest run wins is no reason to widen the grid."""
+        return [key for key in self.columns if key != "trainer.duration" or key == self.tune]
 
     def _validation_sets(self) -> int:
         """How many different ones the metric was measured on."""
@@ -255,7 +261,7 @@ class Ranking:
         if not self.across:
             fitted = {
                 key: self.optimum(key, ranked[0])
-                for key in ([self.tune] if self.tune else self.columns)
+                for key in ([self.tune] if self.tune else self._tunable)
             }
             where = (
                 f" for {ranked[0].label(k for k in self.columns if k != self.tune)}"
@@ -281,7 +287,7 @@ class Ranking:
 
     def _on_edges(self, ranked: list[Row]) -> list[str]:
         notes = []
-        for key in self.columns:
+        for key in self._tunable:
             for row in ranked if key == self.tune else ranked[:1]:
                 others = [k for k in self.columns if k != key] if key == self.tune else []
                 peers = [

@@ -64,6 +64,11 @@ class Row:
         return ", ".join(f"{n} {status}" for status, n in counts.items())
 
     @property
+    def runs(self) -> int:
+        """The seeds that halving dropped before they began are not counted."""
+        return sum(not e.result.pruned or e.result.step > e.since for e in self.entries)
+
+    @property
     def reached(self) -> int:
         return max(entry.result.step for entry in self.entries)
 

@@ -71,7 +71,7 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
                 *row.settings.values(),
                 row.mean if row.values else None,
             ]
-            cells += [row.margin, len(results), row.status, sum(r.computed_steps for r in results)]
+            cells += [row.margin, row.runs, row.status, sum(r.computed_steps for r in results)]
             cells += [
                 "; ".join(r.error for r in results if r.error),
                 " ".join(e.path.name for e in row.entries),

@@ -39,7 +39,7 @@ def checkpoint_at(source: Saved, point: str) -> Saved:
     return Saved.find(store.path(step))
 
 
-def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
+def plan_branch(app: App, parent: Saved, overrides: Sequence[str], is_swept: bool = False) -> Job:
     state, launch = parent.checkpoint, parent.folder.launch()
     keys, stored = set(map(key_of, overrides)), unpaused(state.config)
     # The parent's points to keep, and the sweep that it was a job of, are its own.
@@ -79,7 +79,7 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str]) -> Job:
                 "Its phases count from the start of the whole run"
             )
             raise InputError("data.batch_ramp", cause)
-        _report(plan, state)
+        _report(plan, state, is_swept)
         own = app.launch(typed, ["branch", str(parent.file), *overrides])
     chosen = sorted(key for key in keys if key.startswith("optimizer."))
     return Job(config, replace(own, choices=launch.choices, chosen=chosen))
@@ -110,16 +110,17 @@ def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config)
         _keep_the_warmup(schedule.schedule, frame, old["schedule"], new["schedule"])
 
 
-def _report(plan: Plan, state: Checkpoint) -> None:
+def _report(plan: Plan, state: Checkpoint, is_swept: bool) -> None:
+    """Of a sweep's many branches, only a jump is worth a line."""
     scheduler = plan.scheduler()
     scheduler.load_state_dict(state.hooks["scheduler"])
     step, before = state.step, state.lr or 0
     after = scheduler.values(step)["lr"]
     if abs(after - before) > _JUMP * max(before, after):
         log.warning("the rate jumps from %.4g to %.4g at step %d", before, after, step)
-    else:
+    elif not is_swept:
         log.info("branching at step %d, where the rate goes from %.4g to %.4g", step, before, after)
-    if plan.parent.get("new_data"):
+    if plan.parent.get("new_data") and not is_swept:
         log.info(
             "the data is new, and is read from its start. The run ends at step %d",
             plan.timetable.clock.total,

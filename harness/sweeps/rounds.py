@@ -62,6 +62,13 @@ def rounds(grid: Grid, folder: SweepFolder) -> Iterator[dict[str, Pause | None]]
     names = grid.runnable
     ratio = next((grid.jobs[name].config["sweep"].get("halving") for name in names), None)
     contests = _contests(grid, folder) if ratio else []
+    has_rivals = any(len(own) > halving.FEWEST_FINALISTS for own in contests)
+    if ratio and not has_rivals:
+        log.warning(
+            "sweep.halving: nothing will be dropped. It takes more than %d settings that have the "
+            "same length, data and task",
+            halving.FEWEST_FINALISTS,
+        )
     entered = {run.path.name for own in contests for setting in own for run in setting.runs}
     for number, share in enumerate((*halving.ROUNDS, 1), 1):
         judged = [(own, _Round(own, share)) for own in contests]
@@ -83,7 +90,10 @@ def rounds(grid: Grid, folder: SweepFolder) -> Iterator[dict[str, Pause | None]]
                 setting.prune(why)
                 contest.remove(setting)
     left = {run.path.name for own in contests for setting in own for run in setting.runs}
-    yield {name: None for name in names if name in left or name not in entered}
+    last = [name for name in names if name in left or name not in entered]
+    if has_rivals and not all(folder.run(name).result().over for name in last):
+        log.info("the %d jobs that are left train to their end", len(last))
+    yield dict.fromkeys(last)
 
 
 def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:

@@ -202,6 +202,14 @@ def test_a_doubt_widens_the_band_and_gives_its_reason(cli, sources, overrides, c
     assert column(".", "high", "out.csv")[-1] > 1.01 * column(".", "loss", "out.csv")[-1]
 
 
+def test_runs_too_short_for_a_decay_to_pay_are_doubted():
+    assert not harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH).doubts
+    for name, rates in PILOTS.items():
+        write(f"{name}.csv", rates, 2 + np.cumsum(rates)[STEPS] ** -0.4)
+    found = harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH)
+    assert "Make them longer" in found.doubts[0] and found.high[-1] > 1.05 * found.loss[-1]
+
+
 @pytest.mark.parametrize(
     ("losses", "header", "cause"),
     [
@@ -238,7 +246,7 @@ def test_pilots_end_with_a_command_whose_optimum_trains(cli):
         "optimizer.lr=0.01",
         "hydra.sweep.dir=pilots",
     )
-    assert "234 updates were computed for 300" in said.out
+    assert "234 updates were computed for 300" in said.out and "best again" not in said.out
     assert {len(table(job / "evals.csv")) for job in Path("pilots").glob("pilot-*")} == {25}
     said = cli(*shlex.split(said.out.splitlines()[-1])[3:])
     cli(*shlex.split(said.out.splitlines()[-1])[3:], "hydra.run.dir=best")

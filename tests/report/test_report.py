@@ -72,6 +72,13 @@ def test_a_best_value_on_the_edge_is_pointed_out(cli, grid, best, said):
     assert said in out if said else "edge" not in out
 
 
+def test_that_the_longest_run_wins_is_no_reason_to_widen_the_grid(cli):
+    for length in (2, 4, 8):
+        made(length / 10, trainer={"duration": length})
+    out = cli("report", "runs").out
+    assert "trainer.duration" in out and "edge" not in out and "bracketed" not in out
+
+
 def test_a_setting_that_lost_a_seed_ranks_below_those_that_did_not(cli):
     (
         made(0.99, 0, rate=2),

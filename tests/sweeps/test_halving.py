@@ -52,6 +52,8 @@ def test_hopeless_settings_are_dropped_with_their_seeds_and_can_be_finished(cli)
         "at update 6: its training loss" in rows["1e-05"]["pruned"]
         and "lr=0.001: dropped at update 6" in said.out
     )
+    assert [rows[lr]["runs"] for lr in ("0.01", "0.001")] == ["2", "1"]
+    assert "the 4 jobs that are left" in said.out and "nothing will be dropped" not in said.err
     assert "114 updates were computed, of the whole grid's 240, saving 52%" in said.out
     assert_same_survivors("sweep", "whole")
     before = decisions("sweep")
@@ -168,5 +170,6 @@ def test_it_judges_by_the_monitored_set_and_other_validation_sets_do_not_compete
     cli("-m", *base, *watched, "optimizer.lr=1e-5,1e-4,0.01,0.02", "hydra.sweep.dir=extra")
     kept = [name for name, (status, *_) in decisions("extra").items() if status == "finished"]
     assert [name.rsplit("-", 1)[0] for name in kept] == ["lr-0.0001", "lr-1e-05"]
-    cli("-m", *base, "data.val_fraction=0.1,0.2,0.3,0.6", "hydra.sweep.dir=held")
+    said = cli("-m", *base, "data.val_fraction=0.1,0.2,0.3,0.6", "hydra.sweep.dir=held")
+    assert "sweep.halving: nothing will be dropped" in said.err
     assert [status for status, *_ in decisions("held").values()] == ["finished"] * 4

@@ -77,7 +77,7 @@ def refuse_unfit(runs: Sequence[Tried]) -> None:
                 f"its {run.metric} rises by {rise:.0%} from its lowest{seen}. The run overfits or "
                 "is unstable, and the law knows neither: a forecast from it can't be trusted",
             )
-    if all(run.rates[run.warmup :].min(initial=math.inf) > 0.8 * run.rates.max() for run in runs):
+    if all(map(_never_falls, runs)):
         raise InputError(
             "", "no curve's rate ever falls, so nothing shows what a decay gains. Add a cosine run"
         )
@@ -106,6 +106,12 @@ def of_the_runs(runs: Sequence[Tried]) -> Iterator[Doubt]:
             )
             yield Doubt(reason, gap, True)
             break
+    if any(_beats_every_decay(run, runs) for run in runs):
+        yield Doubt(
+            "the constant rate ends below every decay, so the runs end while the loss still falls "
+            "fast, where the law has missed by 7%. Make them longer",
+            0.05,
+        )
     entries = [run.entry for run in runs if run.entry]
     if len({entry.config.get("seed") for entry in entries}) > 1:
         yield Doubt(
@@ -173,6 +179,22 @@ def of_the_schedule(
             "seen about once: it knows nothing of overfitting"
         )
         yield Doubt(reason, 0.01 * math.log2(epochs), epochs > _EPOCHS_LIKE_FRESH_DATA)
+
+
+def _never_falls(run: Tried) -> bool:
+    return bool(run.rates[run.warmup :].min(initial=math.inf) > 0.8 * run.rates.max())
+
+
+def _beats_every_decay(run: Tried, runs: Sequence[Tried]) -> bool:
+    """Whether it is a constant rate that ends below the decays of its own length and peak."""
+    decays = [
+        other.losses[-1]
+        for other in runs
+        if not _never_falls(other)
+        and math.isclose(other.steps[-1], run.steps[-1], rel_tol=0.05)
+        and math.isclose(other.rates.max(), run.rates.max(), rel_tol=0.05)
+    ]
+    return _never_falls(run) and len(decays) > 1 and bool(run.losses[-1] < min(decays))
 
 
 def _rise(run: Tried) -> float:
