@@ -204,9 +204,10 @@ def test_a_doubt_widens_the_band_and_gives_its_reason(cli, sources, overrides, c
 
 def test_runs_too_short_for_a_decay_to_pay_are_doubted():
     assert not harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH).doubts
+    steps = STEPS // 10
     for name, rates in PILOTS.items():
-        write(f"{name}.csv", rates, 2 + np.cumsum(rates)[STEPS] ** -0.4)
-    found = harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH)
+        write(f"{name}.csv", rates[::10], 2 + np.cumsum(rates[::10])[steps] ** -0.4, steps)
+    found = harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP // 10), LENGTH // 10)
     assert "Make them longer" in found.doubts[0] and found.high[-1] > 1.05 * found.loss[-1]
 
 

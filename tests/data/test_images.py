@@ -111,7 +111,10 @@ def test_column_labels_and_images_without_channels_work():
         ({"y_train": None}, "has no y_train"),
         ({"y_test": np.arange(4)}, "x_test has 5 rows and y_test has 4"),
         ({"x_train": PIXELS[None].repeat(12, 0)}, "images must be"),
-        ({"x_valid": PIXELS, "val_images": PIXELS}, "x_valid, val_images could each be x_val"),
+        (
+            {"x_valid": PIXELS, "val_images": PIXELS, "y_val": np.arange(12)},
+            "x_valid, val_images could each be x_val",
+        ),
         ({"x_train": PIXELS.transpose(0, 3, 1, 2)}, "channels first"),
         ({"x_test": PIXELS[:5, 1:]}, "x_test differs"),
         ({"y_train": np.eye(12, dtype=int)}, "one-hot"),

@@ -201,9 +201,8 @@ def test_an_update_reads_nothing_back_from_the_device():
     world, model = World(torch.device("meta")), cases.net().to("meta")
     task = cases.Weighted()
     learner = Learner(model, task, world.device)
-    updater = Updater(
-        Groups(cases.sgd(model.parameters()), learner, {}), harness.Trainer(duration=1), world
-    )
+    groups = Groups(cases.sgd(model.parameters()), learner, {})
+    updater = Updater(groups, harness.Trainer(duration=1), world, veto=None)
     batch, record = (torch.ones(2, 4, device="meta"), torch.ones(2, device="meta").long()), {}
     updater([(batch, 0.5), (batch, 0.5)], record)
     assert record["loss"].is_meta and task.weight.is_meta and model[0].weight.grad.is_meta

@@ -26,8 +26,9 @@ def made(value, seed=0, status="finished", error=None, **settings):
         "error": error,
     }
     outcome |= {"metrics": {"val_accuracy": value}, "best": {"value": 1 - value}}
+    trainer = {"duration": settings.pop("trainer.duration", 2)}
     (folder / "config.yaml").write_text(
-        yaml.safe_dump({"trainer": {"duration": 2}, "seed": seed, **settings})
+        yaml.safe_dump({"trainer": trainer, "seed": seed, **settings})
     )
     (folder / "launch.json").write_text(
         json.dumps({"format": 1, "overrides": overrides, "command": overrides})
@@ -74,7 +75,7 @@ def test_a_best_value_on_the_edge_is_pointed_out(cli, grid, best, said):
 
 def test_that_the_longest_run_wins_is_no_reason_to_widen_the_grid(cli):
     for length in (2, 4, 8):
-        made(length / 10, trainer={"duration": length})
+        made(length / 10, **{"trainer.duration": length})
     out = cli("report", "runs").out
     assert "trainer.duration" in out and "edge" not in out and "bracketed" not in out
 

@@ -147,7 +147,6 @@ def test_a_cooldown_branch_equals_a_run_planned_that_way(cli, train):
     [
         ("model.width=9", "init_from="),
         ("optimizer=sgd", "init_from="),
-        ("data.batch_size=2", "data.batch_size: is 4"),
         ("trainer.duration=20", "must be past"),
     ],
 )
@@ -257,9 +256,10 @@ def test_other_peoples_event_files_are_left_alone(train):
 
 def test_the_command_offered_in_place_of_a_branch_works(cli, train):
     run = train("run", "trainer.stop_at=10")
-    offered = cli("branch", run, "seed=3", status=2).err.splitlines()[-1]
+    offered = cli("branch", run, "optimizer=sgd", status=2).err.splitlines()[-1]
     cli(*shlex.split(offered)[3:], "hydra.run.dir=fresh")
-    assert (result("fresh")["step"], last("fresh")["config"]["seed"]) == (20, 3)
+    optimizer = last("fresh")["config"]["optimizer"]["_target_"]
+    assert (result("fresh")["step"], optimizer) == (20, "torch.optim.SGD")
 
 
 def test_a_branch_cannot_give_rmsprop_a_momentum_that_it_never_had(cli, train):

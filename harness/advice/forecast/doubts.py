@@ -26,6 +26,7 @@ _OF_THE_SCHEDULE = (
     "seed",
 )
 _EPOCHS_LIKE_FRESH_DATA = 4
+_FEW_UPDATES = 500
 
 
 class Doubt(NamedTuple):
@@ -106,7 +107,7 @@ def of_the_runs(runs: Sequence[Tried]) -> Iterator[Doubt]:
             )
             yield Doubt(reason, gap, True)
             break
-    if any(_beats_every_decay(run, runs) for run in runs):
+    if any(len(run.rates) < _FEW_UPDATES and _beats_every_decay(run, runs) for run in runs):
         yield Doubt(
             "the constant rate ends below every decay, so the runs end while the loss still falls "
             "fast, where the law has missed by 7%. Make them longer",
