@@ -18,9 +18,11 @@ pytestmark = pytest.mark.skipif(not DEVICE, reason="needs CUDA")
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_each_precision_follows_the_cpu_across_a_resume(cli, train, precision):
-    run = train("run", *RESNET, f"trainer.precision={precision}", THERE, "trainer.stop_at=7")
+    # In tiny batches fp16 overflows and skips updates, and batch norm magnifies the difference.
+    common = [*RESNET, "data.limit=256", "data.batch_size=64"]
+    run = train("run", *common, f"trainer.precision={precision}", THERE, "trainer.stop_at=7")
     cli("resume", run)
-    assert column(run, "loss") == pytest.approx(column(train("cpu", *RESNET), "loss"), rel=0.1)
+    assert column(run, "loss") == pytest.approx(column(train("cpu", *common), "loss"), rel=0.025)
 
 
 @pytest.mark.parametrize("extra", [[], ["trainer.micro_batch_size=3"]])
