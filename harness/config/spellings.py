@@ -6,6 +6,14 @@ from collections.abc import Collection
 
 from harness.errors import InputError, suggest
 
+# Options that come with a plugin of Hydra's, and the extra that installs it.
+_EXTRAS = {
+    "hydra/launcher/ray": "ray",
+    "hydra/launcher/ray_aws": "ray",
+    "hydra/launcher/submitit_local": "slurm",
+    "hydra/launcher/submitit_slurm": "slurm",
+    "hydra/sweeper/optuna": "optuna",
+}
 _KEYS = {
     "scheduler.warmup_steps": "warmup num_warmup_steps warm_up_steps lr_warmup_steps warmup_iters "
     "warmup_updates warmup_epochs warmup_ratio warmup_t pct_start t_warmup",
@@ -93,6 +101,8 @@ def unknown_key(key: str, known: Collection[str]) -> InputError:
 
 
 def unknown_option(group: str, name: str, options: Collection[str]) -> InputError:
+    if extra := _EXTRAS.get(f"{group}/{name}"):
+        return InputError(group, f"needs Hydra's {name} plugin: pip install 'lr-harness[{extra}]'")
     plain = name.lower().replace("_", "").replace("-", "")
     same = [
         k for k, names in _SCHEDULERS.items() if group == "scheduler" and plain in names.split()

@@ -117,6 +117,22 @@ def test_bad_input_gets_one_message_and_leaves_nothing(cli, typed):
     assert [path for path in Path().rglob("*") if path.is_file()] == []
 
 
+@pytest.mark.parametrize(
+    ("typed", "extra"),
+    [
+        ("hydra/launcher=ray_cluster", "ray"),
+        ("hydra/launcher=slurm", "slurm"),
+        ("hydra/launcher=submitit_local", "slurm"),
+        ("hydra/sweeper=optuna", "optuna"),
+    ],
+)
+def test_a_missing_plugin_is_refused_with_the_line_that_installs_it(monkeypatch, typed, extra):
+    Path("bare/hydra_plugins").mkdir(parents=True)
+    Path("bare/hydra_plugins/__init__.py").touch()  # hides the installed plugins
+    monkeypatch.setenv("PYTHONPATH", str(Path("bare").absolute()))
+    assert f"pip install 'lr-harness[{extra}]'" in finish(spawn("-m", "seed=0,1", typed), 2)
+
+
 def test_a_traceback_is_there_for_the_asking(cli, monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     assert "user_code.py" in cli("+hooks.mine._target_=tests.user_code.broken", status=2).err
