@@ -9,13 +9,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 HARNESS = ["-m", "harness"]
+# On Linux a process inherits its parent's peak memory, so a small one starts each contender.
+STARTER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print([time.perf_counter() - began, code, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss])
+"""
 
 
 def device() -> str:
@@ -35,18 +41,15 @@ Contenders = Mapping[str, Callable[[], Measured]]
 def measure(*arguments: object, skip: int | None = None, status: int = 0) -> Measured:
     """The whole command's time or, with `skip`, that of an update once that many have warmed up."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        began = time.perf_counter()
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            env=environment,
+        seconds, code, peak = json.loads(
+            subprocess.check_output(
+                [sys.executable, "-c", STARTER, sys.executable, *map(str, arguments)],
+                cwd=folder,
+                stderr=log,
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
+            )
         )
-        _, code, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        if os.waitstatus_to_exitcode(code) != status:
+        if code != status:
             sys.exit(f"{arguments} failed:\n{Path(log.name).read_text()[-3000:]}")
         if skip is not None:
             if steps := next(Path(folder).rglob("steps.csv"), None):
@@ -56,7 +59,7 @@ def measure(*arguments: object, skip: int | None = None, status: int = 0) -> Mea
             else:
                 stamps = json.loads(Path(folder, "stamps.json").read_text())
             seconds = (stamps[-1] - stamps[skip - 1]) / (len(stamps) - skip)
-    return Measured(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    return Measured(seconds, peak / (2**20 if sys.platform == "darwin" else 2**10))
 
 
 def race(work: str, contenders: Contenders, rounds: int, memory: bool = True) -> None:
