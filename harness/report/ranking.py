@@ -1,4 +1,4 @@
-"""Rank settings over their seeds, and say how far the ranking can be trusted."""
+"""Rank settings over their seeds."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from harness.errors import InputError, one_of
 from harness.monitor import Monitor
 from harness.report.entries import Entry, cells_of, varying
 from harness.report.optimum import Optimum, PowerLaw, amount_like, optimum
-from harness.report.rows import CONFIDENCE, Row, amounts, objective, p_value
+from harness.report.rows import Row, amounts, objective
 from harness.store.tables import EVALS
 from harness.system.shell import command
 
 
 class Ranking:
-    """Rows in order of merit, and the notes that go with them."""
+    """Rows in order of merit."""
 
     def __init__(
         self,
@@ -162,46 +162,6 @@ class Ranking:
             for i, row in enumerate(rows, 1)
         ]
 
-    def notes(self) -> list[str]:
-        ranked = [row for row in self.leaders if row.values]
-        if not ranked:
-            return ["No run has finished."]
-        notes = [*self._on_chance(ranked), *self._on_edges(ranked), *self._on_optima(ranked)]
-        if (
-            any(entry.result.validated_on == "test" for entry in self.entries)
-            and len(self.rows) > 1
-        ):
-            notes.append(
-                "Selected on the test set, so the best score is optimistic: set data.val_fraction."
-            )
-        contents = {
-            (repr(e.config.get("data")), e.result.inputs["data"])
-            for e in self.entries
-            if e.result.inputs
-        }
-        if len(contents) > len(dict(contents)):
-            notes.append("The data's content changed between runs that name the same data.")
-        if self._validation_sets() > 1:
-            notes.append(
-                "The runs validate on different data, so their scores are not comparable. Give "
-                "all the same data.extra_val, and rank by it with trainer.monitor or --metric."
-            )
-        total = sum(max(0, entry.result.step - entry.since) for entry in self.entries)
-        computed = sum(entry.result.computed_steps for entry in self.entries)
-        if computed < total:
-            notes.append(
-                f"Shared prefixes: {computed:,} updates were computed for "
-                f"{total:,}, saving {1 - computed / total:.0%}."
-            )
-        if dropped := self.dropped():
-            whole = sum(entry.result.total_steps - entry.since for entry in self.entries)
-            notes.append(
-                f"Halving dropped {len(dropped):,} of {len(self.rows):,} settings: "
-                f"{computed:,} updates "
-                f"were computed, of the whole grid's {whole:,}, saving {1 - computed / whole:.0%}."
-            )
-        return notes
-
     def dropped(self) -> list[tuple[Row, str]]:
         """The settings that halving dropped, the last first, each with when and why."""
         found = [(row, row.pruned) for row in self.rows if row.pruned]
@@ -217,93 +177,3 @@ class Ranking:
         if not winner.values or not arguments or self._are_pilots:
             return None
         return command(*(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep."))))
-
-    @property
-    def _tunable(self) -> list[str]:
-        """The length is a budget: that the longest run wins is no reason to widen the grid."""
-        return [key for key in self.columns if key != "trainer.duration" or key == self.tune]
-
-    def _validation_sets(self) -> int:
-        """How many different ones the metric was measured on."""
-
-        def source(entry: Entry) -> tuple[str, ...]:
-            data = entry.config.get("data") or {}
-            for name in data.get("extra_val") or ():
-                if self.monitor.metric.startswith(f"val_{name}_"):
-                    return (f"data.extra_val.{name}",)
-            own = ("data._target_", "data.name", "data.path")
-            return ("data.val_path",) if data.get("val_path") else own
-
-        contents = {entry.result.inputs.get("data") for entry in self.entries} - {None}
-        places = {tuple(map(entry.setting, source(entry))) for entry in self.entries}
-        return min(len(contents), len(places))
-
-    def _on_chance(self, ranked: list[Row]) -> list[str]:
-        if len(ranked) < 2:
-            return []
-        first, second = ranked[:2]
-        if min(len(first.values), len(second.values)) < 2:
-            return ["With one run each, a small gap may be chance: add seed=0,1,2."]
-        p = p_value(first, second)
-        verdict = "is ahead of" if p < 1 - CONFIDENCE else "is not distinguishable from"
-        return [
-            f"± is a {CONFIDENCE:.0%} interval for the mean over seeds.",
-            f"The best ({first.label()}) {verdict} the next "
-            f"({second.label()}): Welch's p = {p:.2g}.",
-        ]
-
-    def _on_optima(self, ranked: list[Row]) -> list[str]:
-        def told(key: str, where: str, found: Optimum | str | None) -> list[str]:
-            if isinstance(found, Optimum):
-                return [f"The fitted best {key}{where} is {found}."]
-            return [f"The best {key}{where} {found or 'needs three values to be fitted'}."]
-
-        if not self.across:
-            fitted = {
-                key: self.optimum(key, ranked[0])
-                for key in ([self.tune] if self.tune else self._tunable)
-            }
-            where = (
-                f" for {ranked[0].label(k for k in self.columns if k != self.tune)}"
-                if self.tune
-                else ""
-            )
-            return [note for key, own in fitted.items() if own for note in told(key, where, own)]
-        key, law = str(self.tune), self.power_law
-        notes = [
-            n for at, own in self.optima.items() for n in told(key, f" at {self.across}={at}", own)
-        ]
-        if not law:
-            return [
-                *notes,
-                f"A power law needs a bracketed optimum at two values of {self.across}.",
-            ]
-        notes.append(f"It goes as {self.across} to the power {law.exponent}.")
-        if self.at_amount:
-            notes.append(
-                f"Carried to {self.across}={self.at}, the best {key} is {law.at(self.at_amount)}."
-            )
-        return notes
-
-    def _on_edges(self, ranked: list[Row]) -> list[str]:
-        notes = []
-        for key in self._tunable:
-            for row in ranked if key == self.tune else ranked[:1]:
-                others = [k for k in self.columns if k != key] if key == self.tune else []
-                peers = [
-                    r for r in self.rows if all(r.settings[k] == row.settings[k] for k in others)
-                ]
-                grid = amounts(peer.settings[key] for peer in peers)
-                if not grid or len(grid) < 3 or self.across:
-                    continue
-                value, whose = (
-                    grid[row.settings[key]],
-                    f" for {row.label(others)}" if others else "",
-                )
-                if value == max(grid.values()) or 0 != value == min(grid.values()):
-                    way = "larger" if value == max(grid.values()) else "smaller"
-                    notes.append(
-                        f"The best {key}{whose}, {row.settings[key]}, is "
-                        f"on the grid's edge: try {way} values."
-                    )
-        return notes

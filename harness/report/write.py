@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 from harness.report.figure import draw
+from harness.report.notes import notes_on
 from harness.report.ranking import Ranking
 from harness.report.rows import amounts
 from harness.store.events import EventFile, remove_events
@@ -53,7 +54,7 @@ def _print(ranking: Ranking, folder: Path) -> None:
     lines = [f"... and {len(rows) - _MOST_PRINTED:,} more"] if len(rows) > _MOST_PRINTED else []
     lines += [f"{entry.path.name} {cause}" for entry, cause in ranking.problems()[:_MOST_PRINTED]]
     lines += [f"{row.label()}: dropped {why}" for row, why in ranking.dropped()[:_MOST_PRINTED]]
-    lines += [*ranking.notes(), f"Report: {short(folder / 'report.html')} (and .png, .csv)"]
+    lines += [*notes_on(ranking), f"Report: {short(folder / 'report.html')} (and .png, .csv)"]
     if rerun := ranking.rerun():
         lines.append(f"Run the best again:\n  {rerun}")
     print(*lines, sep="\n")
@@ -101,6 +102,7 @@ def _write_page(ranking: Ranking, folder: Path) -> None:
         file.write(
             template.render(
                 ranking=ranking,
+                notes=notes_on(ranking),
                 title=f"{ranking.heading} by {by}" if by else ranking.heading,
                 fixed=[override for override in typed[0] if all(override in own for own in typed)],
                 picture=base64.b64encode((folder / "report.png").read_bytes()).decode(),
