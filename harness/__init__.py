@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import Hook
-from harness.engine.protocols import Task
+from harness.engine.task import Task
 from harness.engine.trainer import Trainer
 from harness.errors import InputError
 

@@ -9,17 +9,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from harness.config.describe import described
+from harness.checks.describe import describe_arguments
 from harness.config.plan import Plan
 from harness.data.source import Source
+from harness.distributed.slurm import is_srun_task, join_srun_tasks
 from harness.engine.hook import Hook
-from harness.engine.protocols import Task
+from harness.engine.task import Task
 from harness.engine.trainer import Trainer
-from harness.errors import InputError, instance, within
+from harness.errors import InputError, check_type, prefix_keys
 from harness.hooks import Progress, TensorBoard
-from harness.run.saved import Saved
-from harness.run.slurm import is_one_of_several_tasks, join_tasks
-from harness.run.start import Host, train
+from harness.run.context import RunContext
+from harness.run.saved import SavedCheckpoint
+from harness.run.start import train
 from harness.schedules import Schedule
 from harness.store.schema import Launch, Result
 
@@ -41,28 +42,28 @@ def fit(
     `hooks` adds to `progress` and `tensorboard`; None under either name removes it. After a signal
     the state is saved and the signal is raised again.
     """
-    instance("hooks", hooks or {}, Mapping, "{'name': MyHook()}")
+    check_type("hooks", hooks or {}, Mapping, "{'name': MyHook()}")
     named = {"progress": Progress(), "tensorboard": TensorBoard(), **(hooks or {})}
     active = {name: hook for name, hook in named.items() if hook is not None}
     for name, hook in active.items():
-        instance(f"hooks.{name}", hook, Hook, "MyHook(), whose class extends harness.Hook")
+        check_type(f"hooks.{name}", hook, Hook, "MyHook(), whose class extends harness.Hook")
     given = {
-        "trainer": instance("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
-        "scheduler": instance("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
-        "data": instance("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
-        "task": instance("task", task, Task, "harness.tasks.Classification()"),
-        "model": instance("model", model, nn.Module),
-        "optimizer": instance("optimizer", optimizer, torch.optim.Optimizer),
+        "trainer": check_type("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
+        "scheduler": check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
+        "data": check_type("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
+        "task": check_type("task", task, Task, "harness.tasks.Classification()"),
+        "model": check_type("model", model, nn.Module),
+        "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),
         "hooks": active,
     }
-    plan, host = Plan({"seed": seed}, given=given), Host()
+    plan, host = Plan({"seed": seed}, given=given), RunContext()
     scheduler = plan.scheduler()
-    with within("scheduler"):
+    with prefix_keys("scheduler"):
         scheduler.attach(optimizer)  # first, since a group is described by its scales
-    plan.config = described({"seed": plan.seed, **given})
+    plan.config = describe_arguments({"seed": plan.seed, **given})
     path = Path(folder).expanduser().absolute()
-    if is_one_of_several_tasks():
-        join_tasks(path)
+    if is_srun_task():
+        join_srun_tasks(path)
     result, _ = train(plan, path, Launch(), host)
     if host.stop.number:
         signal.raise_signal(host.stop.number)
@@ -75,7 +76,7 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
     It is built from the run's config, which names code to run. With `into`, the weights go into
     that module and nothing else is run.
     """
-    saved = Saved.find(Path(path).expanduser(), best)
+    saved = SavedCheckpoint.find(Path(path).expanduser(), best)
     if into is not None:
         saved.load_into(into)
         return into.eval()

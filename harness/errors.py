@@ -33,7 +33,7 @@ class RunError(RuntimeError):
 
 
 @contextmanager
-def within(prefix: str) -> Iterator[None]:
+def prefix_keys(prefix: str) -> Iterator[None]:
     """Prefix the keys refused inside: an object knows its own keys, not where it is in a config."""
     try:
         yield
@@ -44,14 +44,14 @@ def within(prefix: str) -> Iterator[None]:
         raise
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """One line on any exception."""
     if isinstance(error, InputError | RunError):
         return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def number(
+def check_float(
     key: str, value: Any, low: float = 0, high: float = math.inf, *, strict: bool = False
 ) -> float:
     """A finite number from `low` to `high`; `strict` leaves the two ends out."""
@@ -70,19 +70,19 @@ def number(
     return result
 
 
-def whole(key: str, value: Any, low: int = 1, high: float = math.inf) -> int:
-    if not number(key, value, low, high).is_integer():
+def check_int(key: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    if not check_float(key, value, low, high).is_integer():
         raise InputError(key, f"must be a whole number, not {value}")
     return int(value)
 
 
-def flag(key: str, value: Any) -> bool:
+def check_bool(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(key, f"must be true or false, not {value!r}")
     return value
 
 
-def instance(key: str, value: object, kind: type[T], example: str = "") -> T:
+def check_type(key: str, value: object, kind: type[T], example: str = "") -> T:
     if not isinstance(value, kind):
         wanted = f"like {example}" if example else f"a {kind.__name__}"
         given = "a class: call it" if isinstance(value, type) else f"a {type(value).__name__}"
@@ -90,13 +90,13 @@ def instance(key: str, value: object, kind: type[T], example: str = "") -> T:
     return value
 
 
-def items(key: str, value: Any) -> Sequence[Any]:
+def check_list(key: str, value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple) or not value:
         raise InputError(key, f"must be a list with at least one item, not {value!r}")
     return value
 
 
-def one_of(key: str, value: Any, options: Iterable[str]) -> str:
+def check_choice(key: str, value: Any, options: Iterable[str]) -> str:
     """One of `options`, in any letter case."""
     options = list(options)
     for option in options:
@@ -105,13 +105,13 @@ def one_of(key: str, value: Any, options: Iterable[str]) -> str:
     raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
 
 
-def require(key: str, module: str, extra: str) -> None:
+def require_extra(key: str, module: str, extra: str) -> None:
     """Refuse an option whose library is not installed, without importing it."""
     if find_spec(module) is None:
         raise FullKeyError(key, f"needs {module}: pip install 'lr-harness[{extra}]'")
 
 
-def listed(names: Iterable[str], most: int = 4) -> str:
+def join_names(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
@@ -125,3 +125,15 @@ def suggest(word: str, options: Iterable[str]) -> str:
     if near:
         return f"Did you mean {by_lower[near[0]]}?"
     return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none."
+
+
+@contextmanager
+def as_input_error(key: str) -> Iterator[None]:
+    """Report whatever a user's code raises while it is being set up as bad input under `key`."""
+    with prefix_keys(key):
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError("", describe_error(error)) from error

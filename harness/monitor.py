@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from harness.errors import FullKeyError, InputError, one_of, suggest
+from harness.errors import FullKeyError, InputError, check_choice, suggest
 
 _BY_NAME = {
     "min": ("loss", "error", "perplexity"),
@@ -32,7 +32,7 @@ class Monitor:
         implied = next((way for way, ends in _BY_NAME.items() if metric.endswith(ends)), otherwise)
         if not (mode or implied):
             raise InputError(key, f"which way is better? Write {metric}:min or {metric}:max")
-        return cls(metric, one_of(key, mode or implied, _BY_NAME))
+        return cls(metric, check_choice(key, mode or implied, _BY_NAME))
 
     def among(self, key: str, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:

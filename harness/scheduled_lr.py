@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from harness.clock import Duration, epochs_from_argument
-from harness.errors import InputError, instance, whole
+from harness.errors import InputError, check_int, check_type
 from harness.hooks.scheduler import Scheduler
 from harness.schedules import Frame, Schedule
 from harness.schedules.fields import peaks
@@ -32,12 +32,12 @@ class ScheduledLR(LRScheduler):
         *,
         steps_per_epoch: int | None = None,
     ) -> None:
-        instance("schedule", schedule, Schedule, "harness.schedules.Cosine()")
+        check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()")
         if steps_per_epoch is not None:
-            steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
+            steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch)
         fields = peaks(optimizer)
         with epochs_from_argument(steps_per_epoch) as units:
-            frame = Frame(units.lasting("duration", duration), fields["lr"], optimizer=fields)
+            frame = Frame(units.with_duration("duration", duration), fields["lr"], optimizer=fields)
             self._scheduler = Scheduler(schedule, frame)
         self._scheduler.attach(optimizer)
         self._build = partial(type(self), steps_per_epoch=steps_per_epoch)
@@ -73,7 +73,7 @@ class ScheduledLR(LRScheduler):
 
     def set_step(self, step: int) -> None:
         """Set the values for update number `step`, counted from 0."""
-        self.last_epoch = whole("step", step, 0)
+        self.last_epoch = check_int("step", step, 0)
         self._scheduler.apply(self.optimizer, self.last_epoch)
         self._last_lr = [float(group["lr"]) for group in self.optimizer.param_groups]
 

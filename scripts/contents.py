@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.run.shard_files import whole
+from harness.distributed.checkpoint import read_unsharded
 from harness.store import checkpoint
 
 
@@ -22,7 +22,7 @@ def contents(folder: Path, last_only: bool = False) -> dict[str, Any]:
     ).Reload()
     found: dict[str, Any] = {}
     for path in sorted(folder.glob("checkpoints/*.pt"))[-1 if last_only else 0 :]:
-        state = vars(whole(checkpoint.read(path), path))
+        state = vars(read_unsharded(checkpoint.read(path), path))
         found[path.name] = state | {"cost": state["cost"].computed_steps}
         found[path.name] |= {"config": None} if last_only else {}
     if not last_only:  # a sharded save has a random name

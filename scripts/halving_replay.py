@@ -27,7 +27,7 @@ class Logs:
 
     def __init__(self, entry: Entry) -> None:
         plan = Plan(entry.config)
-        self.curve, self.clock = plan.scheduler().curve, plan.timetable.clock
+        self.curve, self.clock = plan.scheduler().curve, plan.intervals.clock
         self.training = np.array([row["loss"] for row in STEPS.rows(entry.path)])
         self.validation = {row["step"]: row["val_loss"] for row in EVALS.rows(entry.path)}
 

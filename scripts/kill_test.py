@@ -93,7 +93,7 @@ def check(kills: int, seed: int, root: Path, ranks: int, overrides: list[str]) -
         "torch._dynamo",
         "matplotlib.figure",
         "harness.cli.train",
-        "harness.run.sharding",
+        "harness.distributed.fsdp",
     ):
         import_module(module)
     began, straight = time.monotonic(), root / "straight"

@@ -4,7 +4,7 @@ from string import Template
 
 import pytest
 
-from harness.config.overrides import normalized, parse, parted
+from harness.config.overrides import normalized, parse, split_hydra_overrides
 from scripts import reference
 from tests.support import ROOT
 
@@ -52,6 +52,6 @@ def test_the_overrides_of_the_long_commands_are_accepted(cli):
             f"{one.get_key_element()}={next(one.sweep_string_iterator())}"
             if one.is_sweep_override()
             else one.input_line
-            for one in parse(normalized(parted(overrides)[0], sweeping=True))
+            for one in parse(normalized(split_hydra_overrides(overrides)[0], sweeping=True))
         ]
         cli(*first_job, "--cfg", "job")

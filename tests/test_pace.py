@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.clock import Clock
+from harness.clock.batches import BatchSchedule, Segment
 from harness.errors import InputError
-from harness.pace import Leg, Pace
 from harness.schedules import WSD, Chain, Constant, Eden, Explicit, Frame, Linear, Step
 
 sizes = st.integers(1, 9)
@@ -37,8 +37,11 @@ def seen(batches):
 
 @given(st.integers(1, 30), sizes, ramps)
 def test_batches_and_epochs_are_those_of_a_plain_reader(examples, size, ramp):
-    clock, expected = units(examples, size, ramp).lasting("", 60), read(examples, size, ramp, 60)
-    found = map(Pace(clock.legs).batch, range(60))
+    clock, expected = (
+        units(examples, size, ramp).with_duration("", 60),
+        read(examples, size, ramp, 60),
+    )
+    found = map(BatchSchedule(clock.segments).batch, range(60))
     assert [(b.epoch, b.places.start, b.places.stop) for b in found] == expected
     assert [clock.epoch(k) for k in range(60)] == [epoch for epoch, _, _ in expected]
     assert [clock.starts_epoch(k) for k in range(60)] == [not start for _, start, _ in expected]
@@ -49,9 +52,9 @@ def test_a_length_in_samples_tokens_or_epochs_ends_where_that_many_are_read(
     examples, size, ramp, k
 ):
     counts, clock = seen(read(examples, size, ramp, 200)), units(examples, size, ramp)
-    assert clock.lasting("", f"{counts[k]}samples").total == k
-    assert clock.lasting("", f"{3 * counts[k]}tokens").total == k
-    assert clock.lasting("", "3ep").total == counts.index(3 * examples)
+    assert clock.with_duration("", f"{counts[k]}samples").total == k
+    assert clock.with_duration("", f"{3 * counts[k]}tokens").total == k
+    assert clock.with_duration("", "3ep").total == counts.index(3 * examples)
 
 
 @given(
@@ -66,18 +69,20 @@ def test_a_percentage_is_of_the_unit_of_the_run(examples, size, ramp):
     counts = seen(read(examples, size, phases, 1200))
     for end, share in zip(ends, accumulate(share for _, share in ramp), strict=True):
         assert abs(counts[end] - 10 * share) <= 9
-    assert abs(counts[clock.lasting("", "3000tokens").total] - 1000) <= size
+    assert abs(counts[clock.with_duration("", "3000tokens").total] - 1000) <= size
 
 
 @given(st.integers(10, 30), sizes, ramps)
 def test_what_is_due_every_epoch_is_due_at_each_end_of_one(examples, size, ramp):
-    due = units(examples, size, ramp).lasting("", 60).every("", "1ep")
+    due = units(examples, size, ramp).with_duration("", 60).every("", "1ep")
     expected = [end == examples for _, _, end in read(examples, size, ramp, 60)]
     assert [due(k) for k in range(1, 61)] == expected
 
 
 def test_other_data_begins_a_new_epoch_and_the_tokens_go_on():
-    pace = Pace((Leg(0, 4, 10, 3),)).with_data(4, 6, 5)  # 4, 4, 2, 4, and then 4, 2, 4, 2
+    pace = BatchSchedule((Segment(0, 4, 10, 3),)).with_data(
+        4, 6, 5
+    )  # 4, 4, 2, 4, and then 4, 2, 4, 2
     assert [pace.epoch(k) for k in range(8)] == [0, 0, 0, 1, 2, 2, 3, 3]
     assert pace.measure("tokens", 6) == 14 * 3 + 6 * 5
     assert (pace.step_at("ep", 4), pace.step_at("ep", Fraction(3, 2))) == (8, 4)
@@ -87,7 +92,7 @@ RAMPED = units(12, 6, [(2, "1ep")])  # epochs of 6 updates, and then of 2
 
 
 def rates(schedule, duration="4ep"):
-    clock = RAMPED.lasting("duration", duration)
+    clock = RAMPED.with_duration("duration", duration)
     return [*map(schedule.curve(Frame(clock)), range(clock.total))]
 
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.advice.range_test import BlownUp, UntilDivergence, smoothed, suggest_peak
+from harness.checks.plan import check_plan
 from harness.config.plan import Plan
-from harness.run.checks import check_plan
 from harness.store.plot import COLOURS, log_scale, picture
 from harness.store.schema import Config
-from harness.system.files import replacing
+from harness.system.files import atomic_write
 from harness.system.process import is_first_rank, load_torch
 from harness.system.signals import StopRequest
 
@@ -40,10 +40,10 @@ def _trained(plan: Plan, steps: int, folder: Path) -> UntilDivergence:
     check_plan(plan)
     load_torch()
     from harness.engine.loop import Diverged
-    from harness.run.parts import assembled
+    from harness.run.components import build_components
 
     seen = UntilDivergence()
-    with assembled(plan) as parts:
+    with build_components(plan) as parts:
         engine = parts.engine(folder, lambda: None, StopRequest(), range_test=seen)
         parts.start(engine)
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def _trained(plan: Plan, steps: int, folder: Path) -> UntilDivergence:
 
 
 def _write(seen: UntilDivergence, smooth: list[float], peak: float | str, folder: Path) -> None:
-    with replacing(folder / "find_lr.csv") as file:
+    with atomic_write(folder / "find_lr.csv") as file:
         rows = zip(seen.rates, seen.losses, smooth, strict=True)
         csv.writer(file, lineterminator="\n").writerows([("lr", "loss", "smoothed_loss"), *rows])
     with picture(folder / "find_lr.png", 6.5, 3.6) as figure:

@@ -6,18 +6,19 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from harness.checks.plan import warn_of_sweep_keys
 from harness.cli import summary
 from harness.cli.arguments import Parser, path, refuse_other_folder, refuse_sweeps
 from harness.config.app import App
 from harness.config.job import hydra_job, run_dir
-from harness.config.overrides import key_of, parted
+from harness.config.overrides import key_of, split_hydra_overrides
 from harness.errors import InputError
-from harness.run.checks import warn_of_sweep_keys
-from harness.run.start import Host, train
+from harness.run.context import RunContext
+from harness.run.start import train
 from harness.system.process import is_first_rank, load_torch, working_in
 
 if TYPE_CHECKING:
-    from harness.run.saved import Saved
+    from harness.run.saved import SavedCheckpoint
 
 
 def run(arguments: list[str]) -> int:
@@ -33,9 +34,12 @@ def run(arguments: list[str]) -> int:
         refuse_sweeps(args.overrides, "add -m to sweep over them")
     load_torch()
     from harness.run.branch import checkpoint_at, plan_branch
-    from harness.run.saved import Saved
+    from harness.run.saved import SavedCheckpoint
 
-    parent, (own, hydras) = Saved.find(args.source, args.best), parted(args.overrides)
+    parent, (own, hydras) = (
+        SavedCheckpoint.find(args.source, args.best),
+        split_hydra_overrides(args.overrides),
+    )
     parent = checkpoint_at(parent, args.at) if args.at else parent
     app = App(vars(args), parent.folder.launch())
     if args.multirun:
@@ -45,11 +49,11 @@ def run(arguments: list[str]) -> int:
         raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
     job = plan_branch(app, parent, own)
     warn_of_sweep_keys(own)
-    host = Host(job=hydra_job(app, composed))
+    host = RunContext(job=hydra_job(app, composed))
     return summary.close(train(job.plan(), folder, job.launch, host), folder)
 
 
-def _sweep(app: App, parent: Saved, args: argparse.Namespace) -> int:
+def _sweep(app: App, parent: SavedCheckpoint, args: argparse.Namespace) -> int:
     from harness.run.branch import plan_branch
     from harness.sweeps.crew import follow, led
     from harness.sweeps.grid import Grid
@@ -57,7 +61,7 @@ def _sweep(app: App, parent: Saved, args: argparse.Namespace) -> int:
 
     if not is_first_rank():
         return follow()
-    own, hydras = parted(args.overrides)
+    own, hydras = split_hydra_overrides(args.overrides)
     # The other overrides apply to the parent's config, which Hydra could not compose again.
     kept = [*hydras, *(o for o in own if key_of(o).startswith("sweep."))]
     composed = app.compose(kept)

@@ -8,7 +8,7 @@ from harness.cli.arguments import Parser, path, refuse_sweeps
 from harness.cli.summary import metrics_line
 from harness.config.app import App
 from harness.system.process import is_first_rank, load_torch
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 
 def run(arguments: list[str]) -> int:
@@ -22,10 +22,14 @@ def run(arguments: list[str]) -> int:
     refuse_sweeps(args.overrides)
     load_torch()
     from harness.run.evaluate import evaluate
-    from harness.run.saved import Saved
+    from harness.run.saved import SavedCheckpoint
 
-    saved = Saved.find(args.source, args.best)
+    saved = SavedCheckpoint.find(args.source, args.best)
     metrics = evaluate(App(vars(args), saved.folder.launch()), saved, args.overrides)
     if is_first_rank():
-        print(json.dumps(metrics) if args.json else f"{short(saved.file)}\n{metrics_line(metrics)}")
+        print(
+            json.dumps(metrics)
+            if args.json
+            else f"{short_path(saved.file)}\n{metrics_line(metrics)}"
+        )
     return 0

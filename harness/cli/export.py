@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from harness.cli.arguments import Parser, path
 from harness.system.process import load_torch
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 
 def run(arguments: list[str]) -> int:
@@ -17,9 +17,9 @@ def run(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
     load_torch()
     from harness.run.export import export
-    from harness.run.saved import Saved
+    from harness.run.saved import SavedCheckpoint
 
-    saved = Saved.find(args.source, args.best)
+    saved = SavedCheckpoint.find(args.source, args.best)
     names = export(saved, args.out)
-    print(f"wrote step {saved.checkpoint.step:,} to {short(args.out)}: {', '.join(names)}")
+    print(f"wrote step {saved.checkpoint.step:,} to {short_path(args.out)}: {', '.join(names)}")
     return 0

@@ -19,8 +19,8 @@ from harness.cli.arguments import Parser, path
 from harness.config.overrides import key_of
 from harness.errors import InputError
 from harness.store.folder import check_output
-from harness.system.files import replacing
-from harness.system.shell import command, short
+from harness.system.files import atomic_write
+from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +59,10 @@ def run(arguments: list[str]) -> int:
     _print_fit(forecaster)
     _print_ranking(ranked)
     for file in filter(None, (args.csv, args.plot, args.optimize)):
-        print(f"wrote {short(file)}")
+        print(f"wrote {short_path(file)}")
     if best:
         print(f"The nearest ordinary option:\n  {[*best][1]}")
-        print(f"Train the optimised schedule with\n  {command(*to_train)}")
+        print(f"Train the optimised schedule with\n  {harness_command(*to_train)}")
     return 0
 
 
@@ -130,7 +130,7 @@ def _print_ranking(ranked: Mapping[str, Forecast]) -> None:
 def _write_csv(found: Mapping[str, Forecast], file: Path) -> None:
     """Several candidates are stacked, with a `schedule` column that tells them apart."""
     several = len(found) > 1
-    with replacing(file) as out:
+    with atomic_write(file) as out:
         writer = csv.writer(out, lineterminator="\n")
         writer.writerow(["step", "lr", "loss", "low", "high", *["schedule"] * several])
         for label, own in found.items():

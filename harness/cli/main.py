@@ -13,8 +13,8 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import cast
 
-from harness.errors import InputError, RunError, describe, suggest
-from harness.run.slurm import is_one_of_several_tasks, join_tasks
+from harness.distributed.slurm import is_srun_task, join_srun_tasks
+from harness.errors import InputError, RunError, describe_error, suggest
 from harness.system.process import collect_less_often, is_first_rank, load_torch, show_messages
 
 COMMANDS = (
@@ -44,9 +44,9 @@ def main(arguments: Sequence[str]) -> int:
             )
         if name == "train" and {"-h", "--help"} & set(rest):
             name = "help"
-        if name in _ON_RANKS and is_one_of_several_tasks() and "SLURM_" not in str(rest):
+        if name in _ON_RANKS and is_srun_task() and "SLURM_" not in str(rest):
             load_torch()
-            join_tasks([Path.cwd(), name, rest])
+            join_srun_tasks([Path.cwd(), name, rest])
             show_messages(logging.INFO if is_first_rank() else logging.ERROR)
         status: int = import_module(f"harness.cli.{name.replace('-', '_')}").run(rest)
     except KeyboardInterrupt:
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             traceback.print_exc()
-        print(f"error: {describe(error)}", file=sys.stderr)
+        print(f"error: {describe_error(error)}", file=sys.stderr)
         if not isinstance(error, InputError | RunError | OSError):
             print("Set HYDRA_FULL_ERROR=1 for the traceback.", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

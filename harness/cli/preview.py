@@ -16,11 +16,11 @@ from harness.clock import Clock, NeedsData
 from harness.config.app import App, Job
 from harness.config.outline import Outline
 from harness.data.source import batch_ramp
-from harness.errors import InputError, whole, within
+from harness.errors import InputError, check_int, prefix_keys
 from harness.store.folder import check_output
 from harness.store.plot import picture
-from harness.system.files import replacing
-from harness.system.shell import short
+from harness.system.files import atomic_write
+from harness.system.shell import short_path
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
     )
     args = parser.with_overrides(arguments)
     if args.steps_per_epoch is not None:
-        whole("--steps-per-epoch", args.steps_per_epoch)
+        check_int("--steps-per-epoch", args.steps_per_epoch)
     app = App(vars(args), to_run=False)
     composed = app.compose(args.overrides)
     if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
@@ -89,16 +89,16 @@ def run(arguments: list[str]) -> int:
     for curve in curves:
         _list_landmarks(curve)
     for file in filter(None, (args.csv, args.plot)):
-        print(f"wrote {short(file)}")
+        print(f"wrote {short_path(file)}")
     return 0
 
 
 def _previewed(label: str, job: Job, steps_per_epoch: int | None) -> Previewed:
     units = Clock()
     if steps_per_epoch:
-        size = whole("data.batch_size", job.config["data"].get("batch_size", 1))
+        size = check_int("data.batch_size", job.config["data"].get("batch_size", 1))
         units = Clock(0, steps_per_epoch, size, steps_per_epoch * size)
-    with within("data"):
+    with prefix_keys("data"):
         units = replace(units, ramp=batch_ramp(job.config["data"].get("batch_ramp")))
     try:
         return Previewed(label, Outline(job.plan(units)))
@@ -152,7 +152,7 @@ def _write_csv(curves: list[Previewed], file: Path) -> None:
             for k in range(curve.outline.clock.total):
                 yield {"step": k, **curve.outline.values(k), **label}
 
-    with replacing(file) as out:
+    with atomic_write(file) as out:
         writer = csv.DictWriter(
             out, ["step", *names, *["schedule"] * (len(curves) > 1)], lineterminator="\n"
         )

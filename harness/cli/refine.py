@@ -6,7 +6,7 @@ import shlex
 
 from harness.cli.arguments import Parser, path
 from harness.store.folder import RunFolder, check_output
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 
 def run(arguments: list[str]) -> int:
@@ -20,13 +20,17 @@ def run(arguments: list[str]) -> int:
 
     rates = refine_run(folder, args.out)
     print(
-        f"wrote {short(args.out)}: the pilot's peak, {max(rates):.4g}, at "
+        f"wrote {short_path(args.out)}: the pilot's peak, {max(rates):.4g}, at "
         f"update {rates.index(max(rates))} of {len(rates)}"
     )
     print(
         "Train with:\n ",
         shlex.join(
-            ["scheduler=explicit", f"scheduler.file={short(args.out)}", "scheduler.stretch=true"]
+            [
+                "scheduler=explicit",
+                f"scheduler.file={short_path(args.out)}",
+                "scheduler.stretch=true",
+            ]
         ),
     )
     return 0

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from harness.checks.plan import warn_of_sweep_keys
 from harness.cli import summary
 from harness.cli.arguments import Parser, path, refuse_sweeps
 from harness.config.app import App
-from harness.config.overrides import key_of, parted
+from harness.config.overrides import key_of, split_hydra_overrides
 from harness.errors import InputError
-from harness.run.checks import warn_of_sweep_keys
 from harness.run.resume import plan_resume
 from harness.run.start import train
 from harness.store.folder import RunFolder
@@ -20,7 +20,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("folder", type=path, metavar="DIR")
     args = parser.with_overrides(arguments)
     refuse_sweeps(args.overrides)
-    own, hydras = parted(args.overrides)
+    own, hydras = split_hydra_overrides(args.overrides)
     if (stored := SweepFolder(args.folder)).exists():
         from harness.sweeps.crew import follow, led
         from harness.sweeps.sweep import Sweep

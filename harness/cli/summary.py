@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.advice.forecast.pilots import forecast_after
-from harness.run.divergence import way_on
+from harness.run.divergence import recovery_arguments
 from harness.run.start import Outcome
 from harness.store.folder import RunFolder
-from harness.system.shell import command, short
+from harness.system.shell import harness_command, short_path
 
 if TYPE_CHECKING:
     from harness.sweeps.sweep import Sweep
@@ -30,7 +30,7 @@ def metrics_line(metrics: Mapping[str, float | None]) -> str:
 def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
     """Print the summary, and return the exit status. `again` are overrides that a resume needs."""
     result, already = outcome
-    where, reached = short(folder), f"step {result.step:,} of {result.total_steps:,}"
+    where, reached = short_path(folder), f"step {result.step:,} of {result.total_steps:,}"
     if result.status == "diverged":
         headline = f"diverged: {result.error}"
     elif result.status == "stopped":
@@ -50,9 +50,9 @@ def close(outcome: Outcome, folder: Path, again: Sequence[str] = ()) -> int:
     if (folder / "tensorboard").is_dir():
         rows["curves"] = f"tensorboard --logdir {shlex.quote(where)}"
     if result.status == "stopped":
-        rows["resume"] = command("resume", where, *again)
+        rows["resume"] = harness_command("resume", where, *again)
     elif result.status == "diverged":
-        rows["go on"] = command(*way_on(RunFolder(folder)))
+        rows["go on"] = harness_command(*recovery_arguments(RunFolder(folder)))
     elif result.status == "finished":
         rows["model"] = f"harness.load_model({where!r})"
     log.info("%s", f"nothing to do: this run already {headline}" if already else headline)
@@ -69,12 +69,12 @@ def close_sweep(sweep: Sweep) -> int:
     results = sweep.results()
     statuses = {result.status for result in results}
     if "stopped" in statuses:
-        again = command("resume", short(sweep.folder.path))
+        again = harness_command("resume", short_path(sweep.folder.path))
         print(f"Some jobs are unfinished. Go on with:\n  {again}")
     elif pilots := forecast_after(sweep.folder):
         print(
             "Forecast other schedules from these, or find the best one, with:\n  "
-            f"{command(*pilots)}"
+            f"{harness_command(*pilots)}"
         )
     number = sweep.signal or max((r.signal for r in results if r.status == "stopped"), default=0)
     return 128 + number if number else int("failed" in statuses)

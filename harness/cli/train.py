@@ -7,12 +7,13 @@ import argparse
 from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
+from harness.checks.plan import warn_of_sweep_keys
 from harness.cli import summary
 from harness.cli.arguments import Parser, path, refuse_other_folder, refuse_sweeps
 from harness.config.app import App
 from harness.config.job import hydra_job, run_dir
-from harness.run.checks import warn_of_sweep_keys
-from harness.run.start import Host, train
+from harness.run.context import RunContext
+from harness.run.start import train
 from harness.system.process import is_first_rank
 from harness.version import VERSION
 
@@ -54,7 +55,7 @@ def run(arguments: list[str]) -> int:
     folder, job = run_dir(composed), app.job(composed)
     plan = job.plan()
     warn_of_sweep_keys(args.overrides, None if composed.hydra.sweeper.get("params") else plan)
-    outcome = train(plan, folder, job.launch, Host(job=hydra_job(app, composed)))
+    outcome = train(plan, folder, job.launch, RunContext(job=hydra_job(app, composed)))
     return summary.close(outcome, folder)
 
 

@@ -39,7 +39,7 @@ from harness.clock import Clock
 from harness.config import CONF
 from harness.config.files import YamlFolder
 from harness.config.limits import check_interpolations
-from harness.config.overrides import as_typed, is_hydras, key_of, parse, parted
+from harness.config.overrides import as_typed, is_hydras, key_of, parse, split_hydra_overrides
 from harness.config.plan import Plan, with_later_keys
 from harness.config.resolve import editable, resolved
 from harness.config.spellings import unknown_key, unknown_option
@@ -108,7 +108,7 @@ class App:
         flags = [
             f"--{name.replace('_', '-')}={value}" for name, value in self.flags.items() if value
         ]
-        own, _ = parted(overrides)
+        own, _ = split_hydra_overrides(overrides)
         again = [*(command or own), *flags]
         return Launch(cwd=str(Path.cwd()), flags=self.flags, overrides=own, command=again)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from harness.config.instantiate import parameters, target
+from harness.config.instantiate import locate_target, signature_parameters
 from harness.errors import InputError
 
 _NAMES = ("target", "class_path", "_component_", "cls")
@@ -34,7 +34,7 @@ def refuse_foreign(key: str, node: Mapping[str, Any]) -> None:
         raise InputError(key, f"{cause}. {_as_a_factory(own)}")
     name = str(node.get("_target_") or "harness.")
     is_unknown = key == "scheduler" and not name.startswith("harness.")
-    if is_unknown and "optimizer" in parameters(target(node, key)):
+    if is_unknown and "optimizer" in signature_parameters(locate_target(node, key)):
         raise InputError(key, f"{name} steps an optimizer by itself. {_as_a_factory(node)}")
 
 

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
 from harness.config.spellings import unknown_key
-from harness.errors import InputError, describe, instance, suggest, within
+from harness.errors import (
+    InputError,
+    as_input_error,
+    check_type,
+    describe_error,
+    suggest,
+)
 from harness.store.schema import REPORTS_ONLY
 
 T = TypeVar("T")
@@ -18,7 +24,7 @@ T = TypeVar("T")
 _RESERVED = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_", REPORTS_ONLY)
 
 
-def target(node: Any, key: str) -> Callable[..., Any]:
+def locate_target(node: Any, key: str) -> Callable[..., Any]:
     name = node.get("_target_") if isinstance(node, Mapping) else None
     if not isinstance(name, str):
         raise InputError(f"{key}._target_", "is required: the dotted name of a class or function")
@@ -35,7 +41,7 @@ def _located(name: str, key: str) -> Callable[..., Any]:
         root: BaseException = error
         while root.__cause__:
             root = root.__cause__
-        cause = _missing(name, root) or describe(root)
+        cause = _missing(name, root) or describe_error(root)
         raise InputError(f"{key}._target_", f"could not load {name} ({cause})") from error
     return found.func if not (found.args or found.keywords) else found
 
@@ -55,7 +61,7 @@ _shipped = cache(_located)
 """Each job of a sweep asks for a dozen of these."""
 
 
-def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def signature_parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except ValueError:  # built-in functions have no signature
@@ -64,11 +70,11 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 
 def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
     """Build `node` and whatever is nested in it. `offered` fills arguments that it leaves unset."""
-    function = target(node, key)
+    function = locate_target(node, key)
     nested = _nested if node.get("_recursive_", True) else lambda value, key: value
     args = (*args, *nested(node.get("_args_", []), f"{key}._args_"))
     options = {k: nested(v, f"{key}.{k}") for k, v in node.items() if k not in _RESERVED}
-    accepted = parameters(function)
+    accepted = signature_parameters(function)
     options |= {
         name: value
         for name, value in offered.items()
@@ -85,27 +91,15 @@ def instantiate(node: Any, key: str, *args: Any, **offered: Any) -> Any:
             if name == "optimizer":
                 raise InputError(key, "is called with the optimizer later: add `_partial_: true`")
             raise InputError(f"{key}.{name}", f"{node['_target_']} needs it: add +{key}.{name}=...")
-    with blamed_on(key):
+    with as_input_error(key):
         return function(*args, **options)
 
 
-def built(kind: type[T], node: Any, key: str, *args: Any, **offered: Any) -> T:
+def instantiate_as(kind: type[T], node: Any, key: str, *args: Any, **offered: Any) -> T:
     """`instantiate`, for a node that must give a `kind`. Other projects finish such a node in
     their own code, and so mark it `_partial_`."""
     node = {**node, "_partial_": False} if isinstance(node, Mapping) else node
-    return instance(key, instantiate(node, key, *args, **offered), kind)
-
-
-@contextmanager
-def blamed_on(key: str) -> Iterator[None]:
-    """Report whatever a user's code raises while it is being set up as bad input under `key`."""
-    with within(key):
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError("", describe(error)) from error
+    return check_type(key, instantiate(node, key, *args, **offered), kind)
 
 
 def _nested(value: Any, key: str) -> Any:
@@ -124,7 +118,7 @@ def mark_reporters(config: Mapping[str, Any]) -> None:
     for name, node in hooks.items() if isinstance(hooks, Mapping) else ():
         if isinstance(node, dict) and name not in ("progress", "tensorboard"):
             with suppress(InputError):  # it is refused when it is built
-                if getattr(target(node, name), "reports_only", False) is True:
+                if getattr(locate_target(node, name), "reports_only", False) is True:
                     node[REPORTS_ONLY] = True
                 else:
                     node.pop(REPORTS_ONLY, None)

@@ -16,7 +16,7 @@ from harness.config.app import App
 from harness.config.overrides import as_typed, literal
 from harness.errors import InputError
 from harness.store.folder import RunFolder
-from harness.system.files import naming
+from harness.system.files import as_write_error
 from harness.system.process import is_first_rank
 
 
@@ -75,6 +75,6 @@ def hydra_job(app: App, composed: DictConfig) -> Iterator[None]:
 def _save_configs(job: JobReturn, folder: Path) -> None:
     nodes = {"config": job.cfg, "hydra": job.hydra_cfg, "overrides": job.overrides}
     for name, node in nodes.items():
-        with naming(path := folder / f"{name}.yaml"):
+        with as_write_error(path := folder / f"{name}.yaml"):
             folder.mkdir(parents=True, exist_ok=True)
             path.write_text(OmegaConf.to_yaml(node), "utf-8")

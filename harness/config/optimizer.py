@@ -9,33 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.config.instantiate import built, parameters, target
-from harness.engine.learner import Learner
-from harness.errors import flag, listed, within
-from harness.optim.groups import by_depth, parameter_groups
+from harness.config.instantiate import instantiate_as, locate_target, signature_parameters
+from harness.engine.train_state import TrainState
+from harness.errors import check_bool, join_names, prefix_keys
+from harness.optim.groups import parameter_groups, split_by_depth
 from harness.optim.layers import depths
 
 log = logging.getLogger(__name__)
 
 
 def build_optimizer(
-    node: Mapping[str, Any], learner: Learner
+    node: Mapping[str, Any], train_state: TrainState
 ) -> tuple[torch.optim.Optimizer, dict[Tensor, str]]:
     """It, and the group that each frozen parameter will join if it is thawed."""
-    model, named = learner.model, _to_train(learner)
-    kind = target(node, "optimizer")
-    accepted = parameters(kind)
+    model, named = train_state.model, _to_train(train_state)
+    kind = locate_target(node, "optimizer")
+    accepted = signature_parameters(kind)
     settings = list(accepted)[1:]
     for key in node.keys() & accepted.keys():
         if isinstance(accepted[key].default, bool):
-            flag(f"optimizer.{key}", node[key])
-    with within("optimizer"):
+            check_bool(f"optimizer.{key}", node[key])
+    with prefix_keys("optimizer"):
         groups, homes = parameter_groups(named, node.get("groups"), settings)
     options = {key: value for key, value in node.items() if key != "groups"}
     # A factory that names this argument, as timm's does, applies it by itself.
     is_ours = options.get("layer_decay") is None or "layer_decay" not in accepted
     if is_ours and (decay := options.pop("layer_decay", None)):
-        groups, homes = by_depth(groups, homes, layers := depths(model), decay)
+        groups, homes = split_by_depth(groups, homes, layers := depths(model), decay)
         log.info(
             "layer_decay: %d layers, from the head at the full rate to the first at %.3g of it",
             *(1 + max(layers.values()), decay ** max(layers.values())),
@@ -45,7 +45,7 @@ def build_optimizer(
         options["betas"] = tuple(map(float, options["betas"]))
     sparse = any(
         getattr(module, "sparse", False) is True
-        for root in (model, learner.held)
+        for root in (model, train_state.held)
         for module in root.modules()
     )
     real = all(map(_is_fusable, [*homes, *(p for group in groups for p in group["params"])]))
@@ -53,17 +53,19 @@ def build_optimizer(
     # fails on a parameter whose first gradient comes late.
     adam = kind in (torch.optim.Adam, torch.optim.AdamW)
     fusable = adam and real and not sparse and not options.get("foreach")
-    return built(torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None), homes
+    return instantiate_as(
+        torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None
+    ), homes
 
 
-def _to_train(learner: Learner) -> dict[str, Tensor]:
+def _to_train(train_state: TrainState) -> dict[str, Tensor]:
     """The model's parameters and the task's, but for a module that the task holds in eval mode."""
-    own = set(learner.model.parameters())
-    resting = (module for module in learner.held.modules() if not module.training)
+    own = set(train_state.model.parameters())
+    resting = (module for module in train_state.held.modules() if not module.training)
     teachers = {p for module in resting for p in module.parameters(recurse=False)} - own
-    named = {n: p for n, p in learner.parameters(aliases=True).items() if p not in teachers}
+    named = {n: p for n, p in train_state.parameters(aliases=True).items() if p not in teachers}
     if held := [name for name, p in named.items() if p not in own and p.requires_grad]:
-        log.info("training the task's parameters too: %s", listed(held))
+        log.info("training the task's parameters too: %s", join_names(held))
     return named
 
 

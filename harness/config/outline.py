@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import pairwise
 
-from harness.config.instantiate import built
+from harness.config.instantiate import instantiate_as
 from harness.config.plan import Plan
-from harness.errors import number, within
+from harness.errors import check_float, prefix_keys
 from harness.hooks import Thaw
 from harness.schedules.survey import Survey
 
@@ -25,14 +25,14 @@ class Outline:
         """Each is a scheduled value times a scale, from some update on."""
         self.notes: list[str] = []
         self._marks = dict(self.survey.landmarks())
-        for before, leg in pairwise(self.clock.legs):
+        for before, leg in pairwise(self.clock.segments):
             if leg.batch_size != before.batch_size:
                 self._mark(leg.step, "batch")
         groups = optimizer.get("groups")
         for name, rule in groups.items() if isinstance(groups, Mapping) else ():
             if isinstance(rule, Mapping) and rule.get("lr_scale", 1) != 1:
                 own = f"lr_{name}" if name in self.scheduler.curve.groups else "lr"
-                scale = number(f"optimizer.groups.{name}.lr_scale", rule["lr_scale"])
+                scale = check_float(f"optimizer.groups.{name}.lr_scale", rule["lr_scale"])
                 self.derived[f"group_lr_{name}"] = (own, scale, 0)
         if decay := optimizer.get("layer_decay"):
             self.derived |= {f"lr_{depth}_down": ("lr", decay**depth, 0) for depth in _DEPTHS}
@@ -42,7 +42,7 @@ class Outline:
             )
         for name, node in plan.config["hooks"].items():
             if isinstance(node, Mapping) and node.get("_target_") == "harness.hooks.Thaw":
-                self._add_thaw(name, built(Thaw, node, f"hooks.{name}"))
+                self._add_thaw(name, instantiate_as(Thaw, node, f"hooks.{name}"))
 
     def values(self, step: int) -> dict[str, float]:
         own = self.scheduler.values(step)
@@ -55,7 +55,7 @@ class Outline:
         return sorted(self._marks.items())
 
     def _add_thaw(self, name: str, hook: Thaw) -> None:
-        with within(f"hooks.{name}"):
+        with prefix_keys(f"hooks.{name}"):
             step = hook.thaws_at(self.clock)
         self.derived[f"lr_{name}"] = ("lr", 1, step)
         what = hook.match if isinstance(hook.match, str) else ", ".join(map(str, hook.match or ()))

@@ -41,7 +41,7 @@ def is_hydras(key: str) -> bool:
     return re.match(r"hydra\b", key) is not None
 
 
-def parted(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_hydra_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     """The overrides of the run, and those of Hydra itself."""
     hydras = [override for override in overrides if is_hydras(key_of(override))]
     return [override for override in overrides if override not in hydras], hydras

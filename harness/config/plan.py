@@ -11,17 +11,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from harness.clock import Clock
+from harness.clock.batches import BatchSchedule, Segment
 from harness.config.foreign import refuse_foreign
-from harness.config.instantiate import blamed_on, built, target
+from harness.config.instantiate import instantiate_as, locate_target
 from harness.config.spellings import unknown_key
 from harness.data.source import Source
 from harness.engine.hook import Hook
-from harness.engine.protocols import Task
-from harness.engine.trainer import Timetable, Trainer
-from harness.errors import InputError, flag, number, one_of, whole, within
+from harness.engine.task import Task
+from harness.engine.trainer import Intervals, Trainer
+from harness.errors import (
+    InputError,
+    as_input_error,
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+    prefix_keys,
+)
 from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
-from harness.pace import Leg, Pace
 from harness.schedules import Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import numeric_fields, peaks
 from harness.store.schema import Config, DataInfo
@@ -31,7 +39,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-    from harness.engine.learner import Learner
+    from harness.engine.train_state import TrainState
     from harness.models.pretrained import Pretrained
 
 T = TypeVar("T")
@@ -75,8 +83,8 @@ class Plan:
         self._units, self.set_by_user = units, set_by_user
         if not given:
             _check_sections(config)
-        self.seed = whole("seed", config.get("seed"), 0, 2**63)
-        self.trainer: Trainer = self.given.get("trainer") or built(
+        self.seed = check_int("seed", config.get("seed"), 0, 2**63)
+        self.trainer: Trainer = self.given.get("trainer") or instantiate_as(
             Trainer, {**config["trainer"], "_target_": "harness.Trainer"}, "trainer"
         )
 
@@ -85,7 +93,7 @@ class Plan:
             return cast(T, self.given[key])
         items = self.config[key].items()
         node = {k: v for k, v in items if v is not None or f"{key}.{k}" not in _OPTIONAL}
-        return built(kind, node, key, **offered)
+        return instantiate_as(kind, node, key, **offered)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -103,11 +111,11 @@ class Plan:
     def units(self) -> Clock:
         if not (units := self._units):
             source = self.source
-            with blamed_on("data"):
+            with as_input_error("data"):
                 units = source.units()
-        legs = tuple(Leg(*leg) for leg in self.parent.get("legs") or ())
+        legs = tuple(Segment(*leg) for leg in self.parent.get("legs") or ())
         return dataclasses.replace(
-            units, since=self.since if legs else 0, past=Pace(legs) if legs else None
+            units, since=self.branch_step if legs else 0, past=BatchSchedule(legs) if legs else None
         )
 
     @property
@@ -116,14 +124,14 @@ class Plan:
         return self.config.get("parent") or {}
 
     @property
-    def since(self) -> int:
+    def branch_step(self) -> int:
         return int(self.parent.get("step", 0))
 
     @cached_property
-    def timetable(self) -> Timetable:
+    def intervals(self) -> Intervals:
         units = self.units
-        with within("trainer"):
-            return self.trainer.timetable(units)
+        with prefix_keys("trainer"):
+            return self.trainer.intervals(units)
 
     @cached_property
     def frame(self) -> Frame:
@@ -131,15 +139,15 @@ class Plan:
             fields, width = peaks(self.given["optimizer"]), None
         else:
             fields, width = _numbers(self.config["optimizer"]), self.config["model"].get("width")
-        clock = self.units.lasting("trainer.duration", self.trainer.duration)
-        width = None if width is None else whole("model.width", width)
+        clock = self.units.with_duration("trainer.duration", self.trainer.duration)
+        width = None if width is None else check_int("model.width", width)
         return Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
 
     @cached_property
     def _fitted(self) -> Scheduler:
         """Fitting can be slow: a torch class is replayed, and a rates file is read."""
         schedule, frame = self.schedule, self.frame
-        with blamed_on("scheduler"):
+        with as_input_error("scheduler"):
             return Scheduler(schedule, frame)
 
     def scheduler(self) -> Scheduler:
@@ -176,7 +184,9 @@ class Plan:
             return dict(self.given["hooks"])
         nodes = self.config["hooks"].items()
         return {
-            name: built(Hook, node, f"hooks.{name}") for name, node in nodes if node is not None
+            name: instantiate_as(Hook, node, f"hooks.{name}")
+            for name, node in nodes
+            if node is not None
         }
 
     def task(self) -> Task:
@@ -193,12 +203,12 @@ class Plan:
         from harness.models import from_torchvision
         from harness.models.pretrained import Pretrained
 
-        kind = target(node, "model")
+        kind = locate_target(node, "model")
         if kind is from_torchvision and node.get("pretrained"):
             node = node | {"_target_": "harness.models.torchvision.Torchvision"}
         elif not (isinstance(kind, type) and issubclass(kind, Pretrained)):
             return None
-        option = built(Pretrained, node, "model")
+        option = instantiate_as(Pretrained, node, "model")
         option.kept = kept
         return option
 
@@ -206,18 +216,18 @@ class Plan:
         from torch import nn
 
         if pretrained:
-            with blamed_on("model"):
+            with as_input_error("model"):
                 return pretrained.build(info)
         offered = {"input_shape": info.input_shape, "num_classes": info.num_classes}
         return self._part("model", nn.Module, **offered)
 
-    def optimizer(self, learner: Learner) -> tuple[Optimizer, Mapping[Tensor, str]]:
+    def optimizer(self, train_state: TrainState) -> tuple[Optimizer, Mapping[Tensor, str]]:
         """It, and the group that each frozen parameter will join. The user's own takes in none."""
         from harness.config.optimizer import build_optimizer
 
         if self.given:
             return self.given["optimizer"], {}
-        return build_optimizer(self.config["optimizer"], learner)
+        return build_optimizer(self.config["optimizer"], train_state)
 
     def monitor(self, task: Task) -> Monitor:
         stated = [self.schedule.stated] if isinstance(self.schedule, Plateau) else []
@@ -261,22 +271,22 @@ def _check_sections(config: Config) -> None:
             raise InputError(key, f"must be a mapping of settings, not {config.get(key)!r}")
     for key in config["sweep"].keys() - SWEEP_DEFAULTS.keys():
         raise unknown_key(f"sweep.{key}", [f"sweep.{known}" for known in SWEEP_DEFAULTS])
-    flag("sweep.share_prefixes", config["sweep"].get("share_prefixes"))
+    check_bool("sweep.share_prefixes", config["sweep"].get("share_prefixes"))
     if config["sweep"].get("halving") is not None:
-        number("sweep.halving", config["sweep"]["halving"], 1, strict=True)
-    one_of("sweep.rank_by", config["sweep"].get("rank_by"), ("last", "best"))
+        check_float("sweep.halving", config["sweep"]["halving"], 1, strict=True)
+    check_choice("sweep.rank_by", config["sweep"].get("rank_by"), ("last", "best"))
 
 
 def _numbers(optimizer: Config) -> dict[str, float]:
     """The section's numeric settings, checked before torch would."""
     for key in ("lr", "momentum", "weight_decay", "eps"):
         if optimizer.get(key) is not None:
-            number(f"optimizer.{key}", optimizer[key])
+            check_float(f"optimizer.{key}", optimizer[key])
     if optimizer.get("layer_decay") is not None:
-        number("optimizer.layer_decay", optimizer["layer_decay"], 1e-6, 1)
+        check_float("optimizer.layer_decay", optimizer["layer_decay"], 1e-6, 1)
     if (betas := optimizer.get("betas")) is not None:
         if not isinstance(betas, list) or len(betas) < 2:
             raise InputError("optimizer.betas", f"must be a list such as [0.9,0.999], not {betas}")
         for beta in betas:
-            number("optimizer.betas", beta, 0, 1)
+            check_float("optimizer.betas", beta, 0, 1)
     return numeric_fields({**optimizer, "layer_decay": None})

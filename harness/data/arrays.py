@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness.data import npz
 from harness.data.images import Images, fingerprint
-from harness.data.source import Formerly, existing, key_of_part
-from harness.engine.protocols import Feed
+from harness.data.source import existing, key_of_part
+from harness.engine.feed import Feed
 from harness.errors import InputError
 
 if TYPE_CHECKING:
@@ -64,16 +64,15 @@ class Arrays(Images):
             for split, file in self.extra_sets.items()
         }
         feed = self.in_memory(*self.choose(stored | extra), seed, device, **info)
-        feed.formerly = self._formerly
+        feed.fingerprints_without = {"validation_aliases": self._fingerprint_without_aliases}
         return feed
 
-    def _formerly(self) -> Formerly | None:
+    def _fingerprint_without_aliases(self) -> str | None:
         with npz.opened(self.file()) as archive:
             if npz.names_in(archive) == npz.names_in(archive, only_ours=True):
                 return None
         stored = npz.read_splits(self.file(), 0, False, False, only_ours=True)
-        change = "the .npz file's validation set was passed over for its name, and is now used"
-        return Formerly(fingerprint(self.choose(stored)[1]), change)
+        return fingerprint(self.choose(stored)[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 from harness.data.pictures import is_an_image
 from harness.data.source import existing, key_of_part
-from harness.errors import InputError, listed, within
+from harness.errors import InputError, join_names, prefix_keys
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def listing(path: str | Path | None, others: Mapping[str, str | Path]) -> Listin
     if not root.is_dir():
         raise InputError("path", f"{root} is a file. It should be a folder with one for each class")
     parts, strays = _parts(root := _unwrapped(root)), list[str]()
-    with within("path"):
+    with prefix_keys("path"):
         found = {"train": _by_class(parts["train"], strays)}
     classes = found["train"].keys()
     for part in parts.keys() - {"train"}:
@@ -54,7 +54,7 @@ def listing(path: str | Path | None, others: Mapping[str, str | Path]) -> Listin
         if parts[part].resolve().is_relative_to(parts["train"].resolve()):
             raise InputError(key, f"{folder} lies among the training images")
     for part, folder in parts.items():
-        with within(key_of_part(part) if part in others else "path"):
+        with prefix_keys(key_of_part(part) if part in others else "path"):
             found[part] = found.get(part) or _by_class(folder, strays, classes)
             for name, files in found[part].items():
                 if (files or part == "train") and not found["train"].get(name):
@@ -63,7 +63,7 @@ def listing(path: str | Path | None, others: Mapping[str, str | Path]) -> Listin
         cause = f"{root} needs a folder for each class, or train/ with those in it"
         raise InputError("path", f"{cause}, and has {', '.join(classes) or 'no folder'}")
     if strays:
-        log.warning("data.path: passing over what is not an image: %s", listed(strays))
+        log.warning("data.path: passing over what is not an image: %s", join_names(strays))
     labels = {name: label for label, name in enumerate(classes)}
     return tuple(labels), {
         part: [(file, labels[name]) for name, files in found[part].items() for file in files]
@@ -105,7 +105,7 @@ def _parts(root: Path) -> dict[str, Path]:
         log.warning(
             "data.path: %s is not used, unless another key names it. The sets in %s are train/, "
             "val/ and test/",
-            *(listed(unused), root),
+            *(join_names(unused), root),
         )
     return parts
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, key_of_part
-from harness.engine.protocols import Feed
-from harness.errors import InputError, whole
+from harness.engine.feed import Feed
+from harness.errors import InputError, check_int
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
@@ -30,10 +30,10 @@ class Datasets(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "workers", whole("workers", self.workers, 0, 1024))
+        object.__setattr__(self, "workers", check_int("workers", self.workers, 0, 1024))
         for key in ("num_classes", "tokens_per_example"):
             if getattr(self, key) is not None:
-                object.__setattr__(self, key, whole(key, getattr(self, key)))
+                object.__setattr__(self, key, check_int(key, getattr(self, key)))
         if self.collate is not None and not callable(self.collate):
             raise InputError(
                 "collate", "must be a function: {_target_: module.name, _partial_: true}"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.images import Images
-from harness.engine.protocols import Feed
-from harness.errors import InputError, describe, one_of
+from harness.engine.feed import Feed
+from harness.errors import InputError, check_choice, describe_error
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +32,7 @@ class Download(Images):
     extra_val: None = field(default=None, init=False)
 
     def stored_size(self) -> int:
-        return _SIZES[one_of("name", self.name, _SIZES)]
+        return _SIZES[check_choice("name", self.name, _SIZES)]
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
         from platformdirs import user_cache_path
@@ -41,7 +41,7 @@ class Download(Images):
 
         root = user_cache_path("lr-harness") if self.path is None else Path(str(self.path))
         stored, classes = once(
-            _fetch, scratch, one_of("name", self.name, _SIZES), root.expanduser()
+            _fetch, scratch, check_choice("name", self.name, _SIZES), root.expanduser()
         )
         if (found := len(stored["train"][0])) != self.stored_size():
             cause = (
@@ -87,7 +87,7 @@ def _by_hand(kind: Any, root: Path, error: Exception) -> str:
     else:
         urls, folder = [kind.url], root
     return (
-        f"could not download {kind.__name__} ({describe(error)[:200]}).\n"
+        f"could not download {kind.__name__} ({describe_error(error)[:200]}).\n"
         f"Fetch this on another machine and put it, still packed, in {folder}\n  "
         + "\n  ".join(urls)
     )

@@ -13,9 +13,9 @@ from torch import Tensor
 from harness.data.feeds import Rows
 from harness.data.fingerprint import content_checksum, rounded
 from harness.data.source import checksum
-from harness.engine.layout import to_device
-from harness.engine.nested import mapped
 from harness.engine.randomness import reseed
+from harness.system.nested import map_nested
+from harness.system.tensors import to_device
 
 _PROBES = 16
 
@@ -76,7 +76,7 @@ def moved(batch: Any, device: torch.device) -> Any:
     """A tensor, or any nesting of lists, tuples, dicts and dataclasses, on the device."""
     if device.type == "cpu":
         return batch
-    return mapped(
+    return map_nested(
         batch,
         lambda part: to_device(part, device) if isinstance(part, Tensor) else part.to(device),
         lambda part: hasattr(part, "to"),
@@ -86,5 +86,5 @@ def moved(batch: Any, device: torch.device) -> Any:
 def can_be_pinned(example: Any) -> bool:
     """Not if the dataset keeps its tensors on a device already."""
     found: list[Tensor] = []
-    mapped(example, found.append, torch.is_tensor)
+    map_nested(example, found.append, torch.is_tensor)
     return all(tensor.is_cpu for tensor in found)

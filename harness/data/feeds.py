@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from harness.clock.batches import BatchSchedule, Segment
 from harness.data.order import Order, stored_order
-from harness.data.source import Formerly
-from harness.engine.protocols import Portion, Update
+from harness.engine.feed import BatchSplit, Update
 from harness.errors import FullKeyError, InputError
-from harness.pace import Leg, Pace
-from harness.store.schema import DataInfo
+from harness.store.schema import DataInfo, ReadingStep
 from harness.system.signals import ignore_stopping_signals
 
 Rows = NDArray[np.int64]
@@ -63,13 +62,17 @@ class _Indexed:
     batch_size: int
     seed: int
     shuffled: Callable[[list[int], int], Order] = stored_order
-    formerly: Callable[[], Formerly | None] | None = None
+    fingerprints_without: Mapping[ReadingStep, Callable[[], str | None]] = field(
+        default_factory=dict
+    )
 
-    def steady(self) -> Pace:
-        return Pace((Leg(0, self.batch_size, self.sizes.get("train")),))
+    def steady(self) -> BatchSchedule:
+        return BatchSchedule((Segment(0, self.batch_size, self.sizes.get("train")),))
 
-    def _train_requests(self, step: int, portion: Portion, pace: Pace) -> Iterator[Request]:
-        weighted = cache(portion.weighted)
+    def _train_requests(
+        self, step: int, batch_split: BatchSplit, pace: BatchSchedule
+    ) -> Iterator[Request]:
+        weighted = cache(batch_split.weighted_micro_batches)
         for epoch, batches in groupby(pace.batches(step), lambda batch: batch.epoch):
             order = self.shuffled([self.seed, epoch, 0], self.sizes["train"])
             for _, places, number in batches:
@@ -78,10 +81,10 @@ class _Indexed:
                     "train", epoch, number, [rows[c] for c, _ in cuts], [w for _, w in cuts]
                 )
 
-    def _eval_requests(self, split: str, portion: Portion) -> Iterator[Request]:
+    def _eval_requests(self, split: str, batch_split: BatchSplit) -> Iterator[Request]:
         for batch, start in enumerate(range(0, self.sizes[split], self.batch_size)):
             rows = np.arange(start, min(start + self.batch_size, self.sizes[split]))
-            if pieces := [rows[cut] for cut in portion.cuts(len(rows))]:
+            if pieces := [rows[cut] for cut in batch_split.micro_batches(len(rows))]:
                 yield Request(split, 0, batch, pieces, [len(piece) for piece in pieces])
 
 
@@ -93,18 +96,22 @@ class MemoryFeed(_Indexed):
     """(split, epoch, rows) to (inputs, targets)."""
 
     def train(
-        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+        self, step: int, position: Any, batch_split: BatchSplit, pace: BatchSchedule | None = None
     ) -> Generator[Update, None, None]:
         # Start from the chunk's first batch, as a straight run did: where a batch lies in memory
         # can change how a BLAS rounds.
         pace = pace or self.steady()
         skip = pace.batch(step).number % self._chunk
-        for i, pieces in enumerate(self._fetched(self._train_requests(step - skip, portion, pace))):
+        for i, pieces in enumerate(
+            self._fetched(self._train_requests(step - skip, batch_split, pace))
+        ):
             if i >= skip:
                 yield Update(pieces)
 
-    def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._fetched(self._eval_requests(split, portion)):
+    def evaluate(
+        self, split: str, batch_split: BatchSplit
+    ) -> Generator[tuple[Any, int], None, None]:
+        for pieces in self._fetched(self._eval_requests(split, batch_split)):
             yield from pieces
 
     @property
@@ -151,13 +158,15 @@ class WorkerFeed(_Indexed):
     pin_memory: bool
 
     def train(
-        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+        self, step: int, position: Any, batch_split: BatchSplit, pace: BatchSchedule | None = None
     ) -> Generator[Update, None, None]:
-        for pieces in self._loaded(self._train_requests(step, portion, pace or self.steady())):
+        for pieces in self._loaded(self._train_requests(step, batch_split, pace or self.steady())):
             yield Update(pieces)
 
-    def evaluate(self, split: str, portion: Portion) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._loaded(self._eval_requests(split, portion)):
+    def evaluate(
+        self, split: str, batch_split: BatchSplit
+    ) -> Generator[tuple[Any, int], None, None]:
+        for pieces in self._loaded(self._eval_requests(split, batch_split)):
             yield from pieces
 
     def _loaded(self, requests: Iterable[Request]) -> Iterator[list[tuple[Any, Any]]]:

@@ -12,17 +12,15 @@ from typing import TYPE_CHECKING, Any
 from harness.data.class_folders import Listing, listing
 from harness.data.images import Images, class_counts, fingerprint, statistics_rows
 from harness.data.pictures import decoded
-from harness.data.source import Formerly, held_out_share
-from harness.engine.protocols import Feed
-from harness.errors import InputError, number, whole
+from harness.data.source import held_out_share
+from harness.engine.feed import Feed
+from harness.errors import InputError, check_float, check_int
 
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
     from harness.data.feeds import Rows
-
-_COMPOSITED = "transparent images lost their transparency, and now lie on a white background"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +38,13 @@ class ImageFolder(Images):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        number("memory_gb", self.memory_gb)
+        check_float("memory_gb", self.memory_gb)
         held_out_share(self.val_fraction, self.val_path, 0)
-        object.__setattr__(self, "workers", whole("workers", self.workers, 0, 1024))
+        object.__setattr__(self, "workers", check_int("workers", self.workers, 0, 1024))
         if self.image_size is not None:
-            object.__setattr__(self, "image_size", whole("image_size", self.image_size, 1, 16384))
+            object.__setattr__(
+                self, "image_size", check_int("image_size", self.image_size, 1, 16384)
+            )
 
     def stored_size(self) -> int:
         return len(self._listing[1]["train"])
@@ -72,12 +72,12 @@ class ImageFolder(Images):
                 splits, {s: (images[s], labels[s]) for s in files}, seed, device, **info
             )
 
-            def formerly() -> Formerly | None:
+            def without_compositing() -> str | None:
                 before = _decode_all(replace(decoder, composite=False), stamps)
                 own = fingerprint({s: (before[s], labels[s]) for s in files})
-                return None if own == held.info.fingerprint else Formerly(own, _COMPOSITED)
+                return None if own == held.info.fingerprint else own
 
-            held.formerly = formerly
+            held.fingerprints_without = {"compositing": without_compositing}
             return held
 
         # Too much to read through for a checksum: names and sizes stand in for the content.
@@ -101,13 +101,13 @@ class ImageFolder(Images):
             batch = batch.to(device, non_blocking=device.type == "cuda")
             return augment(split, epoch, rows, batch), on_device(labels[split][rows], device)
 
-        def formerly_streamed() -> Formerly | None:
+        def streamed_without_compositing() -> str | None:
             before = replace(decoder, composite=False).decode("train", sample)
             is_alike = np.array_equal(before, decoder.decode("train", sample))
-            return None if is_alike else Formerly(described.fingerprint, _COMPOSITED)
+            return None if is_alike else described.fingerprint
 
         return WorkerFeed(
-            formerly=formerly_streamed,
+            fingerprints_without={"compositing": streamed_without_compositing},
             info=described,
             sizes=splits.sizes,
             batch_size=self.batch_size,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, Splits, checksum
-from harness.errors import InputError, flag, items, number, whole
+from harness.errors import InputError, check_bool, check_float, check_int, check_list
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
@@ -57,13 +57,13 @@ class Images(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "crop_pad", whole("crop_pad", self.crop_pad, 0, 1024))
-        flag("flip", self.flip)
-        flag("channels_last", self.channels_last)
+        object.__setattr__(self, "crop_pad", check_int("crop_pad", self.crop_pad, 0, 1024))
+        check_bool("flip", self.flip)
+        check_bool("channels_last", self.channels_last)
         for value in _listed("mean", self.mean):
-            number("mean", value, 0, 1)
+            check_float("mean", value, 0, 1)
         for value in _listed("std", self.std):
-            number("std", value, 1e-6, 1)
+            check_float("std", value, 1e-6, 1)
 
     def in_memory(
         self,
@@ -175,4 +175,4 @@ def statistics_rows(shape: Sequence[int]) -> list[int]:
 def _listed(key: str, value: float | Sequence[float] | None) -> Sequence[float]:
     if value is None:
         return ()
-    return items(key, value) if isinstance(value, list | tuple) else (value,)  # type: ignore[return-value]
+    return check_list(key, value) if isinstance(value, list | tuple) else (value,)  # type: ignore[return-value]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.data.source import Source, checksum, existing, held_out_share, key_of_part
-from harness.engine.protocols import Feed
-from harness.errors import InputError, flag, whole
+from harness.engine.feed import Feed
+from harness.errors import InputError, check_bool, check_int
 from harness.store.schema import DataInfo
 from harness.system.tokenizers import load_tokenizer
 
@@ -51,9 +51,9 @@ class Jsonl(Source):
             self, "val_fraction", held_out_share(self.val_fraction, self.val_path, 0.1)
         )
         super().__post_init__()
-        flag("add_eos", self.add_eos)
+        check_bool("add_eos", self.add_eos)
         if self.max_length is not None:
-            object.__setattr__(self, "max_length", whole("max_length", self.max_length, 2))
+            object.__setattr__(self, "max_length", check_int("max_length", self.max_length, 2))
 
     def stored_size(self) -> int:
         return self._row_count

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import chunks
-from harness.errors import InputError, listed
+from harness.errors import InputError, join_names
 
 if TYPE_CHECKING:
     from harness.data.images import Labelled
@@ -59,7 +59,7 @@ def names_in(archive: Any, only_ours: bool = False) -> dict[str, str]:
         if exact := [name for name in names if name.lower() == ours]:
             chosen[ours] = exact[-1]
         elif len(names) > 1 and ours[1:] and {f"x{ours[1:]}", f"y{ours[1:]}"} <= found.keys():
-            raise ValueError(f"{listed(names)} could each be {ours}. Keep one")
+            raise ValueError(f"{join_names(names)} could each be {ours}. Keep one")
         elif not only_ours:
             chosen[ours] = names[0]
     return chosen
@@ -86,7 +86,7 @@ def read_splits(
                 stored[part] = pair(archive, names, f"_{part}", as_classes, stored.get("train"))
         used = {names[f"{axis}_{part}"] for axis in "xy" for part in stored}
         if unused := [name for name in archive.files if name not in used]:
-            log.warning("data.path: %s also has %s, which are not used", path, listed(unused))
+            log.warning("data.path: %s also has %s, which are not used", path, join_names(unused))
     return stored
 
 

@@ -10,26 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from harness.clock import Clock, Duration, nearest_step, parse
-from harness.errors import InputError, items, number, whole
+from harness.errors import InputError, check_float, check_int, check_list
 
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
-    from harness.engine.protocols import Feed
+    from harness.engine.feed import Feed
 
 
 _CHUNK_VALUES = 2**20
-
-
-class Formerly(NamedTuple):
-    """How a run of format 1 read data that is now read differently."""
-
-    fingerprint: str
-    change: str
 
 
 @dataclass(frozen=True)
@@ -58,11 +51,11 @@ class Source(ABC):
     extra_val: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "batch_size", whole("batch_size", self.batch_size))
+        object.__setattr__(self, "batch_size", check_int("batch_size", self.batch_size))
         batch_ramp(self.batch_ramp)
         for key in ("limit", "val_limit"):
             if getattr(self, key) is not None:
-                object.__setattr__(self, key, whole(key, getattr(self, key)))
+                object.__setattr__(self, key, check_int(key, getattr(self, key)))
         if not isinstance(self.extra_val, Mapping | None):
             raise InputError("extra_val", "must map names to validation sets, as in {news: PATH}")
         for name in self.extra_val or ():
@@ -71,7 +64,7 @@ class Source(ABC):
                     "extra_val", f"{name!r} must be letters, digits and _, to name a column"
                 )
         if self.val_fraction != 0:
-            number("val_fraction", self.val_fraction, 0, 1, strict=True)
+            check_float("val_fraction", self.val_fraction, 0, 1, strict=True)
 
     @abstractmethod
     def stored_size(self) -> int | None:
@@ -150,13 +143,13 @@ class Source(ABC):
 
 def batch_ramp(phases: Any) -> tuple[tuple[int, Duration], ...]:
     found = []
-    for i, phase in enumerate(() if phases in (None, [], ()) else items("batch_ramp", phases)):
+    for i, phase in enumerate(() if phases in (None, [], ()) else check_list("batch_ramp", phases)):
         key = f"batch_ramp[{i}]"
         if not isinstance(phase, list | tuple) or len(phase) != 2:
             cause = f"must be [batch size, duration], as in [[16,10%],[32,20%]], not {phase!r}"
             raise InputError(key, cause)
         parse(key, phase[1])
-        found.append((whole(key, phase[0]), phase[1]))
+        found.append((check_int(key, phase[0]), phase[1]))
     return tuple(found)
 
 

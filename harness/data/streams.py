@@ -14,13 +14,13 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from harness.clock.batches import BatchSchedule
 from harness.data.examples import moved
 from harness.data.feeds import WorkerFeed, batches_of, unchanged
 from harness.data.fingerprint import content_checksum
-from harness.engine.protocols import Portion, Update
+from harness.engine.feed import BatchSplit, Update
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError
-from harness.pace import Pace
 from harness.system.signals import ignore_stopping_signals
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
@@ -40,17 +40,18 @@ class StreamFeed:
     def __post_init__(self) -> None:
         self.info, self.evaluate = self.held_out.info, self.held_out.evaluate
         self.sizes = self.held_out.sizes
+        self.fingerprints_without = self.held_out.fingerprints_without
 
     def train(
-        self, step: int, position: Any, portion: Portion, pace: Pace | None = None
+        self, step: int, position: Any, batch_split: BatchSplit, pace: BatchSchedule | None = None
     ) -> Generator[Update, None, None]:
         seed, pace = self.held_out.seed, pace or self.held_out.steady()
-        for end in [*(leg.step for leg in pace.legs if leg.step > step), None]:
-            loader = self._loader(pace.leg(step).batch_size, position)
+        for end in [*(leg.step for leg in pace.segments if leg.step > step), None]:
+            loader = self._loader(pace.segment(step).batch_size, position)
             with closing(batches_of(loader)) as batches:
                 for k, examples in islice(enumerate(batches, step), end and end - step):
                     reseed(seed, "collate", k)
-                    cuts = portion.weighted(len(examples))
+                    cuts = batch_split.weighted_micro_batches(len(examples))
                     pieces = [(moved(self.collate(examples[c]), self.device), w) for c, w in cuts]
                     yield Update(pieces, loader.state_dict)
                 step, position = end or 0, loader.state_dict()

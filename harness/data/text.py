@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, checksum, evenly, existing, key_of_part
-from harness.engine.protocols import Feed
-from harness.errors import InputError, number, whole
+from harness.engine.feed import Feed
+from harness.errors import InputError, check_float, check_int
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class Text(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        number("val_fraction", self.val_fraction, 0, 1, strict=True)
-        object.__setattr__(self, "context", whole("context", self.context))
+        check_float("val_fraction", self.val_fraction, 0, 1, strict=True)
+        object.__setattr__(self, "context", check_int("context", self.context))
 
     def example_tokens(self) -> int:
         return self.context

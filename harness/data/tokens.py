@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.source import Source, checksum, evenly, held_out_share, key_of_part
-from harness.engine.protocols import Feed
-from harness.errors import FullKeyError, InputError, one_of, whole
+from harness.engine.feed import Feed
+from harness.errors import FullKeyError, InputError, check_choice, check_int
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
@@ -47,9 +47,9 @@ class Tokens(Source):
             self, "val_fraction", held_out_share(self.val_fraction, self.val_path, 0.01)
         )
         super().__post_init__()
-        object.__setattr__(self, "context", whole("context", self.context))
+        object.__setattr__(self, "context", check_int("context", self.context))
         if self.dtype is not None:
-            object.__setattr__(self, "dtype", one_of("dtype", self.dtype, _DTYPES))
+            object.__setattr__(self, "dtype", check_choice("dtype", self.dtype, _DTYPES))
 
     def example_tokens(self) -> int:
         return self.context
@@ -67,7 +67,7 @@ class Tokens(Source):
             raise InputError(
                 "vocab_size", "is required, since this model has no vocabulary of its own"
             )
-        vocabulary, train = whole("vocab_size", self.vocab_size), self._parts["train"]
+        vocabulary, train = check_int("vocab_size", self.vocab_size), self._parts["train"]
         sets = {split: (part, range(part.count)) for split, part in self._parts.items()}
         if self.val_path is None:
             if not (held := self.held_out(train.count)):

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.engine.layout import local
-from harness.engine.learner import Learner
 from harness.engine.losses import checked, count_of
 from harness.engine.modes import evaluating, saved_buffers
-from harness.engine.protocols import Count, Task
+from harness.engine.task import Count, Task
+from harness.engine.train_state import TrainState
 from harness.engine.trainer import Trainer
 from harness.engine.update import autocast
 from harness.engine.world import World
-from harness.errors import FullKeyError, listed
+from harness.errors import FullKeyError, join_names
+from harness.system.tensors import local_shard
 
 log = logging.getLogger(__name__)
 
@@ -106,23 +106,23 @@ def _mean(rows: list[tuple[float, int, float]]) -> float:
 
 
 def score(
-    learner: Learner,
+    train_state: TrainState,
     model: nn.Module,
     batches: Iterable[tuple[Any, int]],
     trainer: Trainer,
     world: World,
 ) -> dict[str, float]:
     """The task's metrics for `model`, over every rank's (batch, size) pairs: the same on all."""
-    task, tally = learner.task, Tally(learner.task)
+    task, tally = train_state.task, Tally(train_state.task)
     if world.size > 1:
-        world.match_first([*saved_buffers(model).values(), *saved_buffers(learner.held).values()])
+        world.broadcast([*saved_buffers(model).values(), *saved_buffers(train_state.held).values()])
     with (
-        learner.task_undisturbed(),
+        train_state.task_undisturbed(),
         evaluating(model),
-        evaluating(learner.held, learner.held.parameters()),  # `loss` may move a teacher
+        evaluating(train_state.held, train_state.held.parameters()),  # `loss` may move a teacher
         torch.no_grad(),
     ):
-        in_step = learner.shards.keeping_step() if learner.shards else nullcontext()
+        in_step = train_state.shards.keeping_step() if train_state.shards else nullcontext()
         with autocast(trainer, world.device), in_step:
             for batch, size in batches:
                 tally.add(task.metrics(model, batch), batch, size)
@@ -131,7 +131,7 @@ def score(
         summary = {name: float(value) for name, value in task.summarize(means).items()}
     first, *others = world.gather(summary)
     if apart := [n for n, v in first.items() if any(repr(own.get(n)) != repr(v) for own in others)]:
-        _warn_of_ranks_apart(listed(apart))
+        _warn_of_ranks_apart(join_names(apart))
     return first
 
 
@@ -144,5 +144,5 @@ def _warn_of_ranks_apart(names: str) -> None:
 
 def all_finite(parameters: Iterable[Tensor]) -> bool:
     """Whether no weight is NaN or infinite."""
-    inexact = (local(p) for p in parameters if p.is_floating_point() or p.is_complex())
+    inexact = (local_shard(p) for p in parameters if p.is_floating_point() or p.is_complex())
     return math.isfinite(nn.utils.get_total_norm([p for p in inexact if p.numel()], math.inf))

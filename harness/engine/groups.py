@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from harness.engine.learner import Learner
-from harness.errors import FullKeyError, listed
+from harness.engine.train_state import TrainState
+from harness.errors import FullKeyError, join_names
 from harness.store.schema import State
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,11 @@ log = logging.getLogger(__name__)
 class Groups:
     """Sees to it that a parameter with a gradient is trained, or named in a warning."""
 
-    def __init__(self, optimizer: Optimizer, learner: Learner, homes: Mapping[Tensor, str]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, train_state: TrainState, homes: Mapping[Tensor, str]
+    ) -> None:
         """`homes` names the group that each frozen parameter joins with its first gradient."""
-        self.optimizer, self.learner, self.homes = optimizer, learner, homes
+        self.optimizer, self.train_state, self.homes = optimizer, train_state, homes
         self.on_new_group: Callable[[], None] = lambda: None
         self.news_level = logging.INFO
         # Loading adds this default, and a later group must be the same with or without a resume.
@@ -38,14 +40,14 @@ class Groups:
         groups = self.optimizer.param_groups
         if (sizes := [len(group["params"]) for group in groups]) == self._sizes:
             return
-        self._sizes, known = sizes, set(self.learner.parameters().values())
+        self._sizes, known = sizes, set(self.train_state.parameters().values())
         inside = dict.fromkeys(p for group in groups for p in group["params"])
         for parameter in (p for p in inside if p not in known):
-            self.learner.loose[f"optimizer.{len(self.learner.loose)}"] = parameter
-        named = self.learner.parameters()
+            self.train_state.loose[f"optimizer.{len(self.train_state.loose)}"] = parameter
+        named = self.train_state.parameters()
         self.parameters = list(named.values())
         self.outside = {name: p for name, p in named.items() if p not in inside}
-        teachers = set(self.outside.values()) - set(self.learner.model.parameters())
+        teachers = set(self.outside.values()) - set(self.train_state.model.parameters())
         self.clipped = [p for p in self.parameters if p not in teachers]
         self._configured += map(_tunable, groups[len(self._configured) :])
         self.on_new_group()
@@ -67,13 +69,13 @@ class Groups:
                     {"name": home, "params": [parameter], "members": [name]}
                 )
         if joining:
-            log.log(self.news_level, "thawed, and trained from here on: %s", listed(joining))
+            log.log(self.news_level, "thawed, and trained from here on: %s", join_names(joining))
         self.refresh()
 
     def look_for_strays(self) -> None:
         """Parameters that were added to the model after the start, and to no group."""
         known = set(self.parameters)
-        named = self.learner.parameters().items()
+        named = self.train_state.parameters().items()
         self._warn_of([n for n, p in named if p not in known and p.grad is not None])
 
     @contextmanager
@@ -96,7 +98,7 @@ class Groups:
 
     def members(self) -> list[list[str | int | None]]:
         self.refresh()
-        names = {parameter: name for name, parameter in self.learner.parameters().items()}
+        names = {parameter: name for name, parameter in self.train_state.parameters().items()}
         return [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
 
     def tuned(self) -> list[dict[str, Any]]:
@@ -132,8 +134,8 @@ class Groups:
 
     def _found(self, members: Sequence[str | int | None]) -> list[Tensor]:
         """Format 1 gives places in `model.parameters()`, and later ones names."""
-        known: dict[Any, Tensor] = dict(enumerate(self.learner.model.parameters()))
-        known |= self.learner.parameters()
+        known: dict[Any, Tensor] = dict(enumerate(self.train_state.model.parameters()))
+        known |= self.train_state.parameters()
         for member in (member for member in members if member not in known):
             cause = f"the checkpoint trains {member}, which is in neither the model nor the task"
             raise FullKeyError("optimizer", cause)
@@ -145,7 +147,7 @@ class Groups:
             log.warning(
                 "not trained, for the optimizer doesn't hold them, though they get gradients: %s. "
                 "Add them to it, or freeze them",
-                listed(names),
+                join_names(names),
             )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import describe
+from harness.errors import describe_error
 
 if TYPE_CHECKING:
     from torch import nn
@@ -129,7 +129,7 @@ def _contained(name: str, method: Callable[..., None], failed: set[str]) -> Call
         except Exception as error:
             failed.add(name)
             log.warning(
-                "hooks.%s failed, and the run goes on without it: %s", name, describe(error)
+                "hooks.%s failed, and the run goes on without it: %s", name, describe_error(error)
             )
 
     return call

@@ -2,29 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from harness.engine.protocols import Feed
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """NumPy makes doubles without being asked, and MPS has none."""
-    if tensor.dtype == torch.float64 and not _has_doubles(device):
-        tensor = tensor.float()
-    return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-@cache
-def _has_doubles(device: torch.device) -> bool:
-    try:
-        torch.empty(1, dtype=torch.float64, device=device)
-    except TypeError:
-        return False
-    return True
+from harness.engine.feed import Feed
 
 
 def place(model: nn.Module, feed: Feed, device: torch.device) -> None:
@@ -49,12 +32,6 @@ def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
             is_counter = key in ("step", "mu_product", "eta", "mu")
             if isinstance(value, Tensor) and value.shape == parameter.shape and not is_counter:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a sharded tensor, or the whole of any other."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def batch_norms(model: nn.Module) -> list[nn.BatchNorm1d]:

@@ -14,11 +14,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from harness.engine.evaluate import all_finite, score
+from harness.engine.feed import BatchSplit, Feed, Stateful, Update, validation_sets
 from harness.engine.groups import Groups
-from harness.engine.protocols import Feed, Portion, Stateful, Update, validation_sets
 from harness.engine.randomness import reseed
 from harness.engine.records import average_parts, hold_values, make_plain, plain_metrics
-from harness.engine.trainer import Timetable, Trainer
+from harness.engine.trainer import Intervals, Trainer
 from harness.engine.update import Updater
 from harness.engine.veto import Veto
 from harness.engine.world import World
@@ -44,7 +44,7 @@ class Engine:
     listeners: Mapping[str, Mapping[str, Callable[..., Any]]]
     """The hooks' methods that this rank calls, by event and hook."""
     trainer: Trainer
-    timetable: Timetable
+    intervals: Intervals
     monitor: Monitor
     seed: int
     world: World
@@ -54,19 +54,19 @@ class Engine:
     stop: StopRequest
 
     def __post_init__(self) -> None:
-        self.learner, self.optimizer = self.groups.learner, self.groups.optimizer
+        self.train_state, self.optimizer = self.groups.train_state, self.groups.optimizer
         self.model, self.task, self.clock = (
-            self.learner.model,
-            self.learner.task,
-            self.timetable.clock,
+            self.train_state.model,
+            self.train_state.task,
+            self.intervals.clock,
         )
-        micro, is_sharded = self.trainer.micro_batch_size, bool(self.learner.shards)
-        self.portion = Portion(self.world.rank, self.world.size, micro, is_sharded)
-        veto = Veto(self.learner, self.world, partial(self._emit, "on_gradients"))
-        is_heard = self.world.highest(len(self.listeners["on_gradients"]))[0]
+        micro, is_sharded = self.trainer.micro_batch_size, bool(self.train_state.shards)
+        self.batch_split = BatchSplit(self.world.rank, self.world.size, micro, is_sharded)
+        veto = Veto(self.train_state, self.world, partial(self._emit, "on_gradients"))
+        is_heard = self.world.all_reduce_max(len(self.listeners["on_gradients"]))[0]
         self.updater = Updater(self.groups, self.trainer, self.world, veto if is_heard else None)
         self.groups.on_new_group = partial(self._emit, "after_new_groups")
-        self.learner.set_step(0)
+        self.train_state.set_step(0)
         self.step, self.evaluations, self.cost = 0, Evaluations(), Cost()
         self.record: dict[str, Any] = {}
         self.signal = 0
@@ -93,10 +93,10 @@ class Engine:
                     self._emit("on_epoch_end")
                 overdue = self._keep_time()
                 improved = False
-                if self.finished or self.timetable.evaluates(self.step):
+                if self.finished or self.intervals.evaluates(self.step):
                     improved = self._evaluate()
-                pausing = self.signal or self.step == self.timetable.stop_at
-                scheduled = overdue or self.timetable.saves(self.step)
+                pausing = self.signal or self.step == self.intervals.stop_at
+                scheduled = overdue or self.intervals.saves(self.step)
                 if self.finished or pausing or improved or scheduled:
                     self.check_and_save()
 
@@ -125,8 +125,8 @@ class Engine:
     def score(self, split: str) -> dict[str, float]:
         model = self.evaluated_model()
         reseed(self.seed, split, device=self.world.device)
-        with closing(self.feed.evaluate(split, self.portion)) as batches:
-            means = score(self.learner, model, batches, self.trainer, self.world)
+        with closing(self.feed.evaluate(split, self.batch_split)) as batches:
+            means = score(self.train_state, model, batches, self.trainer, self.world)
         return {f"{split}_{name}": value for name, value in means.items()}
 
     def validate(self) -> dict[str, float]:
@@ -159,18 +159,18 @@ class Engine:
             data_position=self._position() if self._position else None,
             progress=self.evaluations,
             cost=self.cost,
-            flags=self.learner.flags(),
-            task=self.learner.task_state(),
+            flags=self.train_state.flags(),
+            task=self.train_state.task_state(),
             tuned=self.groups.tuned(),
             started_hooks=sorted(self._started_hooks),
         )
 
     def load_state(self, state: State) -> None:
         if state.flags:  # first, since a change of mode may rewrite weights
-            self.learner.set_flags(state.flags)
+            self.train_state.set_flags(state.flags)
         self.model.load_state_dict(state.model)
-        self.learner.load_task_state(state.task, self.world.rank)
-        self.learner.set_step(state.step)
+        self.train_state.load_task_state(state.task, self.world.rank)
+        self.train_state.set_step(state.step)
         self.updater.load_state(state)
         for name, hook in self.hooks.items():
             if name in state.hooks:
@@ -190,7 +190,9 @@ class Engine:
                 if end := self.listeners["on_fit_end"].get(name):
                     ending.callback(end, self)
             position = self._position() if self._position else None
-            updates = self.feed.train(self.step, position, self.portion, self.clock.pace)
+            updates = self.feed.train(
+                self.step, position, self.batch_split, self.clock.batch_schedule
+            )
             try:
                 yield ending.enter_context(closing(updates))
             except Exception:
@@ -204,11 +206,11 @@ class Engine:
     def _start(self, name: str) -> None:
         """What a hook freezes or adds as it starts, it does once, however often resumed."""
         if start := self.listeners["on_fit_start"].get(name):
-            flags = self.learner.flags() if name in self._started_hooks else None
+            flags = self.train_state.flags() if name in self._started_hooks else None
             with self.groups.ignoring_repeats():
                 start(self)
             if flags:
-                self.learner.set_flags(flags)
+                self.train_state.set_flags(flags)
             if getattr(self.hooks[name], "every_rank", True):  # the others only report
                 self._started_hooks.add(name)
 
@@ -220,14 +222,14 @@ class Engine:
     def _count_update(self) -> None:
         self.step += 1
         self.cost.computed_steps += 1
-        self.learner.set_step(self.step)
+        self.train_state.set_step(self.step)
         self.record["elapsed"] = self.cost.elapsed = time.perf_counter() - self._started_at
         self._pending.append(self.record)
 
     def _keep_time(self) -> bool:
         """Agree with the other ranks on signals and timers. Returns whether a save is overdue."""
         now, minutes = time.perf_counter(), self.trainer.checkpoint_minutes or math.inf
-        self.signal, log, save = self.world.highest(
+        self.signal, log, save = self.world.all_reduce_max(
             self.stop.number,
             now - self._logged_at > _LOG_SECONDS,
             now - self._saved_at > 60 * minutes,
@@ -255,7 +257,7 @@ class Engine:
     def _check(self) -> None:
         self._log()
         self.groups.look_for_strays()
-        if self.world.highest(not all_finite(self.groups.parameters))[0]:
+        if self.world.all_reduce_max(not all_finite(self.groups.parameters))[0]:
             raise self._diverged("the weights are not finite after")
 
     def _diverged(self, what: str) -> Diverged:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engine.protocols import Count, Task
+from harness.engine.task import Count, Task
 from harness.engine.world import World
 from harness.errors import FullKeyError
 
@@ -60,10 +60,10 @@ def weights(task: Task, pieces: Sequence[tuple[Any, float]], world: World) -> Se
         count if share else count * 0 for count, (_, share) in zip(counts, pieces, strict=True)
     ]
     if not any(isinstance(count, Tensor) for count in counts):
-        total = world.total(sum(counts)) or 1
+        total = world.all_reduce_sum(sum(counts)) or 1
         return [count / total * world.size for count in counts]
     stacked = torch.stack([torch.as_tensor(c, device=world.device).float() for c in counts])
-    return (stacked / world.total(stacked.sum()) * world.size).nan_to_num().unbind()
+    return (stacked / world.all_reduce_sum(stacked.sum()) * world.size).nan_to_num().unbind()
 
 
 def weighted(value: Tensor, weight: Count) -> Tensor:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from harness.engine.layout import local
+from harness.system.tensors import local_shard
 
 
 def in_eval(model: nn.Module) -> list[str]:
@@ -48,7 +48,9 @@ def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[Non
     # An embedding with `max_norm` rescales the rows that it looks up.
     restless = (m for m in model.modules() if switches_itself(m) or getattr(m, "max_norm", None))
     exposed = {*exposed, *(p for module in restless for p in module.parameters())}
-    weights = [(p, local(p).to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)]
+    weights = [
+        (p, local_shard(p).to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)
+    ]
     model.eval()
     try:
         yield
@@ -58,8 +60,8 @@ def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[Non
             for parameter, required in trainable:
                 parameter.requires_grad = required
             for weight, value in weights:
-                if not equal(local(weight).cpu(), value):  # an expanded one can't be written
-                    local(weight).copy_(value)
+                if not equal(local_shard(weight).cpu(), value):  # an expanded one can't be written
+                    local_shard(weight).copy_(value)
             for name, buffer in saved_buffers(model).items():
                 same, value = buffers.get(name, (None, buffer))
                 if buffer is same and buffer.shape != value.shape:

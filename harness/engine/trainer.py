@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.clock import Clock, Duration, parse
-from harness.errors import InputError, flag, number, one_of, whole
+from harness.errors import InputError, check_bool, check_choice, check_float, check_int
 from harness.monitor import Monitor
 
 MAX_THREADS = 4096
@@ -45,24 +45,24 @@ class Trainer:
             parse("keep_at", point)
         for key in ("checkpoint_minutes", "grad_clip"):
             if getattr(self, key) is not None:
-                number(key, getattr(self, key), strict=True)
+                check_float(key, getattr(self, key), strict=True)
         for key in ("keep_checkpoints", "micro_batch_size", "threads"):
             if getattr(self, key) is not None or key == "keep_checkpoints":
-                object.__setattr__(self, key, whole(key, getattr(self, key)))
-        whole("threads", self.threads or 1, 1, MAX_THREADS)
-        precision = one_of("precision", self.precision, ("fp32", "bf16", "fp16"))
+                object.__setattr__(self, key, check_int(key, getattr(self, key)))
+        check_int("threads", self.threads or 1, 1, MAX_THREADS)
+        precision = check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
         object.__setattr__(self, "precision", precision)
-        flag("compile", self.compile)
-        flag("log_grad_norm", self.log_grad_norm)
+        check_bool("compile", self.compile)
+        check_bool("log_grad_norm", self.log_grad_norm)
         for key in ("tf32", "deterministic", "shard"):
             if getattr(self, key) is not None:
-                flag(key, getattr(self, key))
+                check_bool(key, getattr(self, key))
         if self.monitor is not None:
             Monitor.parse("monitor", self.monitor, otherwise="min")  # the task may state it
 
-    def timetable(self, units: Clock) -> Timetable:
+    def intervals(self, units: Clock) -> Intervals:
         """These lengths in updates, for data measured by `units`."""
-        clock = units.lasting("duration", self.duration)
+        clock = units.with_duration("duration", self.duration)
 
         def point(key: str, duration: Duration) -> int:
             if (step := clock.steps(key, duration, 1)) > clock.total:
@@ -71,7 +71,7 @@ class Trainer:
 
         every, keep_at = self.eval_every, frozenset(point("keep_at", own) for own in self._kept)
         periodic = clock.every("checkpoint_every", self.checkpoint_every)
-        return Timetable(
+        return Intervals(
             clock=clock,
             stop_at=clock.total if self.stop_at is None else point("stop_at", self.stop_at),
             evaluates=clock.every("eval_every", every),
@@ -87,7 +87,7 @@ class Trainer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timetable:
+class Intervals:
     """The trainer's lengths, in updates."""
 
     clock: Clock

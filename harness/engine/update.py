@@ -10,15 +10,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from harness.engine.direct_step import DirectStep
 from harness.engine.groups import Groups
-from harness.engine.layout import local
 from harness.engine.losses import gradients_only_if, named_losses, weighted, weights
-from harness.engine.protocols import Count
+from harness.engine.task import Count
 from harness.engine.trainer import Trainer
 from harness.engine.veto import Veto, Vetoed
 from harness.engine.world import World
+from harness.optim.direct_step import DirectStep
 from harness.store.schema import State
+from harness.system.tensors import local_shard
 
 _NOTHING = nullcontext()
 
@@ -43,7 +43,7 @@ class Updater:
     def __init__(self, groups: Groups, trainer: Trainer, world: World, veto: Veto | None) -> None:
         """There is a `veto` only if some hook looks at gradients."""
         self.groups, self.trainer, self.world, self.veto = groups, trainer, world, veto
-        self.optimizer, self.learner = groups.optimizer, groups.learner
+        self.optimizer, self.train_state = groups.optimizer, groups.train_state
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=trainer.precision == "fp16")
         if self.scaler.is_enabled() and world.device.type not in ("cpu", "cuda"):
             # MPS's fused Adam applies an update that has overflowed: have the scaler check first.
@@ -52,7 +52,7 @@ class Updater:
         """The names in a record that hold this rank's part of a loss."""
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
-        self._model, self._step = self.learner.model, DirectStep(self.optimizer)
+        self._model, self._step = self.train_state.model, DirectStep(self.optimizer)
         self._closure_only, self._closure_too = needs_closure(self.optimizer), False
         if trainer.compile:
             # A CUDA graph reuses its gradient buffers, so it can't accumulate into them.
@@ -69,7 +69,7 @@ class Updater:
     def __call__(self, pieces: Pieces, record: dict[str, Any]) -> None:
         self.groups.refresh()
         if self.world.size > 1:  # the first rank's buffers are the saved ones
-            self.world.match_first(self.learner.buffers())
+            self.world.broadcast(self.train_state.buffers())
         if self.veto:
             self.veto.prepare()
         try:
@@ -101,9 +101,9 @@ class Updater:
 
     def gradient_norm(self, power: int = 2) -> Tensor:
         gradients = [p.grad for p in self.groups.clipped if p.grad is not None]
-        if self.learner.shards:
-            own = nn.utils.get_total_norm([*map(local, gradients), self._one * 0], power)
-            return self.world.total(own.float() ** power) ** (1 / power)
+        if self.train_state.shards:
+            own = nn.utils.get_total_norm([*map(local_shard, gradients), self._one * 0], power)
+            return self.world.all_reduce_sum(own.float() ** power) ** (1 / power)
         values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
         return nn.utils.get_total_norm(values, power)
 
@@ -118,7 +118,7 @@ class Updater:
             is_first = "loss" not in record  # only that call is recorded, and shown to hooks
             with torch.enable_grad():
                 loss = self._gradients(pieces, *((record, self.veto) if is_first else ({}, None)))
-            return self.world.total(loss) / self.world.size
+            return self.world.all_reduce_sum(loss) / self.world.size
 
         self.optimizer.step(closure)
 
@@ -131,13 +131,13 @@ class Updater:
         sums: dict[str, Tensor] = {}
         alone = len(pieces) == self.world.size == 1
         for (batch, _), weight in zip(
-            pieces, weights(self.learner.task, pieces, self.world), strict=True
+            pieces, weights(self.train_state.task, pieces, self.world), strict=True
         ):
             for name, value in self._backward(batch, weight, alone).items():
                 sums[name] = sums[name] + value if name in sums else value
         self.parts.update(sums)
         record.update(sums)
-        if self.world.size > 1 and not self.learner.shards:
+        if self.world.size > 1 and not self.train_state.shards:
             self.world.average_gradients(self.groups.parameters)
         self.groups.take_in()
         if veto or self.trainer.grad_clip or self.trainer.log_grad_norm:
@@ -147,14 +147,14 @@ class Updater:
     def _backward(self, batch: Any, weight: Count, alone: bool) -> dict[str, Tensor]:
         """Add this piece's gradient, and return its part of each loss."""
         with autocast(self.trainer, self.world.device):
-            losses = named_losses(self.learner.task.loss(self._model, batch))
+            losses = named_losses(self.train_state.task.loss(self._model, batch))
         on_device = isinstance(weight, Tensor)
         # A compiled graph's own output is overwritten next time, and a part may be a parameter.
         if on_device or weight != 1 or self.trainer.compile or len(losses) > 1:
             losses = {name: weighted(value, weight) for name, value in losses.items()}
         loss = losses["loss"]
         may_be_empty = not alone if on_device else not weight
-        shards = self.learner.shards
+        shards = self.train_state.shards
         receivers = shards.gathered() if shards else self.groups.parameters
         with gradients_only_if(weight, receivers) if may_be_empty else _NOTHING:
             if loss.requires_grad or not may_be_empty:
@@ -182,7 +182,7 @@ class Updater:
         """Then these are not the true gradients, and the scaler will skip the update itself."""
         if self.trainer.precision != "fp16":
             return False
-        return bool(self.world.total(loss).isfinite() & ~self.gradient_norm().isfinite())
+        return bool(self.world.all_reduce_sum(loss).isfinite() & ~self.gradient_norm().isfinite())
 
 
 def _hold_rates_in_tensors(optimizer: torch.optim.Optimizer, device: torch.device) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from harness.engine.learner import Learner
 from harness.engine.modes import equal
+from harness.engine.train_state import TrainState
 from harness.engine.world import World
 
 
@@ -19,8 +19,8 @@ class Vetoed(Exception):
 class Veto:
     """One rank's objection is enough."""
 
-    def __init__(self, learner: Learner, world: World, show: Callable[[], None]) -> None:
-        self._roots, self._world, self._show = (learner.model, learner.held), world, show
+    def __init__(self, train_state: TrainState, world: World, show: Callable[[], None]) -> None:
+        self._roots, self._world, self._show = (train_state.model, train_state.held), world, show
         self._is_raised: bool | None = None
         self._buffers: list[dict[str, Tensor]] = []
 
@@ -32,7 +32,7 @@ class Veto:
         self._is_raised = False
         try:
             self._show()
-            is_raised = self._world.highest(self._is_raised)[0]
+            is_raised = self._world.all_reduce_max(self._is_raised)[0]
         finally:
             self._is_raised = None
         if is_raised:

@@ -31,7 +31,7 @@ class World:
     control: Any = None
     """A CPU group for decisions, so that agreeing on one never waits for a GPU."""
 
-    def highest(self, *values: int) -> tuple[int, ...]:
+    def all_reduce_max(self, *values: int) -> tuple[int, ...]:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.int64)
@@ -45,7 +45,7 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its refusal."""
         if self.size == 1:
             return work()
@@ -60,7 +60,7 @@ class World:
             raise outcome[0]
         return cast(T, outcome[0])
 
-    def total(self, value: Number) -> Number:
+    def all_reduce_sum(self, value: Number) -> Number:
         """The sum over the ranks. A tensor stays on its device."""
         if self.size == 1:
             return value
@@ -70,7 +70,7 @@ class World:
         dist.all_reduce(number := torch.tensor(value, dtype=torch.float64), group=self.control)
         return number.item()
 
-    def match_first(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values of rank 0. Sparse and expanded tensors are constants."""
         dense = [t.detach() for t in tensors if t.layout == torch.strided]
         writable = [t for t in dense if t.is_contiguous() or 0 not in t.stride()]
@@ -79,7 +79,9 @@ class World:
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """After the last backward pass, so that it holds for any model: DDP's hooks need the graph
         to be known. A parameter that no rank used keeps no gradient, as in one process."""
-        kinds = self.highest(*(0 if p.grad is None else 1 + p.grad.is_sparse for p in parameters))
+        kinds = self.all_reduce_max(
+            *(0 if p.grad is None else 1 + p.grad.is_sparse for p in parameters)
+        )
         dense = []
         for parameter, kind in zip(parameters, kinds, strict=True):
             own = parameter.grad

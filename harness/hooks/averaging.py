@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from harness.engine.hook import BuiltIn, Hook
-from harness.errors import FullKeyError, describe, number, whole
+from harness.errors import FullKeyError, check_float, check_int, describe_error
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,8 +30,8 @@ class WeightAverage(Hook):
     shareable = True
 
     def __init__(self, decay: float = 0.99, refresh_batches: int = 20) -> None:
-        self.decay = number("decay", decay, 0, 1)
-        self.refresh_batches = whole("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
+        self.decay = check_float("decay", decay, 0, 1)
+        self.refresh_batches = check_int("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
         self._average: list[Tensor] = []
         self._mass = 0.0
 
@@ -53,9 +53,9 @@ class WeightAverage(Hook):
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         if not self._average:
             return model
-        from harness.hooks.twin import twin
+        from harness.hooks.clone import clone_model
 
-        (copy,) = twin(model)
+        (copy,) = clone_model(model)
         inexact = (p for p in copy.parameters() if p.is_floating_point() or p.is_complex())
         for parameter, average in zip(inexact, self._average, strict=True):
             parameter.detach().copy_(average)
@@ -74,7 +74,7 @@ class ScheduleFreeWeights(BuiltIn):
     shareable = True
 
     def __init__(self, refresh_batches: int = 20) -> None:
-        self.refresh_batches = whole("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
+        self.refresh_batches = check_int("refresh_batches", refresh_batches, 1, MAX_REFRESHED)
 
     def on_fit_start(self, engine: Engine) -> None:
         optimizer: Any = engine.optimizer
@@ -91,10 +91,10 @@ class ScheduleFreeWeights(BuiltIn):
         optimizer.train()  # each group has a mode of its own
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
-        from harness.hooks.twin import twin
+        from harness.hooks.clone import clone_model
 
         # Switching to eval mode and back loses bits, so the switch is made on a copy.
-        copy, optimizer = twin(engine.model, engine.optimizer)
+        copy, optimizer = clone_model(engine.model, engine.optimizer)
         optimizer.eval()
         return _with_fresh_statistics(engine, copy, self.refresh_batches)
 
@@ -110,23 +110,25 @@ def _check_it_can_be_copied(engine: Engine) -> None:
 
     from harness.engine.modes import evaluating
     from harness.engine.update import autocast
-    from harness.hooks.twin import twin
+    from harness.hooks.clone import clone_model
 
     def refuse(cause: str) -> NoReturn:
         raise FullKeyError("model", f"averaged weights are evaluated on a copy, and {cause}")
 
     try:
-        (copy,) = twin(engine.model)
+        (copy,) = clone_model(engine.model)
     except (TypeError, RuntimeError) as error:
-        refuse(f"it can't be copied ({describe(error)})")
+        refuse(f"it can't be copied ({describe_error(error)})")
     weighted = (m for m in engine.model.modules() if [*m.parameters(recurse=False)])
-    with ExitStack() as stack, torch.no_grad(), engine.learner.task_undisturbed(wholly=True):
+    with ExitStack() as stack, torch.no_grad(), engine.train_state.task_undisturbed(wholly=True):
         for module in weighted:
             cause = "the copy calls the original's layers, as through a lambda. Use a method"
             stack.enter_context(module.register_forward_pre_hook(lambda *_, c=cause: refuse(c)))
-        stack.enter_context(evaluating(engine.learner.held, engine.learner.held.parameters()))
+        stack.enter_context(
+            evaluating(engine.train_state.held, engine.train_state.held.parameters())
+        )
         stack.enter_context(autocast(engine.trainer, engine.world.device))
-        batches = stack.enter_context(closing(engine.feed.evaluate("val", engine.portion)))
+        batches = stack.enter_context(closing(engine.feed.evaluate("val", engine.batch_split)))
         for batch, _ in islice(batches, 1):
             try:
                 engine.task.loss(copy.eval(), batch)
@@ -155,11 +157,11 @@ def _with_fresh_statistics(engine: Engine, model: nn.Module, batches: int) -> nn
     with (
         torch.no_grad(),
         autocast(engine.trainer, engine.world.device) if is_half else nullcontext(),
-        engine.learner.task_undisturbed(),
-        evaluating(engine.learner.held, engine.learner.held.parameters()),
-        closing(engine.feed.train(0, None, engine.portion)) as updates,
+        engine.train_state.task_undisturbed(),
+        evaluating(engine.train_state.held, engine.train_state.held.parameters()),
+        closing(engine.feed.train(0, None, engine.batch_split)) as updates,
     ):
         for update in islice(updates, batches):
-            for batch, _ in update.pieces:
+            for batch, _ in update.micro_batches:
                 engine.task.loss(model, batch)
     return model

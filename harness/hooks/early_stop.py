@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import BuiltIn
-from harness.errors import number, whole
+from harness.errors import check_float, check_int
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
@@ -18,7 +18,10 @@ class EarlyStop(BuiltIn):
     shareable = True
 
     def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
-        self.patience, self.min_delta = whole("patience", patience), number("min_delta", min_delta)
+        self.patience, self.min_delta = (
+            check_int("patience", patience),
+            check_float("min_delta", min_delta),
+        )
         self._best: float | None = None
         self._waited, self._monitor = 0, ""
 

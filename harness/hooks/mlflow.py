@@ -10,11 +10,11 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import require
+from harness.errors import require_extra
 from harness.hooks.tracker import Rows, Tracker, remembered, settings
 from harness.store.documents import write_json
 from harness.store.schema import Result
-from harness.store.settings import shown
+from harness.store.settings import format_value
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
@@ -40,7 +40,7 @@ class MLflow(Tracker):
         every: int = 1,
     ) -> None:
         super().__init__(every)
-        require("hooks.mlflow", "mlflow", "mlflow")
+        require_extra("hooks.mlflow", "mlflow", "mlflow")
         self.uri, self.experiment, self.name = uri, experiment, name
 
     def open(self, engine: Engine, run_id: str | None, sweep: Path | None) -> str:
@@ -67,7 +67,9 @@ class MLflow(Tracker):
                 return self._id
             tags = {"mlflow.parentRunId": self._parent(sweep)} if sweep else {}
             self._id = self._create(str(self.name or engine.folder.name), tags)
-        params = [Param(_key(key), shown(value)[:6000]) for key, value in settings(engine).items()]
+        params = [
+            Param(_key(key), format_value(value)[:6000]) for key, value in settings(engine).items()
+        ]
         self._client.log_batch(self._id, params=params)
         return self._id
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from harness.engine.hook import Hook
-from harness.errors import number
+from harness.errors import check_float
 
 if TYPE_CHECKING:
     import rich.progress
@@ -30,7 +30,7 @@ class Progress(Hook):
     shareable = True
 
     def __init__(self, seconds: float = 10) -> None:
-        self.seconds = number("seconds", seconds)
+        self.seconds = check_float("seconds", seconds)
         self._bar: rich.progress.Progress | None = None
 
     def on_fit_start(self, engine: Engine) -> None:

@@ -39,8 +39,8 @@ class Scheduler(BuiltIn):
         values = {name: rule(step) * self._state.factor for name, rule in self._rates.items()}
         for name, rule in self.curve.fields.items():
             values[name] = rule(step)
-        if (pace := self.clock.pace) and pace.varies:
-            values["batch_size"] = pace.leg(step).batch_size
+        if (pace := self.clock.batch_schedule) and pace.varies:
+            values["batch_size"] = pace.segment(step).batch_size
         return values
 
     def watching(self, *stated: object) -> Scheduler:

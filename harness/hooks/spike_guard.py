@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import BuiltIn
-from harness.errors import number, whole
+from harness.errors import check_float, check_int
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
@@ -26,8 +26,8 @@ class SpikeGuard(BuiltIn):
     shareable = True
 
     def __init__(self, factor: float = 10, window: int = 100, patience: int = 10) -> None:
-        self.factor = number("factor", factor, 1, strict=True)
-        self.window, self.patience = whole("window", window), whole("patience", patience)
+        self.factor = check_float("factor", factor, 1, strict=True)
+        self.window, self.patience = check_int("window", window), check_int("patience", patience)
         self._norms: list[float] = []
         self._in_a_row = self._trained = 0
         self._cause = ""
@@ -37,7 +37,7 @@ class SpikeGuard(BuiltIn):
         if trained != self._trained:  # a thaw makes the norm another quantity
             self._norms, self._trained = [], trained
         norm = float(engine.gradient_norm())
-        loss = engine.world.total(float(engine.record["loss"]))
+        loss = engine.world.all_reduce_sum(float(engine.record["loss"]))
         self._cause = self._fault(norm, loss)
         if self._cause:
             engine.skip_update()

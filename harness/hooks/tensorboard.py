@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from harness.engine.hook import BuiltIn
-from harness.errors import whole
+from harness.errors import check_int
 from harness.store.events import EventFile, empty_events
 from harness.store.tables import EVALS, STEPS
 
@@ -28,7 +28,7 @@ class TensorBoard(BuiltIn):
     shareable = True
 
     def __init__(self, every: int = 1) -> None:
-        self.every = whole("every", every)
+        self.every = check_int("every", every)
 
     def on_fit_start(self, engine: Engine) -> None:
         folder = engine.folder / "tensorboard"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.clock import Clock, Duration, parse
 from harness.engine.hook import Hook
-from harness.errors import InputError, items, listed, within
+from harness.errors import InputError, check_list, join_names, prefix_keys
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
@@ -23,7 +23,9 @@ class Thaw(Hook):
     """
 
     def __init__(self, match: str | Sequence[str] | None = None, at: Duration = "20%") -> None:
-        self.match = match if match is None or isinstance(match, str) else items("match", match)
+        self.match = (
+            match if match is None or isinstance(match, str) else check_list("match", match)
+        )
         self.at = at
         self.shareable = parse("at", at)[1] != "%"
         self._waiting: list[str] | None = None
@@ -36,7 +38,7 @@ class Thaw(Hook):
 
     def on_fit_start(self, engine: Engine) -> None:
         name = next(name for name, hook in engine.hooks.items() if hook is self)
-        with within(f"hooks.{name}"):
+        with prefix_keys(f"hooks.{name}"):
             self._step = self.thaws_at(engine.clock)
             if self._waiting is None:
                 self._waiting = self._chosen(engine)
@@ -45,7 +47,7 @@ class Thaw(Hook):
                     "frozen until update %s: %s parameters, in %s",
                     f"{self._step:,}",
                     f"{count:,}",
-                    listed(self._waiting, 2),
+                    join_names(self._waiting, 2),
                 )
 
     def on_step_start(self, engine: Engine) -> None:
@@ -60,17 +62,19 @@ class Thaw(Hook):
         self._waiting = state["waiting"]
 
     def _chosen(self, engine: Engine) -> list[str]:
-        from harness.optim.groups import matching
+        from harness.optim.groups import matching_parameters
         from harness.optim.layers import head_parameters
 
-        names = {p: name for name, p in engine.learner.parameters().items()}
+        names = {p: name for name, p in engine.train_state.parameters().items()}
         trained = {p for p in names if p.requires_grad}
         if self.match is None:
             chosen = trained.intersection(engine.model.parameters()) - head_parameters(engine.model)
         else:
             patterns = [self.match] if isinstance(self.match, str) else self.match
-            aliases = engine.learner.parameters(aliases=True)
-            chosen = {p for pattern in patterns for p in matching(str(pattern), names, aliases)}
+            aliases = engine.train_state.parameters(aliases=True)
+            chosen = {
+                p for pattern in patterns for p in matching_parameters(str(pattern), names, aliases)
+            }
         if trained <= chosen:
             raise InputError(
                 "match", "leaves nothing to train before the thaw. Name fewer parameters"
@@ -80,5 +84,5 @@ class Thaw(Hook):
         return [name for p, name in names.items() if p in chosen]
 
     def _set(self, engine: Engine, trainable: bool) -> int:
-        named = engine.learner.parameters()
+        named = engine.train_state.parameters()
         return sum(named[name].requires_grad_(trainable).numel() for name in self._waiting or ())

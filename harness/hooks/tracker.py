@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.engine.hook import Hook
-from harness.errors import describe, whole
+from harness.errors import check_int, describe_error
 from harness.store.documents import read_json, write_json
 from harness.store.schema import Damaged, Result
 from harness.store.settings import flatten
@@ -41,7 +41,7 @@ class Tracker(Hook, ABC):
     every_rank = False
 
     def __init__(self, every: int) -> None:
-        self.every = whole("every", every)
+        self.every = check_int("every", every)
         self._title = type(self).__name__.lower()
         self._sent: dict[str, Any] = {}
         self._pending: dict[str, list[Mapping[str, float]]] | None = None
@@ -93,7 +93,7 @@ class Tracker(Hook, ABC):
             yield
         except Exception as error:
             self._pending, self._due = None, time.monotonic() + _RETRY_SECONDS
-            log.warning("%s failed (%s). %s", self._title, describe(error)[:300], outlook)
+            log.warning("%s failed (%s). %s", self._title, describe_error(error)[:300], outlook)
 
     def _catch_up(self, engine: Engine) -> None:
         record, parent = engine.folder / f"{self._title}.json", engine.folder.parent

@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import one_of, require
+from harness.errors import check_choice, require_extra
 from harness.hooks.tracker import Rows, Tracker, settings
 from harness.store.schema import Result
 
@@ -28,8 +28,8 @@ class WandB(Tracker):
         every: int = 1,
     ) -> None:
         super().__init__(every)
-        require("hooks.wandb", "wandb", "wandb")
-        self.mode: Any = mode and one_of("mode", mode, ("online", "offline", "disabled"))
+        require_extra("hooks.wandb", "wandb", "wandb")
+        self.mode: Any = mode and check_choice("mode", mode, ("online", "offline", "disabled"))
         given = {"project": project, "entity": entity, "name": name, "group": group}
         self._names = {key: str(value) for key, value in given.items() if value is not None}
         self._tags = [str(tag) for tag in ([tags] if isinstance(tags, str) else tags or ())]

@@ -19,15 +19,15 @@ from harness.engine.randomness import reseed
 from harness.errors import (
     FullKeyError,
     InputError,
-    describe,
-    flag,
-    listed,
-    number,
-    one_of,
-    require,
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+    describe_error,
+    join_names,
+    prefix_keys,
+    require_extra,
     suggest,
-    whole,
-    within,
 )
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
@@ -57,18 +57,20 @@ class HuggingFace(Pretrained):
         activation_checkpointing: bool = False,
         **options: Any,
     ) -> None:
-        require("model", "transformers", "huggingface")
+        require_extra("model", "transformers", "huggingface")
         folder = Path(str(name)).expanduser()
         self.name = str(folder.absolute() if folder.is_dir() else name)
-        self._head, self._options = one_of("head", head, _HEADS), options
-        self._dtype = getattr(torch, one_of("dtype", dtype, ("float32", "bfloat16", "float16")))
-        self._checkpointing = flag("activation_checkpointing", activation_checkpointing)
+        self._head, self._options = check_choice("head", head, _HEADS), options
+        self._dtype = getattr(
+            torch, check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+        )
+        self._checkpointing = check_bool("activation_checkpointing", activation_checkpointing)
         if lora is not None and not isinstance(lora, Mapping):
             raise InputError("lora", "is a section. To use LoRA, give its rank: model.lora.r=8")
         self._lora = {key: value for key, value in (lora or {}).items() if value is not None}
         self.stores_frozen_once = "r" in self._lora
         if self._lora:
-            require("model.lora", "peft", "huggingface")
+            require_extra("model.lora", "peft", "huggingface")
             if "r" not in self._lora:
                 raise InputError(
                     f"lora.{next(iter(self._lora))}", "has no effect without model.lora.r"
@@ -114,7 +116,7 @@ class HuggingFace(Pretrained):
                     if tensor.data_ptr() % 64:  # as it lies in the file: a BLAS rounds otherwise
                         tensor.data = tensor.data.clone()
                 if new:
-                    log.info("not in %s, and so untrained: %s", self.name, listed(new))
+                    log.info("not in %s, and so untrained: %s", self.name, join_names(new))
         self._new, self._generation = new, getattr(model, "generation_config", None)
         if self._checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -218,11 +220,11 @@ class HuggingFace(Pretrained):
         import peft
 
         own = dict(self._lora)
-        with within("lora"):
-            rank = whole("r", own.pop("r"))
+        with prefix_keys("lora"):
+            rank = check_int("r", own.pop("r"))
             alpha, dropout = (
-                number("alpha", own.pop("alpha", rank), strict=True),
-                number("dropout", own.pop("dropout", 0), 0, 1),
+                check_float("alpha", own.pop("alpha", rank), strict=True),
+                check_float("dropout", own.pop("dropout", 0), 0, 1),
             )
         # Layers that the published weights lack must be trained, and exported with the adapter.
         new = sorted({name.rpartition(".")[0] for name in self._new}) or None
@@ -233,7 +235,7 @@ class HuggingFace(Pretrained):
                 config = peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, **own)
                 return peft.get_peft_model(model, config)
             except (TypeError, ValueError) as error:
-                raise InputError("lora", describe(error)[:400]) from error
+                raise InputError("lora", describe_error(error)[:400]) from error
 
 
 @contextmanager
@@ -252,7 +254,9 @@ def _loading(name: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None):  # a disk's, not the hub's
             raise
-        raise InputError("name", f"could not load {name} ({describe(error)[:400]})") from error
+        raise InputError(
+            "name", f"could not load {name} ({describe_error(error)[:400]})"
+        ) from error
     finally:
         theirs.set_verbosity(level)
         if bars:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from harness.errors import flag, number, whole
+from harness.errors import check_bool, check_float, check_int
 
 
 class MLP(nn.Sequential):
@@ -22,14 +22,14 @@ class MLP(nn.Sequential):
         dropout: float = 0.0,
         batch_norm: bool = False,
     ) -> None:
-        width, features = whole("width", width), math.prod(input_shape)
+        width, features = check_int("width", width), math.prod(input_shape)
         layers: list[nn.Module] = [nn.Flatten()]
-        for _ in range(whole("depth", depth, 0, 1000)):
+        for _ in range(check_int("depth", depth, 0, 1000)):
             layers.append(nn.Linear(features, width))
-            if flag("batch_norm", batch_norm):
+            if check_bool("batch_norm", batch_norm):
                 layers.append(nn.BatchNorm1d(width))
             layers.append(nn.ReLU())
-            if number("dropout", dropout, 0, 1):
+            if check_float("dropout", dropout, 0, 1):
                 layers.append(nn.Dropout(dropout))
             features = width
         super().__init__(*layers)

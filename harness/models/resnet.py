@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from harness.errors import InputError, whole
+from harness.errors import InputError, check_int
 
 
 def _conv(
@@ -49,10 +49,10 @@ class ResNet(nn.Sequential):
         self, input_shape: Sequence[int], num_classes: int, depth: int = 20, width: int = 16
     ) -> None:
         super().__init__()
-        per_stage, rest = divmod(whole("depth", depth, 8, 1202) - 2, 6)
+        per_stage, rest = divmod(check_int("depth", depth, 8, 1202) - 2, 6)
         if rest:
             raise InputError("depth", f"must be 6n+2, such as 20, 32, 44, 56 or 110, not {depth}")
-        channels = width = whole("width", width)
+        channels = width = check_int("width", width)
         self.stem, self.blocks = _conv(image_channels(input_shape), width, 3), nn.Sequential()
         for i in range(3 * per_stage):
             outputs = width * 2 ** (i // per_stage)
@@ -71,7 +71,7 @@ class BottleneckNet(nn.Sequential):
         super().__init__()
         self.stem, self.blocks = _conv(image_channels(input_shape), 64, 3), nn.Sequential()
         channels, (_, rows, columns) = 64, input_shape
-        for i in range(whole("depth", depth, 1, 1000) - 1):
+        for i in range(check_int("depth", depth, 1, 1000) - 1):
             width, stride = 64 if i < 3 else 128 if i < 8 else 256, 2 if i in (0, 3, 8) else 1
             body = (
                 _conv(channels, width, 1),

@@ -9,7 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from harness.errors import FullKeyError, InputError, describe, flag, require, suggest
+from harness.errors import (
+    FullKeyError,
+    InputError,
+    check_bool,
+    describe_error,
+    require_extra,
+    suggest,
+)
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
 
@@ -18,10 +25,10 @@ class Timm(Pretrained):
     """`name` is one of timm's, a repository on the hub or a folder. `options` go to timm."""
 
     def __init__(self, name: str, pretrained: bool = True, **options: Any) -> None:
-        require("model", "timm", "timm")
+        require_extra("model", "timm", "timm")
         self.name, self.has_weights, self._options = (
             str(name),
-            flag("pretrained", pretrained),
+            check_bool("pretrained", pretrained),
             options,
         )
 
@@ -115,7 +122,9 @@ class Timm(Pretrained):
         except InputError:
             raise
         except Exception as error:
-            raise InputError("name", f"could not load {self.name} ({describe(error)})") from error
+            raise InputError(
+                "name", f"could not load {self.name} ({describe_error(error)})"
+            ) from error
         return {"architecture": name, "model_args": arguments or {}, "pretrained_cfg": own}
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from harness.errors import FullKeyError, InputError, one_of
+from harness.errors import FullKeyError, InputError, check_choice
 from harness.models.pretrained import Pretrained
 from harness.models.resnet import image_channels
 from harness.store.schema import DataInfo
@@ -23,7 +23,7 @@ def from_torchvision(
     """`pretrained` is true, or the name of one set of weights. `options` go to the builder."""
     from torchvision import models
 
-    name = one_of("name", name, models.list_models(models))
+    name = check_choice("name", name, models.list_models(models))
     if (channels := image_channels(input_shape)) != 3:
         raise FullKeyError(
             "model.name",
@@ -67,9 +67,11 @@ class Torchvision(Pretrained):
 def _weights(name: str, pretrained: bool | str) -> Any:
     from torchvision import models
 
-    known = models.get_model_weights(one_of("name", name, models.list_models(models)))
+    known = models.get_model_weights(check_choice("name", name, models.list_models(models)))
     return known[
-        one_of("pretrained", "DEFAULT" if pretrained is True else pretrained, known.__members__)
+        check_choice(
+            "pretrained", "DEFAULT" if pretrained is True else pretrained, known.__members__
+        )
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.errors import InputError, number, one_of, whole
+from harness.errors import InputError, check_choice, check_float, check_int
 
 
 class Block(nn.Module):
@@ -42,11 +42,18 @@ class Block(nn.Module):
 def _stack(
     width: int, depth: int, heads: int, expansion: int, dropout: float, norm: str, causal: bool
 ) -> nn.Sequential:
-    if width % whole("heads", heads):
+    if width % check_int("heads", heads):
         raise InputError("heads", f"must divide the width, {width}, and is {heads}")
-    pre_norm = one_of("norm", norm, ("pre", "post")) == "pre"
-    settings = (width, heads, expansion * width, number("dropout", dropout, 0, 1), pre_norm, causal)
-    stack = nn.Sequential(*(Block(*settings) for _ in range(whole("depth", depth, 1, 1000))))
+    pre_norm = check_choice("norm", norm, ("pre", "post")) == "pre"
+    settings = (
+        width,
+        heads,
+        expansion * width,
+        check_float("dropout", dropout, 0, 1),
+        pre_norm,
+        causal,
+    )
+    stack = nn.Sequential(*(Block(*settings) for _ in range(check_int("depth", depth, 1, 1000))))
     if pre_norm:
         stack.add_module("norm", nn.LayerNorm(width))
     return stack
@@ -73,7 +80,7 @@ class Transformer(nn.Module):
             raise InputError(
                 "", f"a transformer needs rows, and an input is {input_shape}: try model=mlp"
             )
-        rows, width = input_shape[-2], whole("width", width)
+        rows, width = input_shape[-2], check_int("width", width)
         self.embed = nn.Linear(math.prod(input_shape) // rows, width)
         self.position_embed = nn.Parameter(0.02 * torch.randn(rows, width))
         self.blocks = _stack(width, depth, heads, 2, dropout, norm, causal=False)
@@ -100,7 +107,7 @@ class GPT(nn.Module):
         super().__init__()
         if len(input_shape) != 1:
             raise InputError("", f"gpt reads tokens, and an input is {input_shape}: try data=text")
-        width = whole("width", width)
+        width = check_int("width", width)
         self.embed = nn.Embedding(num_classes, width)
         nn.init.normal_(self.embed.weight, std=0.1)
         self.position_embed = nn.Parameter(0.1 * torch.randn(input_shape[0], width))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.errors import InputError, items, number, suggest, within
+from harness.errors import InputError, check_float, check_list, prefix_keys, suggest
 
 _WRAPPING = re.compile(r"\b(_orig_mod|module|parametrizations)\.|\.original\d*$|_(orig|g|v)$")
 
@@ -44,15 +44,17 @@ def parameter_groups(
         return {"name": label, "params": trained, "members": [names[p] for p in trained]}
 
     for label, rule in (rules or {}).items():
-        with within(f"groups.{label}"):
+        with prefix_keys(f"groups.{label}"):
             patterns, options = _checked(rule, settings)
-            taken = {p for pattern in patterns for p in matching(str(pattern), left, named)}
+            taken = {
+                p for pattern in patterns for p in matching_parameters(str(pattern), left, named)
+            }
         groups.append(group(label, (p for p in left if p in taken)) | options)
     default = group("default", left)
     return [default, *groups] if default["params"] else groups, homes
 
 
-def by_depth(
+def split_by_depth(
     groups: list[dict[str, Any]],
     homes: dict[Tensor, str],
     depths: Mapping[Tensor, int],
@@ -76,7 +78,9 @@ def by_depth(
     return split, new_homes
 
 
-def matching(pattern: str, left: Mapping[Tensor, str], named: Mapping[str, Tensor]) -> list[Tensor]:
+def matching_parameters(
+    pattern: str, left: Mapping[Tensor, str], named: Mapping[str, Tensor]
+) -> list[Tensor]:
     """Those of `left` whose name fits. If none does, their other names are tried: a tied weight's,
     and those that they had before they were wrapped or reparameterised."""
     found = [p for p, name in left.items() if fnmatchcase(name, pattern)] or [
@@ -102,6 +106,6 @@ def _checked(rule: Any, settings: Collection[str]) -> tuple[Iterable[str], dict[
                 key, f"is not a setting of this optimizer. {suggest(key, ['lr_scale', *settings])}"
             )
         if key in ("lr_scale", "weight_decay", "momentum"):
-            number(key, value)
+            check_float(key, value)
     patterns = rule["match"]
-    return [patterns] if isinstance(patterns, str) else items("match", patterns), options
+    return [patterns] if isinstance(patterns, str) else check_list("match", patterns), options

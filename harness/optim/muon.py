@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.errors import listed
+from harness.errors import join_names
 from harness.optim.groups import matches
 from harness.optim.layers import heads
 
@@ -51,7 +51,7 @@ class Muon(torch.optim.Optimizer):
         log.info(
             "Muon takes %s. AdamW takes %s and whatever is not 2-D",
             *(
-                listed(n for n, own in matrices if own == way) or "no matrix"
+                join_names(n for n, own in matrices if own == way) or "no matrix"
                 for way in (True, False)
             ),
         )

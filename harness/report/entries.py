@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.store.changes import decisive
+from harness.store.changes import identity_keys
 from harness.store.documents import read_record
 from harness.store.folder import RunFolder
 from harness.store.schema import NOT_RUN, Config, Launch, Result
-from harness.store.settings import flatten, is_location, shown
+from harness.store.settings import flatten, format_value, is_location
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Entry:
             value = self.flat[key]
             if isinstance(value, float):  # Hydra's ranges give 0.17200000000000001
                 value = float(f"{value:.14g}")
-            return shown(
+            return format_value(
                 int(value)
                 if isinstance(value, float) and value.is_integer() and value < 1e15
                 else value
@@ -102,7 +102,7 @@ def varying(entries: Sequence[Entry]) -> list[str]:
     typed.pop("trainer.stop_at", None)  # it held only until the run was resumed
     # Data or a rates file that has only moved is no setting.
     inputs = {repr(entry.result.inputs) for entry in entries if entry.result.inputs}
-    settings = dict.fromkeys(key for entry in entries for key in decisive(entry.config))
+    settings = dict.fromkeys(key for entry in entries for key in identity_keys(entry.config))
     origins = {(entry.since, entry.flat.get("parent.checkpoint")) for entry in entries}
     telling = ["parent.step", *["parent.checkpoint"] * (len(origins) > len(dict(origins)))]
     settings = {k: None for k in settings if not k.startswith("parent.") or k in telling}

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from harness.errors import InputError, one_of
+from harness.errors import InputError, check_choice
 from harness.monitor import Monitor
 from harness.report.entries import Entry, cells_of, varying
 from harness.report.optimum import Optimum, PowerLaw, amount_like, optimum
 from harness.report.rows import Row, amounts, objective
 from harness.store.tables import EVALS
-from harness.system.shell import command
+from harness.system.shell import harness_command
 
 
 class Ranking:
@@ -44,7 +44,7 @@ class Ranking:
             "--metric", metric or next(iter(monitors), None) or "val_loss", monitors
         )
         if metric and (known := {name for entry in entries for name in entry.result.metrics}):
-            one_of("--metric", self.monitor.metric, known)
+            check_choice("--metric", self.monitor.metric, known)
         self.columns = [key for key in varying(entries) if key != "seed"]
         grouped: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
         columns = [cells_of(key, entries) for key in self.columns]
@@ -69,7 +69,7 @@ class Ranking:
             ),
         )
         if tune is not None:
-            one_of("--tune", tune, self.columns)
+            check_choice("--tune", tune, self.columns)
         tune = tune or configured.get("tune")
         self.tune: str | None = tune if tune in self.columns and len(self.columns) > 1 else None
         self.leaders = (
@@ -78,7 +78,7 @@ class Ranking:
             else self.rows
         )
         """The rows that are ranked: with `tune`, each contender at its own best."""
-        self.across = across and one_of(
+        self.across = across and check_choice(
             "--across", across, (k for k in self.columns if k != self.tune)
         )
         if across and not self.tune:
@@ -176,4 +176,6 @@ class Ranking:
         arguments = winner.entries[0].launch.command
         if not winner.values or not arguments or self._are_pilots:
             return None
-        return command(*(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep."))))
+        return harness_command(
+            *(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep.")))
+        )

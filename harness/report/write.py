@@ -16,8 +16,8 @@ from harness.report.notes import notes_on
 from harness.report.ranking import Ranking
 from harness.report.rows import amounts
 from harness.store.events import EventFile, remove_events
-from harness.system.files import replacing
-from harness.system.shell import short
+from harness.system.files import atomic_write
+from harness.system.shell import short_path
 
 _MOST_PRINTED = 30
 
@@ -54,14 +54,14 @@ def _print(ranking: Ranking, folder: Path) -> None:
     lines = [f"... and {len(rows) - _MOST_PRINTED:,} more"] if len(rows) > _MOST_PRINTED else []
     lines += [f"{entry.path.name} {cause}" for entry, cause in ranking.problems()[:_MOST_PRINTED]]
     lines += [f"{row.label()}: dropped {why}" for row, why in ranking.dropped()[:_MOST_PRINTED]]
-    lines += [*notes_on(ranking), f"Report: {short(folder / 'report.html')} (and .png, .csv)"]
+    lines += [*notes_on(ranking), f"Report: {short_path(folder / 'report.html')} (and .png, .csv)"]
     if rerun := ranking.rerun():
         lines.append(f"Run the best again:\n  {rerun}")
     print(*lines, sep="\n")
 
 
 def _write_csv(ranking: Ranking, path: Path) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         writer = csv.writer(file)
         names = ["rank", *ranking.columns, ranking.monitor.metric, "ci95", "runs", "status"]
         writer.writerow(map(_as_text, [*names, "computed_steps", "error", "folders", "pruned"]))
@@ -98,7 +98,7 @@ def _write_page(ranking: Ranking, folder: Path) -> None:
     template = Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     typed = [entry.launch.overrides for entry in ranking.entries]
     by = ", ".join(ranking.columns[:4]) + (", ..." if len(ranking.columns) > 4 else "")
-    with replacing(folder / "report.html") as file:
+    with atomic_write(folder / "report.html") as file:
         file.write(
             template.render(
                 ranking=ranking,

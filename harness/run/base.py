@@ -16,11 +16,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from harness.engine.nested import mapped
 from harness.errors import InputError, RunError
 from harness.models.pretrained import Pretrained
 from harness.store.schema import State
-from harness.system.files import building
+from harness.system.files import atomic_dir
+from harness.system.nested import map_nested
 
 _MARK = "base:"
 """In a checkpoint, a string that begins so stands for the stored tensor with that checksum."""
@@ -46,7 +46,7 @@ class Base:
             )
         frozen = self.path / _FROZEN
         if anew or not self.path.exists() or (option.stores_frozen_once and not frozen.exists()):
-            with building(self.path) as partial:
+            with atomic_dir(self.path) as partial:
                 (partial / _OURS).touch()
                 option.describe(partial)
                 if option.stores_frozen_once:
@@ -103,7 +103,7 @@ class Base:
         whole = _changed(state, fetch, is_mark)
         # A hook changes its own in place.
         return (
-            replace(whole, hooks=mapped(state.hooks, lambda mark: fetch(mark).clone(), is_mark))
+            replace(whole, hooks=map_nested(state.hooks, lambda mark: fetch(mark).clone(), is_mark))
             if found
             else state
         )
@@ -117,7 +117,7 @@ def _changed(
     state: AnyState, change: Callable[[Any], Any], wanted: Callable[[Any], bool]
 ) -> AnyState:
     parts = {key: getattr(state, key) for key in ("model", "evaluated_model", "hooks")}
-    return replace(state, **mapped(parts, change, wanted))
+    return replace(state, **map_nested(parts, change, wanted))
 
 
 def _kind(tensor: Tensor) -> str:

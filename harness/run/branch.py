@@ -6,40 +6,42 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from harness.checks.plan import check_plan
 from harness.config.app import App, Job
 from harness.config.overrides import key_of
 from harness.config.plan import SWEEP_DEFAULTS, Plan
-from harness.errors import InputError, listed
+from harness.errors import InputError, join_names
 from harness.run.branch_data import parents_clock, settle_data
-from harness.run.checks import check_plan
 from harness.run.resume import unpaused
-from harness.run.saved import Saved
+from harness.run.saved import SavedCheckpoint
 from harness.schedules import WSD, Frame, Plateau, Schedule
 from harness.store.changes import can_branch, differences
 from harness.store.checkpoint import Checkpoints
 from harness.store.schema import Checkpoint, Config
-from harness.store.settings import shown
+from harness.store.settings import format_value
 from harness.system.process import working_in
-from harness.system.shell import command, short
+from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
 _JUMP = 0.1
 
 
-def checkpoint_at(source: Saved, point: str) -> Saved:
+def checkpoint_at(source: SavedCheckpoint, point: str) -> SavedCheckpoint:
     """The checkpoint of the same run at a point such as `50%`."""
     with working_in(source.folder.launch().cwd):
         step = parents_clock(source).steps("--at", point)
     store = Checkpoints(source.folder.checkpoints)
     if step not in store.steps():
-        kept = listed(map(str, store.steps()), 8)
+        kept = join_names(map(str, store.steps()), 8)
         cause = f"the run has no checkpoint at step {step}, only at {kept}. See trainer.keep_at"
         raise InputError("--at", cause)
-    return Saved.find(store.path(step))
+    return SavedCheckpoint.find(store.path(step))
 
 
-def plan_branch(app: App, parent: Saved, overrides: Sequence[str], is_swept: bool = False) -> Job:
+def plan_branch(
+    app: App, parent: SavedCheckpoint, overrides: Sequence[str], is_swept: bool = False
+) -> Job:
     state, launch = parent.checkpoint, parent.folder.launch()
     keys, stored = set(map(key_of, overrides)), unpaused(state.config)
     # The parent's points to keep, and the sweep that it was a job of, are its own.
@@ -53,9 +55,11 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str], is_swept: boo
         if not can_branch(key, stored):
             raise InputError(
                 key,
-                f"is {shown(old)} in the checkpoint, and a branch can't make it {shown(new)}: its "
+                f"is {format_value(old)} in the checkpoint, and a branch can't make it {format_value(new)}: its "
                 "model and optimizer state go on. To start from the weights alone:\n  "
-                + command(*app.launch([*afresh, f"init_from={short(parent.file)}"]).command),
+                + harness_command(
+                    *app.launch([*afresh, f"init_from={short_path(parent.file)}"]).command
+                ),
             )
     with working_in(launch.cwd):
         before = Plan(stored, settle_data(parent, config, keys))
@@ -65,10 +69,10 @@ def plan_branch(app: App, parent: Saved, overrides: Sequence[str], is_swept: boo
             )
         plan = Plan(config, set_by_user=keys)
         check_plan(plan)
-        if plan.timetable.stop_at <= state.step:
+        if plan.intervals.stop_at <= state.step:
             key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
             cause = (
-                f"must be past the checkpoint's step, {state.step}, and is {plan.timetable.stop_at}"
+                f"must be past the checkpoint's step, {state.step}, and is {plan.intervals.stop_at}"
             )
             raise InputError(key, cause)
         ends = plan.units.ramp_ends(plan.trainer.duration)
@@ -123,5 +127,5 @@ def _report(plan: Plan, state: Checkpoint, is_swept: bool) -> None:
     if plan.parent.get("new_data") and not is_swept:
         log.info(
             "the data is new, and is read from its start. The run ends at step %d",
-            plan.timetable.clock.total,
+            plan.intervals.clock.total,
         )

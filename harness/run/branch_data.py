@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 import torch
 
 from harness.clock import Clock
+from harness.clock.batches import BatchSchedule, Segment
 from harness.config.plan import Plan
 from harness.data.source import batch_ramp
 from harness.errors import InputError
-from harness.pace import Leg, Pace
+from harness.run.components import load_data
 from harness.run.normalisation import UNLIKE, is_unlike, keep_normalisation
-from harness.run.parts import loaded
-from harness.run.saved import Saved
+from harness.run.saved import SavedCheckpoint
 from harness.store.changes import data_changes
 from harness.store.schema import Checkpoint, Config, DataInfo
 
@@ -27,7 +27,7 @@ _SAME_EXAMPLES = (
 _COMPARED_BY_EFFECT = {*_BATCHING, "seed", "data._target_", "data.path", "data.mean", "data.std"}
 
 
-def settle_data(parent: Saved, config: Config, typed: Collection[str]) -> Clock:
+def settle_data(parent: SavedCheckpoint, config: Config, typed: Collection[str]) -> Clock:
     """Record in `config` what the branch takes over. Returns the parent's clock."""
     state, data, record = parent.checkpoint, config["data"], config["parent"]
     before = parents_clock(parent, config)
@@ -36,8 +36,8 @@ def settle_data(parent: Saved, config: Config, typed: Collection[str]) -> Clock:
         ends = before.ramp_ends(state.config["trainer"]["duration"])
         phases = zip(before.ramp, [0, *ends], ends, strict=False)
         data["batch_ramp"] = [[size, end - start] for (size, _), start, end in phases]
-    past, units = Pace(before.legs), Plan(config).units
-    last, sizes = before.legs[-1], (units.examples, units.tokens_per_example)
+    past, units = BatchSchedule(before.segments), Plan(config).units
+    last, sizes = before.segments[-1], (units.examples, units.tokens_per_example)
     if shape := (state.config.get("parent") or {}).get("shape"):
         record["shape"] = shape
     if changed := data_changes(state.config, config) - _BATCHING:
@@ -46,17 +46,17 @@ def settle_data(parent: Saved, config: Config, typed: Collection[str]) -> Clock:
         if is_resized or _is_other(state.data, info, changed, is_stream=units.examples is None):
             past, record["new_data"] = past.with_data(state.step, *sizes), True
     past, straight = past.before(state.step + 1), _straight(units, config).before(state.step + 1)
-    if past.with_batch(state.step, straight.legs[-1].batch_size) != straight:
-        record["legs"] = [list(leg) for leg in past.legs]
+    if past.with_batch(state.step, straight.segments[-1].batch_size) != straight:
+        record["legs"] = [list(leg) for leg in past.segments]
     return before
 
 
 def measures_change(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
     """Whether the losses and gradients before a branch are no guide to those after it."""
     changed, old = data_changes(state.config, plan.config), state.data
-    legs = [Leg(*leg) for leg in state.legs or ()]
+    legs = [Segment(*leg) for leg in state.legs or ()]
     was = _batch_at(state.step, legs) if legs else state.config["data"].get("batch_size")
-    now = _batch_at(state.step, plan.timetable.clock.legs)
+    now = _batch_at(state.step, plan.intervals.clock.segments)
     return bool(
         plan.parent.get("new_data")
         or changed - _COMPARED_BY_EFFECT
@@ -65,11 +65,11 @@ def measures_change(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
     )
 
 
-def parents_clock(parent: Saved, config: Config | None = None) -> Clock:
+def parents_clock(parent: SavedCheckpoint, config: Config | None = None) -> Clock:
     """Format 1 lacks the data's size, which is looked up. `config` may say where it has moved."""
     state = parent.checkpoint
     if state.legs:
-        last = Leg(*state.legs[-1])
+        last = Segment(*state.legs[-1])
         epoch = last.examples and -(-last.examples // last.batch_size)
         ramp = batch_ramp(state.config["data"].get("batch_ramp"))
         units = Clock(0, epoch, last.batch_size, last.examples, last.tokens_per_example, ramp=ramp)
@@ -83,16 +83,18 @@ def parents_clock(parent: Saved, config: Config | None = None) -> Clock:
                 state.config | {"data": state.config["data"] | {"path": config["data"].get("path")}}
             ).units
     plan = Plan(state.config, units)
-    return plan.units.lasting("trainer.duration", plan.trainer.duration)
+    return plan.units.with_duration("trainer.duration", plan.trainer.duration)
 
 
-def _batch_at(step: int, legs: Sequence[Leg]) -> int:
-    return Pace(tuple(legs)).before(step + 1).legs[-1].batch_size
+def _batch_at(step: int, legs: Sequence[Segment]) -> int:
+    return BatchSchedule(tuple(legs)).before(step + 1).segments[-1].batch_size
 
 
-def _straight(units: Clock, config: Config) -> Pace:
+def _straight(units: Clock, config: Config) -> BatchSchedule:
     """The pace of a run with the branch's settings that is no branch."""
-    return Pace(units.lasting("trainer.duration", config["trainer"]["duration"]).legs)
+    return BatchSchedule(
+        units.with_duration("trainer.duration", config["trainer"]["duration"]).segments
+    )
 
 
 def _is_other(old: DataInfo, new: DataInfo, changed: Collection[str], is_stream: bool) -> bool:
@@ -108,7 +110,7 @@ def _is_other(old: DataInfo, new: DataInfo, changed: Collection[str], is_stream:
     return is_named and (is_stream or not is_alike)
 
 
-def _loaded_for_the_model(parent: Saved, config: Config) -> DataInfo:
+def _loaded_for_the_model(parent: SavedCheckpoint, config: Config) -> DataInfo:
     """Fit the branch's data to the parent's model, or refuse it."""
     state, old = parent.checkpoint, parent.checkpoint.data
     keep_normalisation(config["data"], old)
@@ -118,7 +120,7 @@ def _loaded_for_the_model(parent: Saved, config: Config) -> DataInfo:
     }
     # With the parent's seed, since a dataset's checksum sees its random transforms.
     plan = Plan(config | {"seed": state.config["seed"]})
-    new = loaded(plan, plan.pretrained(parent.base.path), torch.device("cpu"), None).info
+    new = load_data(plan, plan.pretrained(parent.base.path), torch.device("cpu"), None).info
     if old.has_other_classes(new):
         raise InputError("data", "its classes are not the ones that the model was trained on")
     if new.class_count > old.class_count > 0:

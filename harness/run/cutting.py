@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from harness.engine.evaluate import NotPerExample, Tally
-from harness.engine.learner import Learner
 from harness.engine.losses import named_losses
-from harness.engine.nested import mapped
 from harness.engine.randomness import reseed
+from harness.engine.train_state import TrainState
 from harness.engine.world import World
+from harness.system.nested import map_nested
 from harness.tasks.supervised import Supervised
 
 log = logging.getLogger(__name__)
@@ -32,16 +32,19 @@ def rows(batch: Any, size: int, cut: slice) -> Any:
             return value.ndim > 0 and len(value) == size
         return isinstance(value, list) and len(value) == size and isinstance(value[0], str)
 
-    return mapped(batch, lambda v: v[cut].clone() if isinstance(v, Tensor) else v[cut], is_column)
+    return map_nested(
+        batch, lambda v: v[cut].clone() if isinstance(v, Tensor) else v[cut], is_column
+    )
 
 
-def check_cutting(learner: Learner, validated: Sample, trained: Sequence[Sample]) -> None:
+def check_cutting(train_state: TrainState, validated: Sample, trained: Sequence[Sample]) -> None:
     """Call it in eval mode. It compares some examples together with each one alone."""
-    task, model = learner.task, learner.model
+    task, model = train_state.task, train_state.model
 
     def losses_apart(samples: Sequence[Sample]) -> str | None:
         found = (
-            _apart(learner, *own, lambda b: named_losses(task.loss(model, b))) for own in samples
+            _apart(train_state, *own, lambda b: named_losses(task.loss(model, b)))
+            for own in samples
         )
         return next((text for own in found for text in own.values()), None)
 
@@ -64,7 +67,9 @@ def check_cutting(learner: Learner, validated: Sample, trained: Sequence[Sample]
             "loss_count(batch). A loss that compares examples always depends on the cut",
             text,
         )
-    for name, text in _apart(learner, *validated, lambda piece: task.metrics(model, piece)).items():
+    for name, text in _apart(
+        train_state, *validated, lambda piece: task.metrics(model, piece)
+    ).items():
         log.warning(
             "task: %s, so val_%s depends on the batch size. Say what it is a mean over, in "
             "loss_count or metric_count, or return a torchmetrics metric",
@@ -73,27 +78,29 @@ def check_cutting(learner: Learner, validated: Sample, trained: Sequence[Sample]
 
 
 def _apart(
-    learner: Learner, batch: Any, size: int, compute: Callable[[Any], Mapping[str, Any]]
+    train_state: TrainState, batch: Any, size: int, compute: Callable[[Any], Mapping[str, Any]]
 ) -> dict[str, str]:
     """A phrase on each figure that differs."""
-    exact = all(p.element_size() >= 4 for p in learner.model.parameters() if p.is_floating_point())
-    exact = exact and not torch.is_autocast_enabled(learner.device.type)
+    exact = all(
+        p.element_size() >= 4 for p in train_state.model.parameters() if p.is_floating_point()
+    )
+    exact = exact and not torch.is_autocast_enabled(train_state.device.type)
 
     def means(seed: int, step: int) -> dict[str, float]:
-        tally = Tally(learner.task)
-        reseed("cutting", seed, device=learner.device)
+        tally = Tally(train_state.task)
+        reseed("cutting", seed, device=train_state.device)
         try:
             for start in range(0, size, step):
                 piece = rows(batch, size, slice(start, start + step))
-                with learner.task_undisturbed(wholly=True):
+                with train_state.task_undisturbed(wholly=True):
                     tally.add(compute(piece), piece, step)
-            return tally.means(World(learner.device))
+            return tally.means(World(train_state.device))
         finally:
             tally.reset()
 
     try:
         whole, cut = means(0, size), means(0, 1)
-        tolerance = 0.05 if not exact else 1e-4 if learner.device.type == "cpu" else 2e-3
+        tolerance = 0.05 if not exact else 1e-4 if train_state.device.type == "cpu" else 2e-3
         differing = {
             n: v
             for n, v in whole.items()

@@ -10,35 +10,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from harness.engine.trainer import Trainer
-from harness.errors import FullKeyError
 
 log = logging.getLogger(__name__)
-
-
-def choose_device(name: str, slot: int = 0) -> torch.device:
-    """`auto` is CUDA, else MPS, else the CPU. `slot` deals ranks and jobs round the GPUs."""
-    name = str(name).lower()
-    if name == "auto":
-        mps = torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-    kind, _, index = name.partition(":")
-    if (
-        not hasattr(getattr(torch, kind, None), "device_count")
-        or kind == "accelerator"
-        or (index and not index.isdigit())
-    ):
-        raise FullKeyError("trainer.device", f"must be auto, cpu, mps, cuda or cuda:N, not {name}")
-    if kind == "cpu":
-        return torch.device("cpu")
-    module = torch.get_device_module(kind)
-    if int(index or 0) >= (count := module.device_count()):
-        raise FullKeyError(
-            "trainer.device", f"{name} is not available: torch finds {count} of them"
-        )
-    device = torch.device(kind, int(index) if index else slot % count)
-    if hasattr(module, "set_device"):
-        module.set_device(device)
-    return device
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from harness.config.overrides import key_of
 from harness.store.folder import RunFolder
 from harness.store.tables import STEPS, Row
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 _LOOKED_AT, _CALM, _FEWEST = 200, 20, 5
 _SPIKE, _CLIMB, _LOWER = 20, 2, 3
@@ -73,7 +73,7 @@ def _lowest(rows: Sequence[Row]) -> int:
     return int(min(finite, key=lambda row: row["loss"])["step"]) if finite else 0
 
 
-def way_on(folder: RunFolder) -> list[str]:
+def recovery_arguments(folder: RunFolder) -> list[str]:
     """The arguments that go on from before the trouble, or start again if nothing is that old."""
     config, launch, found = folder.config(), folder.launch(), diagnose(folder.path)
     if found.is_one_batch:
@@ -90,5 +90,5 @@ def way_on(folder: RunFolder) -> list[str]:
         cure = f"optimizer.lr={(config['optimizer'].get('lr') or 0) / _LOWER:.3g}"
     files = sorted(folder.checkpoints.glob("step-*.pt"))
     if earlier := [file for file in files if file.name <= f"step-{found.onset:08d}.pt"]:
-        return ["branch", short(earlier[-1]), cure]
+        return ["branch", short_path(earlier[-1]), cure]
     return [*(o for o in launch.command if key_of(o) != key_of(cure)), cure]

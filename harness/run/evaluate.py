@@ -10,27 +10,27 @@ from harness.config.app import App
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.engine.evaluate import score
-from harness.engine.protocols import Portion, validation_sets
+from harness.engine.feed import BatchSplit, validation_sets
 from harness.engine.randomness import reseed
 from harness.errors import InputError
+from harness.run.components import build_components
 from harness.run.normalisation import UNLIKE, is_unlike, keep_normalisation
-from harness.run.parts import assembled
 from harness.run.preflight import blamed_on_the_model
-from harness.run.saved import Saved
+from harness.run.saved import SavedCheckpoint
 from harness.store.changes import MAY_CHANGE, When, may_change
 from harness.system.process import working_in
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, float]:
+def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict[str, float]:
     _check(set(map(key_of, overrides)))
     config, trained_on = app.amend(saved.checkpoint.config, overrides), saved.checkpoint.data
     keep_normalisation(config["data"], trained_on)
     plan, metrics = Plan(config), dict[str, float]()
     with (
         working_in(saved.folder.launch().cwd),
-        assembled(
+        build_components(
             plan, trained_on=trained_on, kept=saved.base.path, weights=saved.load_into
         ) as parts,
     ):
@@ -39,14 +39,14 @@ def evaluate(app: App, saved: Saved, overrides: Sequence[str]) -> dict[str, floa
             raise InputError("data", "its classes are not the ones that the model was trained on")
         if is_unlike(config["data"], trained_on, info):
             log.warning("data.mean: %s", UNLIKE)
-        parts.learner.set_step(saved.checkpoint.step)
+        parts.train_state.set_step(saved.checkpoint.step)
         if config["task"] == saved.checkpoint.config["task"]:
-            parts.learner.load_task_state(saved.checkpoint.task)
-        portion = Portion(world.rank, world.size, plan.trainer.micro_batch_size)
+            parts.train_state.load_task_state(saved.checkpoint.task)
+        batch_split = BatchSplit(world.rank, world.size, plan.trainer.micro_batch_size)
         for split in [*validation_sets(parts.feed), *["test"] * info.has_test]:
             reseed(plan.seed, split, device=world.device)
-            with blamed_on_the_model(), closing(parts.feed.evaluate(split, portion)) as batches:
-                means = score(parts.learner, parts.model, batches, plan.trainer, world)
+            with blamed_on_the_model(), closing(parts.feed.evaluate(split, batch_split)) as batches:
+                means = score(parts.train_state, parts.model, batches, plan.trainer, world)
             metrics |= {f"{split}_{name}": value for name, value in means.items()}
     return metrics
 

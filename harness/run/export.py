@@ -10,15 +10,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.config.plan import Plan
-from harness.errors import InputError, listed
+from harness.errors import InputError, join_names
 from harness.run.base import is_mark
-from harness.run.saved import Saved
-from harness.system.files import building
+from harness.run.saved import SavedCheckpoint
+from harness.system.files import atomic_dir
 
 log = logging.getLogger(__name__)
 
 
-def export(saved: Saved, out: Path) -> list[str]:
+def export(saved: SavedCheckpoint, out: Path) -> list[str]:
     """Returns the names of the files. Only a pretrained option's model is built for it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
@@ -26,7 +26,7 @@ def export(saved: Saved, out: Path) -> list[str]:
     weights = state.evaluated_model or state.model
     is_pretrained = "_target_" in state.config["model"] and Plan(state.config).pretrained(None)
     model, option = saved.built() if is_pretrained else (None, None)
-    with building(out) as folder:
+    with atomic_dir(out) as folder:
         frozen = (
             (
                 n
@@ -41,7 +41,9 @@ def export(saved: Saved, out: Path) -> list[str]:
             model and option and option.export(model.eval(), info, state.config, folder, intact)
         ):
             if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
-                log.warning("left out, since safetensors holds only tensors: %s", listed(others))
+                log.warning(
+                    "left out, since safetensors holds only tensors: %s", join_names(others)
+                )
             # A copy under each name of a tied weight, so that a strict load_state_dict takes it.
             tensors = {
                 n: t.to_dense().contiguous().clone() for n, t in weights.items() if n not in others

@@ -14,15 +14,14 @@ import torch
 
 from harness.engine.hook import BuiltIn
 from harness.engine.loop import Diverged
-from harness.engine.nested import mapped
-from harness.errors import InputError, RunError, describe
+from harness.errors import InputError, RunError, describe_error
 from harness.hooks.csv_log import CsvLog
 from harness.run.base import Base
 from harness.run.branch_data import measures_change
+from harness.run.compatibility import check_folder
+from harness.run.components import Components
 from harness.run.divergence import diagnose
 from harness.run.opening import announce, warn_of_the_state
-from harness.run.parts import Parts
-from harness.run.reopen import check_folder
 from harness.run.starting_point import StartingPoint
 from harness.schedules.survey import Survey
 from harness.store import checkpoint
@@ -30,12 +29,13 @@ from harness.store.changes import differences
 from harness.store.curves import draw_curves
 from harness.store.folder import RunFolder, locked
 from harness.store.schema import FORMAT, Checkpoint, Launch, Result, State
-from harness.store.tables import EVALS, ROUNDS, STEPS, TableWriter, holes
+from harness.store.tables import EVALS, ROUNDS, STEPS, TableWriter, missing_rows
+from harness.system.nested import map_nested
 from harness.system.signals import StopRequest
 from harness.version import VERSION
 
 if TYPE_CHECKING:
-    from harness.run.start import Pause
+    from harness.run.context import Pause
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Run:
     """Ties an engine to a folder. Rank 0 alone reads and writes the folder."""
 
     def __init__(
-        self, parts: Parts, folder: RunFolder, launch: Launch, stop: StopRequest, quiet: bool
+        self, parts: Components, folder: RunFolder, launch: Launch, stop: StopRequest, quiet: bool
     ) -> None:
         self.parts, self.plan, self.world = parts, parts.plan, parts.world
         self.folder, self.launch = folder, launch
@@ -52,30 +52,30 @@ class Run:
         self.base = Base(folder.path)
         silenced = {"progress": None} if quiet else {}
         self.engine = parts.engine(folder.path, self.save, stop, csv=CsvLog(), **silenced)
-        self.kept = set(self.plan.timetable.keep_at)
+        self.kept = set(self.plan.intervals.keep_at)
         self.inputs = {"data": parts.feed.info.fingerprint, **self.plan.files()}
 
     def train(
-        self, waypoints: Generator[int, None, None] | None = None, pause: Pause | None = None
+        self, fork_steps: Generator[int, None, None] | None = None, pause: Pause | None = None
     ) -> Result:
         """Continue to the end, the pause or a signal."""
         engine = self.engine
         with ExitStack() as held:
-            self.world.on_first(lambda: self._take_folder(held))
+            self.world.run_on_rank0(lambda: self._take_folder(held))
             self._refuse_other_settings()
             self._restore(StartingPoint(self.parts, self.folder, self.launch, self.inputs).state())
             self._write(self._result("stopped"))
             try:
-                for step in held.enter_context(closing(waypoints)) if waypoints else ():
+                for step in held.enter_context(closing(fork_steps)) if fork_steps else ():
                     engine.fit(step)
-                engine.fit(pause.step if pause else engine.timetable.stop_at)
+                engine.fit(pause.step if pause else engine.intervals.stop_at)
                 if pause and engine.step == pause.step and not engine.finished:
                     self._rest(pause.is_scored)
                 is_due = engine.finished and engine.feed.info.has_test
                 test = engine.score("test") if is_due else None
                 result = self._result("finished" if engine.finished else "stopped", test=test)
             except Diverged as error:
-                cause = self.world.on_first(lambda: diagnose(self.folder.path).sentence)
+                cause = self.world.run_on_rank0(lambda: diagnose(self.folder.path).sentence)
                 result = self._result("diverged", error=f"{error}. {cause}")
             except Exception as error:
                 if not self.world.rank:
@@ -83,10 +83,10 @@ class Run:
                     with suppress(RunError, OSError):  # the disk may be what failed
                         self.folder.write_failure(self._result("failed"), error)
                     with suppress(Exception):
-                        self._tell("on_result", self._result("failed", error=describe(error)))
+                        self._tell("on_result", self._result("failed", error=describe_error(error)))
                 raise
             if not pause or result.over:
-                self.world.on_first(self._draw)
+                self.world.run_on_rank0(self._draw)
             self._write(result)
             if not self.world.rank:
                 self._tell("on_result", result)
@@ -99,7 +99,7 @@ class Run:
             "config": self.config,
             "inputs": self.inputs,
             "data": self.engine.feed.info,
-            "legs": [list(leg) for leg in self.engine.clock.legs],
+            "legs": [list(leg) for leg in self.engine.clock.segments],
             "kept": sorted(step for step in self.kept if step <= state.step),
         }
         return Checkpoint(**vars(self.base.stripped(state)) | own)
@@ -107,11 +107,11 @@ class Run:
     def save(self) -> None:
         self.engine.evaluated_model()  # every rank must take part in this
         if self.world.size > 1:
-            learner = self.engine.learner
-            own = mapped(learner.own_state(), torch.Tensor.cpu, torch.is_tensor)
-            learner.other_ranks = self.world.gather(own)[1:]
+            train_state = self.engine.train_state
+            own = map_nested(train_state.own_state(), torch.Tensor.cpu, torch.is_tensor)
+            train_state.other_ranks = self.world.gather(own)[1:]
         state = self._written_in_shards() if self.parts.shards else None
-        self.world.on_first(lambda: self._save(state or self.engine.state()))
+        self.world.run_on_rank0(lambda: self._save(state or self.engine.state()))
 
     def prune(self) -> None:
         best = self.engine.evaluations.best
@@ -119,17 +119,17 @@ class Run:
         self.checkpoints.prune(self.plan.trainer.keep_checkpoints, spared)
 
     def holes(self, folder: Path, completed: int) -> list[str]:
-        return holes(folder, completed, self.plan.timetable.evaluates, self.plan.since)
+        return missing_rows(folder, completed, self.plan.intervals.evaluates, self.plan.branch_step)
 
     def take_logs(self, source: Path, step: int) -> None:
         for table in (STEPS, EVALS):
             table.copy(source, self.folder.path, step)
 
     def _written_in_shards(self) -> State:
-        from harness.run.shard_files import written
+        from harness.distributed.checkpoint import written
 
-        self.world.on_first(self._check_folder_is_there)
-        folder = self.world.on_first(lambda: self.checkpoints.new_shards(self.engine.step))
+        self.world.run_on_rank0(self._check_folder_is_there)
+        folder = self.world.run_on_rank0(lambda: self.checkpoints.new_shards(self.engine.step))
         return written(self.engine.state(), folder, self.world)
 
     def _save(self, state: State) -> None:
@@ -182,13 +182,13 @@ class Run:
         if state and not engine.finished:
             warn_of_the_state(self.parts, state)
         survey = Survey.of(self.parts.scheduler.curve, engine.clock.total)
-        if self.world.on_first(self._prepare_folder):
+        if self.world.run_on_rank0(self._prepare_folder):
             self._begin_branch(state)
             self.save()  # from here on a branch needs nothing of its parent
         elif not state:
             announce(self.parts)
         else:
-            self.world.on_first(self.prune)
+            self.world.run_on_rank0(self.prune)
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
         for warning in survey.warnings():
@@ -238,7 +238,9 @@ class Run:
         try:
             draw_curves(self.folder.path, self.engine.step, self.engine.monitor.metric)
         except Exception as error:
-            log.warning("%s was not drawn: %s", self.folder.path / "curves.png", describe(error))
+            log.warning(
+                "%s was not drawn: %s", self.folder.path / "curves.png", describe_error(error)
+            )
 
     def _result(self, status: str, **more: Any) -> Result:
         engine, info = self.engine, self.engine.feed.info

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from harness.engine.modes import evaluating, in_eval, set_modes
-from harness.errors import listed
+from harness.errors import join_names
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def start_training(model: nn.Module, loss: Callable[[], Tensor]) -> list[str]:
             "dropout and batch statistics, call its train() first"
         )
     elif outermost:
-        log.info("staying in eval mode, as they were left: %s", listed(outermost))
+        log.info("staying in eval mode, as they were left: %s", join_names(outermost))
     return outermost
 
 

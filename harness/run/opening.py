@@ -6,9 +6,9 @@ import logging
 
 from torch import nn
 
-from harness.engine.protocols import validation_sets
-from harness.errors import listed
-from harness.run.parts import Parts
+from harness.engine.feed import validation_sets
+from harness.errors import join_names
+from harness.run.components import Components
 from harness.run.upgrade import corrections
 from harness.store.schema import Flags, State
 
@@ -19,8 +19,8 @@ _FORWARD_SHARE = 1 / 3
 _BATCHES_WORTH_A_WARNING = 200
 
 
-def announce(parts: Parts) -> None:
-    weights = parts.learner.parameters().values()
+def announce(parts: Components) -> None:
+    weights = parts.train_state.parameters().values()
     total, trained = (
         sum(p.numel() for p in weights),
         sum(p.numel() for p in weights if p.requires_grad),
@@ -30,7 +30,7 @@ def announce(parts: Parts) -> None:
     _warn_of_long_evaluations(parts)
 
 
-def warn_of_the_state(parts: Parts, state: State) -> None:
+def warn_of_the_state(parts: Components, state: State) -> None:
     """Of what will differ from the run that saved it."""
     if state.flags:
         _warn_of_unsaved_flags(parts.model, state.flags)
@@ -50,11 +50,11 @@ def _warn_of_unsaved_flags(model: nn.Module, flags: Flags) -> None:
         log.warning(
             "model: %s had changed, and starts again as it was built. If it must last through a "
             "resume, make it a buffer",
-            listed(lost),
+            join_names(lost),
         )
 
 
-def _warn_of_the_rate(parts: Parts) -> None:
+def _warn_of_the_rate(parts: Components) -> None:
     plan, option = parts.plan, parts.pretrained
     if (
         not option
@@ -71,11 +71,11 @@ def _warn_of_the_rate(parts: Parts) -> None:
         )
 
 
-def _warn_of_long_evaluations(parts: Parts) -> None:
-    timetable = parts.plan.timetable
+def _warn_of_long_evaluations(parts: Components) -> None:
+    intervals = parts.plan.intervals
     examples = sum(parts.feed.sizes[split] for split in validation_sets(parts.feed))
-    batches = examples / (timetable.clock.batch_size or examples)
-    between = min(timetable.eval_every or timetable.clock.total, timetable.clock.total)
+    batches = examples / (intervals.clock.batch_size or examples)
+    between = min(intervals.eval_every or intervals.clock.total, intervals.clock.total)
     if batches > _BATCHES_WORTH_A_WARNING and (times := batches * _FORWARD_SHARE / between) > 1:
         log.warning(
             "each evaluation scores %s examples, which takes about %.1f times as long as the %s "

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.clock.batches import BatchSchedule
 from harness.engine.attributes import attributes_undisturbed
 from harness.engine.evaluate import score
+from harness.engine.feed import validation_sets
 from harness.engine.hook import Hook, hears_late, overrides
 from harness.engine.layout import batch_norms
-from harness.engine.learner import Learner
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
 from harness.engine.modes import evaluating
-from harness.engine.protocols import validation_sets
+from harness.engine.train_state import TrainState
 from harness.engine.update import autocast
-from harness.errors import FullKeyError, describe, listed
+from harness.errors import FullKeyError, describe_error, join_names
 from harness.monitor import Monitor
-from harness.pace import Pace
 from harness.run.cutting import Sample, check_cutting, rows
 from harness.tasks import Classification
 
@@ -40,21 +40,21 @@ def preflight(
     trained: Sequence[Sample],
 ) -> None:
     """`watched` are the metrics that settings name, by key. `trained` is for cut updates."""
-    learner, trainer, world = engine.learner, engine.trainer, engine.world
-    with trial(learner), autocast(trainer, world.device):
+    train_state, trainer, world = engine.train_state, engine.trainer, engine.world
+    with trial(train_state), autocast(trainer, world.device):
         returned: Any = torch.zeros(())
         with suppress(Exception):  # a loss may need gradients, train mode or a training batch
             returned = engine.task.loss(engine.model, rows(*validated, slice(None)))
         named_losses(returned)
         is_cut = bool(trainer.micro_batch_size) or world.size > 1
-        check_cutting(learner, validated, [*trained, validated] if is_cut else [])
+        check_cutting(train_state, validated, [*trained, validated] if is_cut else [])
     with (
         _outputs_checked(engine),
         _norms_over_examples_alone(engine.model) as norms,
-        trial(learner),
-        closing(engine.feed.evaluate("val", engine.portion)) as batches,
+        trial(train_state),
+        closing(engine.feed.evaluate("val", engine.batch_split)) as batches,
     ):
-        means = score(learner, engine.model, islice(batches, 1), trainer, world)
+        means = score(train_state, engine.model, islice(batches, 1), trainer, world)
     # A hook may add a metric, and hooks hear only of real evaluations.
     if not any(overrides(h, "on_eval_end") and not hears_late(h) for h in hooks):
         known = {
@@ -66,35 +66,37 @@ def preflight(
         _refuse_a_lone_example(engine)
 
 
-def materialize(learner: Learner, loss: Callable[[], Tensor]) -> None:
+def materialize(train_state: TrainState, loss: Callable[[], Tensor]) -> None:
     """Give lazy layers their shapes, before an optimizer or another rank needs them."""
 
     def lazy() -> list[str]:
-        tensors = learner.parameters() | dict(learner.model.named_buffers())
+        tensors = train_state.parameters() | dict(train_state.model.named_buffers())
         return [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]
 
     for training in (False, True):  # an auxiliary head may run in train mode only
         if lazy():
-            with trial(learner):
-                learner.model.train(training)
+            with trial(train_state):
+                train_state.model.train(training)
                 loss()
     if left := lazy():
         raise FullKeyError(
-            "model", f"its lazy {listed(left)} are never used, so they have no shape"
+            "model", f"its lazy {join_names(left)} are never used, so they have no shape"
         )
 
 
 @contextmanager
-def trial(learner: Learner) -> Iterator[None]:
+def trial(train_state: TrainState) -> Iterator[None]:
     """For calls in eval mode that are no part of the run, and must leave no trace."""
     with (
         blamed_on_the_model(),
         warnings.catch_warnings(action="ignore"),
-        learner.task_undisturbed(wholly=True),
+        train_state.task_undisturbed(wholly=True),
         # A layer may set itself up from the first batch that it sees.
-        attributes_undisturbed(learner.model),
-        evaluating(learner.model, (p for p in learner.model.parameters() if p.requires_grad)),
-        evaluating(learner.held, learner.held.parameters()),
+        attributes_undisturbed(train_state.model),
+        evaluating(
+            train_state.model, (p for p in train_state.model.parameters() if p.requires_grad)
+        ),
+        evaluating(train_state.held, train_state.held.parameters()),
         torch.no_grad(),
     ):
         yield
@@ -109,10 +111,12 @@ def blamed_on_the_model() -> Iterator[None]:
         if "DTensor" in str(error):
             cause = (
                 "can't be used with a loss that reaches the weights other than by calling the "
-                f"model, or a model that reaches past a block's call. {describe(error)[:300]}"
+                f"model, or a model that reaches past a block's call. {describe_error(error)[:300]}"
             )
             raise FullKeyError("trainer.shard", cause) from error
-        raise FullKeyError("model", f"fails on a batch of this data. {describe(error)}") from error
+        raise FullKeyError(
+            "model", f"fails on a batch of this data. {describe_error(error)}"
+        ) from error
 
 
 @contextmanager
@@ -161,12 +165,12 @@ def _norms_over_examples_alone(model: nn.Module) -> Iterator[list[nn.Module]]:
 
 
 def _refuse_a_lone_example(engine: Engine) -> None:
-    clock, portion = engine.clock, engine.portion
+    clock, batch_split = engine.clock, engine.batch_split
     if not (clock.examples and clock.batch_size):  # a stream
         return
-    sizes, pace = {}, Pace(clock.legs)
+    sizes, pace = {}, BatchSchedule(clock.segments)
     for leg, end in zip(
-        pace.legs, [*(leg.step for leg in pace.legs[1:]), clock.total], strict=True
+        pace.segments, [*(leg.step for leg in pace.segments[1:]), clock.total], strict=True
     ):
         first, end = max(leg.step, engine.step), min(end, clock.total)
         if first < end:
@@ -176,9 +180,13 @@ def _refuse_a_lone_example(engine: Engine) -> None:
                 places = pace.batch(last).places
                 sizes.setdefault(places.stop - places.start, "an epoch's last batch")
     for size, which in sizes.items():
-        cuts = (cut for r in range(portion.ranks) for cut in replace(portion, rank=r).cuts(size))
+        cuts = (
+            cut
+            for r in range(batch_split.ranks)
+            for cut in replace(batch_split, rank=r).micro_batches(size)
+        )
         if any(cut.stop - cut.start == 1 for cut in cuts):
-            split = size > 1 and (portion.micro_batch_size or size) < size
+            split = size > 1 and (batch_split.micro_batch_size or size) < size
             raise FullKeyError(
                 "trainer.micro_batch_size"
                 if split

@@ -25,14 +25,14 @@ _WRAPPER = re.compile(r"^module\.|\b_orig_mod\.")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """A checkpoint, and where it was found."""
 
     file: Path
     checkpoint: Checkpoint
 
     @classmethod
-    def find(cls, where: Path, best: bool = False) -> Saved:
+    def find(cls, where: Path, best: bool = False) -> SavedCheckpoint:
         """A checkpoint file, or a run folder's newest whole one, or its best."""
         if not where.is_dir():
             if best:
@@ -63,9 +63,9 @@ class Saved:
         """The checkpoint, with the model's weights in it even if they were saved in shards."""
         if not self.checkpoint.shards:
             return self.checkpoint
-        from harness.run.shard_files import whole
+        from harness.distributed.checkpoint import read_unsharded
 
-        return whole(self.checkpoint, self.file, ["model"])
+        return read_unsharded(self.checkpoint, self.file, ["model"])
 
     def built(self) -> tuple[nn.Module, Pretrained | None]:
         """The model that its config describes, with its weights, and the option that made it."""
@@ -91,7 +91,7 @@ def init_from(where: str, model: nn.Module) -> None:
     try:
         content = {} if path.is_dir() else checkpoint.load(path)
         if path.is_dir() or checkpoint.is_of_a_run(content):
-            Saved.find(path).load_into(model)
+            SavedCheckpoint.find(path).load_into(model)
         else:
             _load(model, content.get("evaluated_model") or content.get("model", content), path)
     except InputError as error:

@@ -2,48 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from harness.checks.plan import check_plan
 from harness.config.plan import Plan
-from harness.run.checks import check_plan
-from harness.run.reopen import check_folder, earlier_result
+from harness.run.compatibility import check_folder, earlier_result
+from harness.run.context import RunContext
 from harness.store.folder import RunFolder
 from harness.store.schema import Launch, Result
 from harness.system.process import load_torch, working_in
-from harness.system.signals import StopRequest
 
 if TYPE_CHECKING:
-    from harness.run.lifecycle import Run
-
-
-class Pause(NamedTuple):
-    """A stop that, unlike `trainer.stop_at`, is no setting of the run's."""
-
-    step: int
-    is_scored: bool
-    """Whether to evaluate there, into rounds.csv. No hook hears of it, and it is never the best."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Host:
-    """What the caller provides around a run. None of it changes the result."""
-
-    stop: StopRequest = field(default_factory=StopRequest)
-    job: AbstractContextManager[object] = field(default_factory=nullcontext)
-    """Entered once the plan and the folder have passed their checks."""
-    slot: int = 0
-    """Which of the machine's devices to take."""
-    scratch: Path | None = None
-    """Where the jobs of a sweep share decoded data."""
-    quiet: bool = False
-    """Whether to leave out the progress bar."""
-    waypoints: Callable[[Run], Generator[int, None, None]] | None = None
-    """Yields steps to train up to first, and may advance the run by other means in between."""
-    pause: Pause | None = None
+    pass
 
 
 class Outcome(NamedTuple):
@@ -52,9 +23,9 @@ class Outcome(NamedTuple):
     """Whether the run was over before this call."""
 
 
-def train(plan: Plan, path: Path, launch: Launch, host: Host | None = None) -> Outcome:
+def train(plan: Plan, path: Path, launch: Launch, host: RunContext | None = None) -> Outcome:
     """Check everything, build the parts, and continue whatever the folder holds."""
-    folder, host = RunFolder(path), host or Host()
+    folder, host = RunFolder(path), host or RunContext()
     check_folder(folder, plan, launch.overrides)
     # The caller of `fit` expects a finished run's weights in its model.
     if not plan.given and (result := earlier_result(folder, plan)):
@@ -63,14 +34,17 @@ def train(plan: Plan, path: Path, launch: Launch, host: Host | None = None) -> O
         check_plan(plan)
         if not plan.given:  # a script's process is not ours to tune
             load_torch()
+        from harness.run.components import build_components
         from harness.run.lifecycle import Run
-        from harness.run.parts import assembled
 
-        with host.job, assembled(plan, host.slot, host.scratch, kept=_kept(folder, plan)) as parts:
+        with (
+            host.job,
+            build_components(plan, host.slot, host.scratch, kept=_kept(folder, plan)) as parts,
+        ):
             run = Run(parts, folder, launch, host.stop, host.quiet)
             with host.stop.listening():
-                waypoints = host.waypoints(run) if host.waypoints else None
-                return Outcome(run.train(waypoints, host.pause), False)
+                fork_steps = host.fork_steps(run) if host.fork_steps else None
+                return Outcome(run.train(fork_steps, host.pause), False)
 
 
 def _kept(folder: RunFolder, plan: Plan) -> Path | None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.run.parts import Parts
-from harness.run.reopen import refuse_changed_inputs, refuse_changes
+from harness.run.compatibility import refuse_changed_inputs, refuse_changes
+from harness.run.components import Components
 from harness.store import checkpoint
 from harness.store.changes import data_changes
 from harness.store.folder import RunFolder
@@ -16,7 +16,7 @@ from harness.store.schema import Checkpoint, Evaluations, Launch
 
 @dataclass(frozen=True)
 class StartingPoint:
-    parts: Parts
+    parts: Components
     folder: RunFolder
     launch: Launch
     inputs: Mapping[str, str]
@@ -24,15 +24,15 @@ class StartingPoint:
     def state(self) -> Checkpoint | None:
         """Rank 0 chooses and checks it. Each rank gets all of it or, under shards, its part."""
         world, shards = self.parts.world, self.parts.shards
-        if not (found := world.on_first(self._found)):
+        if not (found := world.run_on_rank0(self._found)):
             return None
         state, file = found
         if not (shards or state.shards):
             return state
-        from harness.run.shard_files import divided, whole
+        from harness.distributed.checkpoint import divided, read_unsharded
 
         if not shards:
-            return world.on_first(lambda: whole(state, file))
+            return world.run_on_rank0(lambda: read_unsharded(state, file))
         own = checkpoint.read(file, mapped=True, verify=False)
         state = replace(state, model=own.model, optimizer=own.optimizer)
         return divided(state, file, self.parts.model, shards.mesh, world)
@@ -67,8 +67,8 @@ class StartingPoint:
 
     def _check_inputs(self, state: Checkpoint, inputs: Mapping[str, str]) -> None:
         formerly = self.parts.formerly(state)
-        if formerly and state.inputs.get("data") == formerly.fingerprint:
-            inputs = {**inputs, "data": formerly.fingerprint}
+        if formerly and state.inputs.get("data") == formerly[0]:
+            inputs = {**inputs, "data": formerly[0]}
         refuse_changed_inputs(state.inputs, inputs)
         if before := state.data.examples_checksum:  # format 1 has only the fingerprint
             now = self.parts.feed.info.examples_checksum

@@ -7,13 +7,13 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+from harness.engine.feed import BatchSplit
 from harness.engine.losses import count_of
 from harness.engine.modes import switches_itself
-from harness.engine.protocols import Portion
-from harness.errors import listed
+from harness.errors import join_names
 from harness.hooks import WeightAverage
 from harness.optim import Muon
-from harness.run.parts import Parts
+from harness.run.components import Components
 from harness.schedules.rates_file import read_rates
 from harness.store.schema import State
 from harness.store.settings import flatten
@@ -22,14 +22,14 @@ from harness.tasks import NextToken
 _LOOKED_AT = 256
 
 
-def corrections(parts: Parts, state: State) -> Iterator[str]:
+def corrections(parts: Components, state: State) -> Iterator[str]:
     """A sentence on each fault of format 1 that this run met."""
     if state.flags is not None:
         return
     task, model = parts.task, parts.model
     if formerly := parts.formerly(state):
-        yield formerly.change
-    with closing(parts.feed.evaluate("val", Portion(micro_batch_size=1))) as examples:
+        yield formerly[1]
+    with closing(parts.feed.evaluate("val", BatchSplit(micro_batch_size=1))) as examples:
         counts = {float(count_of(task, batch) or 0) for batch, _ in islice(examples, _LOOKED_AT)}
     if len(counts) > 1:
         yield (
@@ -39,21 +39,21 @@ def corrections(parts: Parts, state: State) -> Iterator[str]:
     if isinstance(task, NextToken) and task.shifts_labels:
         yield "the model was trained to copy its input, and now the labels are shifted. Start anew"
     if parts.kept_in_eval:
-        yield f"{listed(parts.kept_in_eval)} trained in train mode, and now stay in eval mode"
+        yield f"{join_names(parts.kept_in_eval)} trained in train mode, and now stay in eval mode"
     if own := [name or "the model" for name, m in model.named_modules() if switches_itself(m)]:
         yield (
-            f"the own train() of {listed(own)} was not called after evaluations, and now is. If "
+            f"the own train() of {join_names(own)} was not called after evaluations, and now is. If "
             "their eval() merges weights, the saved ones are wrong: start anew"
         )
-    if parts.learner.task_state():
+    if parts.train_state.task_state():
         yield "the task's state was not saved, so it starts afresh. Its parameters now train"
     trained = {place for group in state.groups for place in group}
     named = enumerate(model.named_parameters())
     if frozen := [name for i, (name, p) in named if i in trained and not p.requires_grad]:
-        yield f"what was frozen was not saved. These are, as when the run began: {listed(frozen)}"
+        yield f"what was frozen was not saved. These are, as when the run began: {join_names(frozen)}"
     optimizer = parts.groups.optimizer
     if isinstance(optimizer, Muon) and (misplaced := optimizer.misplaced()):
-        yield f"{listed(misplaced)} stay with Muon, where a new run gives them to AdamW"
+        yield f"{join_names(misplaced)} stay with Muon, where a new run gives them to AdamW"
     settings = dict(flatten(parts.plan.config["scheduler"], "scheduler"))
     for key in parts.plan.files():
         by_epoch = str(settings.get(key.removesuffix("file") + "interval")).lower() == "epoch"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from harness.clock import Clock, Duration, epochs_from_argument
-from harness.errors import InputError, number, one_of, suggest, within
+from harness.errors import InputError, check_choice, check_float, prefix_keys, suggest
 
 MAX_NESTING = 20
 AUTO_WARMUP_CAP = "20%"
@@ -103,7 +103,9 @@ class Schedule(ABC):
     ) -> Curve:
         """The function from update to value, in a run of the given length."""
         with epochs_from_argument(steps_per_epoch) as units:
-            return self.curve(Frame(units.lasting("duration", duration), number("peak", peak)))
+            return self.curve(
+                Frame(units.with_duration("duration", duration), check_float("peak", peak))
+            )
 
     def curve(self, frame: Frame) -> Curve:
         """Fit the schedule to `frame`, refusing by key whatever doesn't fit."""
@@ -144,7 +146,7 @@ class Schedule(ABC):
         return run.epochs_begun("interval", updates) if by_epoch else updates
 
     def _counts_epochs(self) -> bool:
-        return one_of("interval", self.interval, ("step", "epoch")) == "epoch"
+        return check_choice("interval", self.interval, ("step", "epoch")) == "epoch"
 
     def _with_companions(self, curve: Curve, frame: Frame) -> Curve:
         """Add the curves of `fields` and `groups`."""
@@ -200,5 +202,5 @@ def member(key: str, schedule: object, frame: Frame) -> Curve:
         raise InputError(key, f"must be a schedule, such as {example}, not {schedule!r}")
     if not schedule.is_fixed():
         raise InputError(key, "plateau must be outermost: put the rest under its `schedule`")
-    with within(key):
+    with prefix_keys(key):
         return schedule.curve(replace(frame, depth=max(1, frame.depth)))

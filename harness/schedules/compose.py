@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from harness.clock import Duration, nearest_step
-from harness.errors import InputError, items, number, one_of, within
+from harness.errors import InputError, check_choice, check_float, check_list, prefix_keys
 from harness.schedules.base import Curve, Frame, Rule, Schedule, member
 
 
@@ -32,12 +32,12 @@ class Chain(Schedule):
 
     def define(self, frame: Frame) -> Curve:
         starts, curves, edge = [], [], Fraction(0)
-        for i, phase in enumerate(items("phases", self.phases)):
+        for i, phase in enumerate(check_list("phases", self.phases)):
             starts.append(nearest_step(edge))
-            with within(f"phases[{i}]"):
+            with prefix_keys(f"phases[{i}]"):
                 edge = self._end_of(phase, edge, frame, last=i == len(self.phases) - 1)
                 span = range(starts[-1], max(starts[-1] + 1, nearest_step(edge)))
-                scale = number("scale", phase.get("scale", 1))
+                scale = check_float("scale", phase.get("scale", 1))
                 curve = _fitted("schedule", phase.get("schedule"), frame, span, frame.peak * scale)
                 if curve.absolute and scale != 1:
                     raise InputError("scale", "has no effect on absolute rates: use their `peak`")
@@ -71,7 +71,7 @@ class Chain(Schedule):
         if not isinstance(phase, Mapping):
             raise InputError("", "must be a mapping with a schedule and a duration")
         for key in phase:
-            one_of(key, key, ("schedule", "duration", "scale"))
+            check_choice(key, key, ("schedule", "duration", "scale"))
         if phase.get("duration") is not None:
             return start + frame.clock.exact("duration", phase["duration"], start)
         if not last:
@@ -88,7 +88,10 @@ class Repeat(Schedule):
     gamma: float = 1.0
 
     def define(self, frame: Frame) -> Curve:
-        period, gamma = frame.clock.period("period", self.period), number("gamma", self.gamma, 0, 1)
+        period, gamma = (
+            frame.clock.period("period", self.period),
+            check_float("gamma", self.gamma, 0, 1),
+        )
         once = _fitted("schedule", self.schedule, frame, range(period), frame.peak)
         looped = once.retimed(lambda k: k % period, lambda k: k)
         return replace(
@@ -108,7 +111,7 @@ class Product(Schedule):
     def define(self, frame: Frame) -> Curve:
         curves = [
             member(f"schedules[{i}]", schedule, replace(frame, peak=1.0) if i else frame)
-            for i, schedule in enumerate(items("schedules", self.schedules))
+            for i, schedule in enumerate(check_list("schedules", self.schedules))
         ]
         fields = [item for curve in curves for item in curve.fields.items()]
         if len(dict(fields)) < len(fields):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.clock import Clock, Duration, nearest_step
-from harness.errors import InputError, number, one_of, whole
+from harness.errors import InputError, check_choice, check_float, check_int
 from harness.schedules.base import Curve, Frame, Schedule
 
 Shape = Callable[[float], float]
@@ -28,7 +28,7 @@ SHAPES: dict[str, Shape] = {
 
 def floor_ratio(frame: Frame, final_ratio: float) -> float:
     # A rate can't end above its peak, but weight decay is often scheduled to rise.
-    return number("final_ratio", final_ratio, 0, 1 if frame.is_rate else math.inf)
+    return check_float("final_ratio", final_ratio, 0, 1 if frame.is_rate else math.inf)
 
 
 def fall(frame: Frame, shape: Shape, start: int, end: int, final_ratio: float) -> Curve:
@@ -95,7 +95,7 @@ class Polynomial(Decay):
     power: float = 2.0
 
     def shape(self) -> Shape:
-        power = number("power", self.power, strict=True)
+        power = check_float("power", self.power, strict=True)
         return lambda p: math.pow(1 - p, power)
 
 
@@ -106,7 +106,7 @@ class Rex(Decay):
     d: float = 0.5
 
     def shape(self) -> Shape:
-        d = number("d", self.d, 0, 1)
+        d = check_float("d", self.d, 0, 1)
         return lambda p: (1 - p) / (1 - d * p)
 
 
@@ -124,7 +124,7 @@ class WSD(Schedule):
     cooldown_start: Duration | None = None
 
     def define(self, frame: Frame) -> Curve:
-        total, shape = frame.clock.total, SHAPES[one_of("shape", self.shape, SHAPES)]
+        total, shape = frame.clock.total, SHAPES[check_choice("shape", self.shape, SHAPES)]
         start = self._start(frame.clock)
         if start < min(frame.warmup, total):
             raise InputError(
@@ -163,7 +163,7 @@ class CosineRestarts(Schedule):
     def define(self, frame: Frame) -> Curve:
         period, mult = (
             frame.clock.period("period", self.period),
-            whole("period_mult", self.period_mult),
+            check_int("period_mult", self.period_mult),
         )
         ratio = floor_ratio(frame, self.final_ratio)
 

@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from harness.clock import Duration, nearest_step
-from harness.errors import InputError, flag, items, number
+from harness.errors import InputError, check_bool, check_float, check_list
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.rates_file import Rates, read_rates
 
@@ -33,8 +33,8 @@ class Explicit(Schedule):
         if len(sources) != 1:
             found = " and ".join(sources) or "none"
             raise InputError("", f"set exactly one of phases, rates and file (found {found})")
-        stretch = flag("stretch", self.stretch)
-        joined = flag("interpolate", self.interpolate or False)
+        stretch = check_bool("stretch", self.stretch)
+        joined = check_bool("interpolate", self.interpolate or False)
         if self.phases is not None:
             if joined:
                 raise InputError("interpolate", "joins the rows of a file or of rates, not phases")
@@ -43,7 +43,10 @@ class Explicit(Schedule):
             given = read_rates(Path(self.file), by_epoch=frame.clock.counts_epochs)
         else:
             given = Rates(
-                [number(f"rates[{i}]", r) for i, r in enumerate(items("rates", self.rates))]
+                [
+                    check_float(f"rates[{i}]", r)
+                    for i, r in enumerate(check_list("rates", self.rates))
+                ]
             )
         rates, count = self._rescaled(given.values), len(given.values)
         if given.places is not None or joined:
@@ -58,11 +61,11 @@ class Explicit(Schedule):
 
     def _from_phases(self, frame: Frame, stretch: bool) -> Curve:
         rates, durations = [], []
-        for i, phase in enumerate(items("phases", self.phases)):
+        for i, phase in enumerate(check_list("phases", self.phases)):
             key = f"phases[{i}]"
             if not isinstance(phase, list | tuple) or len(phase) != 2:
                 raise InputError(key, f"must be [rate, duration], such as [0.1,5ep], not {phase!r}")
-            rates.append(number(key, phase[0]))
+            rates.append(check_float(key, phase[0]))
             durations.append(phase[1])
             if not frame.clock.exact(key, phase[1]):
                 raise InputError(key, "lasts no time: a phase is [rate, duration]")
@@ -79,7 +82,7 @@ class Explicit(Schedule):
     def _rescaled(self, rates: list[float]) -> list[float]:
         if self.peak is None:
             return rates
-        peak, highest = number("peak", self.peak), max(rates)
+        peak, highest = check_float("peak", self.peak), max(rates)
         if not highest:
             raise InputError("peak", "can't rescale rates that are all zero")
         return [rate / highest * peak for rate in rates]
@@ -94,7 +97,7 @@ def _placed(given: Rates, frame: Frame, stretch: bool, joined: bool) -> Curve:
     else:
         scale = frame.clock.epoch_length("file") if given.in_epochs else 1
     exact = [place * scale for place in places]
-    if given.in_epochs and frame.clock.pace:  # its epochs differ in length
+    if given.in_epochs and frame.clock.batch_schedule:  # its epochs differ in length
         times = frame.clock.extent("ep") / Fraction(span or 1) if stretch else 1
         exact = [float(frame.clock.along("file", Fraction(p) * times, "ep")) for p in places]
     starts = [place if joined else math.floor(place + 0.5) for place in exact]

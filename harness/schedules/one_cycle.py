@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from harness.clock import Duration
-from harness.errors import flag, number
+from harness.errors import check_bool, check_float
 from harness.schedules.base import Curve, Frame, Rule, Schedule
 from harness.schedules.decays import half_cosine
 
@@ -36,12 +36,12 @@ class OneCycle(Schedule):
 
             return at
 
-        start = frame.peak / number("div_factor", self.div_factor, 1)
-        end = start / number("final_div_factor", self.final_div_factor, 1)
-        high = number("max_momentum", self.max_momentum, 0, 1)
-        low = number("base_momentum", self.base_momentum, 0, high)
+        start = frame.peak / check_float("div_factor", self.div_factor, 1)
+        end = start / check_float("final_div_factor", self.final_div_factor, 1)
+        high = check_float("max_momentum", self.max_momentum, 0, 1)
+        low = check_float("base_momentum", self.base_momentum, 0, high)
         name = "beta1" if "beta1" in frame.optimizer else "momentum"
-        cycles = flag("cycle_momentum", self.cycle_momentum) and frame.is_rate
+        cycles = check_bool("cycle_momentum", self.cycle_momentum) and frame.is_rate
         return Curve(
             cycle(start, frame.peak, end),
             peak=frame.peak,

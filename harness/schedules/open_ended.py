@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from harness.clock import Duration
-from harness.errors import InputError, items, number
+from harness.errors import InputError, check_float, check_list
 from harness.schedules.base import Curve, Frame, Schedule
 
 
@@ -41,12 +41,14 @@ class Noam(Schedule):
         if self.peak is not None:
             if self.base_lr != 1 or self.dim is not None:
                 raise InputError("peak", "replaces base_lr and dim: set it or them, not both")
-            scale = number("peak", self.peak) * math.sqrt(warmup)
+            scale = check_float("peak", self.peak) * math.sqrt(warmup)
         else:
             dim = frame.width if self.dim is None else self.dim
             if dim is None:
                 raise InputError("dim", "the model has no `width` to default to. Set dim, or peak")
-            scale = number("base_lr", self.base_lr) * math.pow(number("dim", dim, 1), -0.5)
+            scale = check_float("base_lr", self.base_lr) * math.pow(
+                check_float("dim", dim, 1), -0.5
+            )
         slope = math.pow(warmup, -1.5)
         return Curve(
             lambda k: scale * min(math.pow(k + 1, -0.5), (k + 1) * slope),
@@ -67,8 +69,8 @@ class Eden(Schedule):
         return True
 
     def define(self, frame: Frame) -> Curve:
-        batches = number("lr_batches", self.lr_batches, 1e-6)
-        epochs = number("lr_epochs", self.lr_epochs, 1e-6)
+        batches = check_float("lr_batches", self.lr_batches, 1e-6)
+        epochs = check_float("lr_epochs", self.lr_epochs, 1e-6)
         clock, warmup = frame.clock, frame.warmup
         clock.epoch_length("lr_epochs")  # a stream has none
 
@@ -90,7 +92,7 @@ class Step(Schedule):
     def define(self, frame: Frame) -> Curve:
         size, gamma = (
             frame.clock.period("step_size", self.step_size),
-            number("gamma", self.gamma, 0, 1),
+            check_float("gamma", self.gamma, 0, 1),
         )
         return Curve(
             lambda k: frame.peak * gamma ** (k // size),
@@ -107,8 +109,10 @@ class MultiStep(Schedule):
     gamma: float = 0.1
 
     def define(self, frame: Frame) -> Curve:
-        gamma = number("gamma", self.gamma, 0, 1)
-        drops = [frame.clock.steps("milestones", m) for m in items("milestones", self.milestones)]
+        gamma = check_float("gamma", self.gamma, 0, 1)
+        drops = [
+            frame.clock.steps("milestones", m) for m in check_list("milestones", self.milestones)
+        ]
         if any(a > b for a, b in pairwise(drops)):
             raise InputError("milestones", f"must be in rising order, and they fall at {drops}")
         late = drops[-1] >= frame.clock.total + frame.offset
@@ -127,5 +131,5 @@ class Exponential(Schedule):
     gamma: float = 0.995
 
     def define(self, frame: Frame) -> Curve:
-        gamma = number("gamma", self.gamma, 0, 1)
+        gamma = check_float("gamma", self.gamma, 0, 1)
         return Curve(lambda k: frame.peak * gamma**k, peak=frame.peak)

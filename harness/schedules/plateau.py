@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from harness.errors import number, whole
+from harness.errors import check_float, check_int
 from harness.monitor import Monitor
 from harness.schedules.base import Curve, Frame, Schedule, member
 from harness.schedules.decays import Constant
@@ -47,11 +47,11 @@ class Plateau(Schedule):
 
     def define(self, frame: Frame) -> Curve:
         Monitor.parse("mode", self.stated, otherwise="min")
-        number("factor", self.factor, 0, 1, strict=True)
-        number("threshold", self.threshold, 0, 1)
-        number("final_ratio", self.final_ratio, 0, 1)
-        whole("patience", self.patience, 0)
-        whole("cooldown", self.cooldown, 0)
+        check_float("factor", self.factor, 0, 1, strict=True)
+        check_float("threshold", self.threshold, 0, 1)
+        check_float("final_ratio", self.final_ratio, 0, 1)
+        check_int("patience", self.patience, 0)
+        check_int("cooldown", self.cooldown, 0)
         return member("schedule", Constant() if self.schedule is None else self.schedule, frame)
 
     def observe(self, state: PlateauState, value: float, peak: float) -> PlateauState:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.system.files import replacing
+from harness.system.files import atomic_write
 from harness.system.logs import Log, reading
 from harness.system.sheets import count
 
@@ -53,7 +53,7 @@ def read_rates(path: Path, by_epoch: bool = False) -> Rates:
 
 
 def write_rates(path: Path, rates: Iterable[float]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         csv.writer(file, lineterminator="\n").writerows([("step", "lr"), *enumerate(rates)])
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from harness.errors import InputError, describe, number
+from harness.errors import InputError, check_float, describe_error
 from harness.schedules.base import Curve, Frame, Rule, Schedule
 from harness.schedules.fields import numeric_fields, packed
 
@@ -76,10 +76,10 @@ class Torch(Schedule):
         except InputError:
             raise
         except Exception as error:
-            raise InputError("factory", describe(error)) from error
+            raise InputError("factory", describe_error(error)) from error
         for k, rate in enumerate(tables["lr"]):
             if not 0 <= rate < float("inf"):
-                number(f"factory (its rate at update {k})", rate)
+                check_float(f"factory (its rate at update {k})", rate)
         return tables
 
 

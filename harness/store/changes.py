@@ -81,7 +81,7 @@ def can_branch(key: str, stored: Config) -> bool:
     return may_change(key, When.BRANCH) and not (key == "optimizer.momentum" and unbuffered)
 
 
-def decisive(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
+def identity_keys(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
     """The settings that affect the result. Null is the same as absent."""
     free, reporters = When.RESUME | but, _reporters(config)
     return {
@@ -97,7 +97,7 @@ def _reporters(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    before, after = decisive(old), decisive(new)
+    before, after = identity_keys(old), identity_keys(new)
     keys = (k for k in {**before, **after} if not k.startswith(_reporters(old) + _reporters(new)))
     pairs = {key: (before.get(key), after.get(key)) for key in keys}
     return {key: pair for key, pair in pairs.items() if _differ(*pair) and not _moved(key, pair)}
@@ -105,7 +105,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
 
 def data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
     """The keys that differ among those that decide the batches, paths included."""
-    before, after = decisive(old), decisive(new)
+    before, after = identity_keys(old), identity_keys(new)
     keys = (key for key in {*before, *after} if key == "seed" or key.startswith("data."))
     return {key for key in keys if _differ(before.get(key), after.get(key))}
 
@@ -119,16 +119,16 @@ def _moved(key: str, pair: tuple[Any, Any]) -> bool:
     return key == "data.path" or (is_location(key) and key != "init_from" and None not in pair)
 
 
-def digest(config: Mapping[str, Any], but: When = When.NEVER) -> str:
+def config_hash(config: Mapping[str, Any], but: When = When.NEVER) -> str:
     """A short name for the decisive settings, in which 1e3 and 1000 are alike."""
-    text = json.dumps(decisive(config, but), sort_keys=True, default=str)
+    text = json.dumps(identity_keys(config, but), sort_keys=True, default=str)
     canonical = json.dumps(json.loads(text, parse_float=_whole_as_int))
     return hashlib.sha256(canonical.encode()).hexdigest()[:10]
 
 
-def family(config: Config) -> str:
+def prefix_hash(config: Config) -> str:
     """Equal for jobs that differ only in schedule and length."""
-    return digest(config, but=When.SHARE)
+    return config_hash(config, but=When.SHARE)
 
 
 def _whole_as_int(text: str) -> float:

@@ -27,7 +27,7 @@ from harness.store.schema import (
     Flags,
     refuse_newer,
 )
-from harness.system.files import replacing
+from harness.system.files import atomic_write
 
 _NESTED = {"progress": Evaluations, "cost": Cost, "data": DataInfo, "flags": Flags}
 
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 def write(path: Path, state: Checkpoint, check: bool = False) -> None:
     """`check` also makes sure that the state holds nothing that `read` would refuse."""
     nested = {key: asdict(getattr(state, key)) for key in _NESTED if getattr(state, key)}
-    with replacing(path, "w+b") as file:
+    with atomic_write(path, "w+b") as file:
         try:
             torch.save(vars(state) | nested, file)
         except RuntimeError as error:

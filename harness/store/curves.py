@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.store.plot import COLOURS, binned, log_scale, mark_skips, styled
 from harness.store.tables import EVALS, STEPS
-from harness.system.files import naming
+from harness.system.files import as_write_error
 
 
 def draw_curves(folder: Path, steps: int, metric: str) -> None:
@@ -44,7 +44,7 @@ def draw_curves(folder: Path, steps: int, metric: str) -> None:
         ):
             axes.set_title(title, y=1)
             axes.minorticks_off()
-        with naming(path := folder / "curves.png"):
+        with as_write_error(path := folder / "curves.png"):
             rate.figure.savefig(path, pil_kwargs={"compress_level": 2})
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.store.schema import FORMAT, Damaged, Launch, Result, refuse_newer
-from harness.system.files import replacing, set_aside
+from harness.system.files import atomic_write, set_aside
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
 
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.system.files import naming
+from harness.system.files import as_write_error
 
 _OURS = "events.out.tfevents.*.harness"
 
@@ -21,7 +21,7 @@ _OURS = "events.out.tfevents.*.harness"
 def empty_events(folder: Path) -> None:
     """A live TensorBoard goes on from an empty file to the next, and from a missing one to none."""
     for path in folder.glob(_OURS):
-        with naming(path):
+        with as_write_error(path):
             path.write_bytes(b"")
 
 
@@ -41,7 +41,7 @@ class EventFile:
         self._event, self._crc = Event, google_crc32c.value
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.harness"
         self._unwritten: list[bytes] = []
-        with naming(self._path):
+        with as_write_error(self._path):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("wb")
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -60,12 +60,12 @@ class EventFile:
 
     def flush(self) -> None:
         records, self._unwritten = self._unwritten, []
-        with naming(self._path):
+        with as_write_error(self._path):
             self._file.writelines(records)
             self._file.flush()
 
     def close(self) -> None:
-        with naming(self._path), self._file:
+        with as_write_error(self._path), self._file:
             self.flush()
 
     def _write(self, event: Any) -> None:

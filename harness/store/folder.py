@@ -11,11 +11,11 @@ from pathlib import Path
 
 import yaml
 
-from harness.errors import InputError, describe
+from harness.errors import InputError, describe_error
 from harness.store.documents import read_record, record_or, write_record
 from harness.store.schema import NOT_RUN, Config, Damaged, Launch, Result
 from harness.store.settings import flatten, is_location
-from harness.system.files import replacing, set_aside
+from harness.system.files import atomic_write, set_aside
 
 log = logging.getLogger(__name__)
 
@@ -141,10 +141,10 @@ class RunFolder:
         write_record(self.path / "result.json", result)
 
     def write_failure(self, reached: Result, cause: Exception | str) -> None:
-        error = cause if isinstance(cause, str) else describe(cause)
+        error = cause if isinstance(cause, str) else describe_error(cause)
         self.write_result(replace(reached, status="failed", error=error))
         if isinstance(cause, Exception):
-            with replacing(self.traceback) as file:
+            with atomic_write(self.traceback) as file:
                 file.writelines(traceback.format_exception(cause))
 
     def _written_config(self) -> Config:
@@ -152,14 +152,14 @@ class RunFolder:
         try:
             config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
         except (OSError, yaml.YAMLError) as error:
-            raise Damaged(path, f"can't be read ({describe(error)})") from error
+            raise Damaged(path, f"can't be read ({describe_error(error)})") from error
         needed = _SECTIONS if self.has_checkpoints() else {"trainer"}
         if not isinstance(config, dict) or needed - config.keys():
             raise Damaged(path, "is not the config of a run")
         return config
 
     def _write_config(self, config: Config) -> None:
-        with replacing(self.path / "config.yaml") as file:
+        with atomic_write(self.path / "config.yaml") as file:
             yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import InputError
-from harness.system.files import naming
+from harness.system.files import as_write_error
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ def picture(path: Path, width: float, height: float, **options: Any) -> Iterator
         figure = Figure((width, height), **{"dpi": 130, "layout": "constrained", **options})
         yield figure
         try:
-            with naming(path):
+            with as_write_error(path):
                 figure.savefig(path)
         except ValueError as error:
             raise InputError(path, str(error)) from error

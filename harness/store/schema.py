@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from unicodedata import normalize
 
 from harness.errors import InputError
@@ -17,6 +17,9 @@ REPORTS_ONLY = "_reports_only_"
 """Marks a hook in a config as no part of the run's identity."""
 
 Config = dict[str, Any]
+
+ReadingStep = Literal["compositing", "validation_aliases"]
+"""A step in reading data: putting transparent images on white, or taking `x_valid` for `x_val`."""
 
 
 class Damaged(InputError):
@@ -130,7 +133,7 @@ class State:
     shards: dict[str, Any] | None = None
     """Under `trainer.shard`: the `folder` beside it that has its tensors, and the `checksums`."""
     legs: list[list[Any]] = field(default_factory=list)
-    """The run's batch sizes and data, as the fields of `harness.pace.Leg`."""
+    """The run's batch sizes and data, as the fields of `harness.clock.batches.Leg`."""
     kept: list[int] = field(default_factory=list)
     """The checkpoints so far that `trainer.keep_at` has named."""
 

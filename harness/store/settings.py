@@ -26,7 +26,7 @@ def is_location(key: str) -> bool:
     return _LOCATION.fullmatch(key) is not None
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as it is typed in an override."""
     return (
         value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)

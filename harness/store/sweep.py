@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.store.changes import digest
+from harness.store.changes import config_hash
 from harness.store.documents import record_or, write_record
 from harness.store.folder import RunFolder
 from harness.store.schema import Config, Launch
@@ -65,7 +65,7 @@ class SweepFolder:
         self, config: Config, swept: Iterable[str], known: Mapping[str, str] | None = None
     ) -> str:
         """A slug of the swept overrides, and a hash, by which a widened grid finds its old jobs."""
-        code = digest(config)
+        code = config_hash(config)
         if existing := (self.names() if known is None else known).get(code):
             return existing
         pairs = (override.partition("=") for override in swept)

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from harness.errors import listed
-from harness.system.files import naming, replacing, set_aside
+from harness.errors import join_names
+from harness.system.files import as_write_error, atomic_write, set_aside
 from harness.system.sheets import Sheet, count, decimal
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Table:
         self, source: Path, target: Path, completed: float, columns: Sequence[str] = ()
     ) -> None:
         """Write the target's table anew, as the source's stood after `completed` updates."""
-        with replacing(target / self.name) as file:
+        with atomic_write(target / self.name) as file:
             names = columns or self.columns(source)
             csv.writer(file, lineterminator="\n").writerow(names)
             _write(file, names, self.rows(source, completed))
@@ -117,14 +117,16 @@ ROUNDS = Table("rounds.csv", ("step",), lag=0)
 """The evaluations at the ends of a sweep's rounds."""
 
 
-def holes(folder: Path, completed: int, evaluates: Callable[[int], bool], since: int) -> list[str]:
+def missing_rows(
+    folder: Path, completed: int, evaluates: Callable[[int], bool], since: int
+) -> list[str]:
     """A sentence on each log that lacks rows. `evaluates` has held since update `since`."""
     evaluated = list(filter(evaluates, range(since + 1, completed + 1)))
     found = []
     for table, steps in ((STEPS, range(completed)), (EVALS, evaluated)):
         if gaps := table.missing(folder, steps):
             spans = [f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps]
-            found.append(f"{folder / table.name} has no rows for steps {listed(spans)}")
+            found.append(f"{folder / table.name} has no rows for steps {join_names(spans)}")
     return found
 
 
@@ -144,26 +146,26 @@ class TableWriter:
             self.close()
             names = dict.fromkeys([*self._columns, *(name for row in rows for name in row)])
             self._open(list(names), math.inf)
-        with naming(self._path):
+        with as_write_error(self._path):
             _write(self._file, self._columns, rows)
             self._file.flush()
 
     def sync(self) -> None:
         """Get the rows to the disk, even if the file has been removed or saved over meanwhile."""
-        with naming(self._path):
+        with as_write_error(self._path):
             own = os.fstat(self._file.fileno())
             if not (self._path.exists() and os.path.samestat(own, self._path.stat())):
                 log.warning("%s was removed or replaced, and is written anew", self._path)
                 if self._path.exists():
                     set_aside(self._path)
-                with self._file, replacing(self._path) as file:
+                with self._file, atomic_write(self._path) as file:
                     self._file.seek(0)
                     shutil.copyfileobj(self._file, file)
                 self._open(self._columns, math.inf)
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with naming(self._path):
+        with as_write_error(self._path):
             self._file.close()
 
     def _open(self, columns: list[str], completed: float) -> None:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.plan import Plan
-from harness.errors import InputError, describe
-from harness.run.start import Host, Pause, train
+from harness.errors import InputError, describe_error
+from harness.run.context import Pause, RunContext
+from harness.run.start import train
 from harness.store.schema import Config, Launch
 from harness.system.process import load_torch, rank_count
 from harness.system.signals import StopRequest
@@ -26,9 +27,9 @@ class Crew:
 
     def __init__(self) -> None:
         load_torch()
-        from harness.run.ranks import meeting
+        from harness.distributed.ranks import rendezvous_store
 
-        self._store, self._numbers = meeting(), count()
+        self._store, self._numbers = rendezvous_store(), count()
 
     def announce(self, config: Config, path: Path, launch: Launch, pause: Pause | None) -> None:
         self._send((config, path, launch, pause))
@@ -67,12 +68,14 @@ def follow() -> int:
                     Plan(config, set_by_user=launch.chosen),
                     path,
                     launch,
-                    Host(stop=stop, pause=pause),
+                    RunContext(stop=stop, pause=pause),
                 )
             except Exception as error:
                 if not isinstance(error, InputError):
                     log.error(
-                        "%s failed on another rank than the first: %s", path.name, describe(error)
+                        "%s failed on another rank than the first: %s",
+                        path.name,
+                        describe_error(error),
                     )
             gc.collect()
     return 0

@@ -34,13 +34,13 @@ def fork_steps(plans: Mapping[str, Plan]) -> dict[str, list[int]]:
 
 def _key(name: str, plan: Plan) -> Callable[[int], object]:
     """Equal for two jobs if their update k is the same, and so are its saves and evaluations."""
-    values, timetable = plan.scheduler().values, plan.timetable
+    values, intervals = plan.scheduler().values, plan.intervals
 
     def key(k: int) -> object:
         done = k + 1
-        if done >= timetable.stop_at:  # it evaluates or saves where it ends, unlike a sibling
+        if done >= intervals.stop_at:  # it evaluates or saves where it ends, unlike a sibling
             return name
-        events = (timetable.evaluates(done), timetable.saves(done), done in timetable.keep_at)
+        events = (intervals.evaluates(done), intervals.saves(done), done in intervals.keep_at)
         return (*values(k).items(), *events)
 
     return key

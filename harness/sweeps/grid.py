@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from harness.checks.plan import check_plan
 from harness.clock import Clock
 from harness.config.app import Job
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
-from harness.errors import InputError, one_of
-from harness.run.checks import check_plan
-from harness.run.reopen import refuse_changed_inputs
-from harness.store.changes import digest, family
+from harness.errors import InputError, check_choice
+from harness.run.compatibility import refuse_changed_inputs
+from harness.store.changes import config_hash, prefix_hash
 from harness.store.sweep import SweepFolder
 from harness.sweeps.forks import fork_steps
 from harness.sweeps.moved import Moved
@@ -35,7 +35,10 @@ class Grid:
     def of(cls, points: Sequence[Sequence[str]], jobs: Sequence[Job], folder: SweepFolder) -> Grid:
         """A job for each point, named and checked. It is refused whole only if no job can run."""
         grid, known, seen = cls(), folder.names(), set()
-        fixed, codes = set(points[0]).intersection(*points), [digest(job.config) for job in jobs]
+        fixed, codes = (
+            set(points[0]).intersection(*points),
+            [config_hash(job.config) for job in jobs],
+        )
         moved = Moved(folder.run(known[code]) for code in sorted(known.keys() - codes))
         for overrides, job, code in zip(points, jobs, codes, strict=True):
             swept = [o for o in overrides if o not in fixed]
@@ -58,7 +61,7 @@ class Grid:
         if len(grid.refusals) == len(grid.jobs):
             raise next(iter(grid.refusals.values()))
         if tune := job.config["sweep"].get("tune"):
-            one_of("sweep.tune", tune, map(key_of, points[0]))
+            check_choice("sweep.tune", tune, map(key_of, points[0]))
         return grid
 
     @property
@@ -78,13 +81,13 @@ class Grid:
         for name in names:
             with suppress(InputError):
                 plan = self.plan(name)
-                plan.scheduler(), plan.timetable
+                plan.scheduler(), plan.intervals
                 found[name] = plan
         return found
 
     @cached_property
     def families(self) -> dict[str, str]:
-        return {name: family(self.jobs[name].config) for name in self.runnable}
+        return {name: prefix_hash(self.jobs[name].config) for name in self.runnable}
 
     def in_turns(self, names: Iterable[str]) -> list[str]:
         """Siblings wait for each other at forks, so every family's first job goes first."""

@@ -19,15 +19,16 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 
 from harness.config.plan import Plan
-from harness.errors import describe
+from harness.errors import describe_error
 from harness.report.rows import objective
-from harness.run.start import Host, Pause, train
+from harness.run.context import Pause, RunContext
+from harness.run.start import train
 from harness.store.folder import FolderInUse, locked
 from harness.store.schema import Config, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.crew import Crew
 from harness.sweeps.prefixes import through_forks
-from harness.system.files import naming
+from harness.system.files import as_write_error
 from harness.system.process import free_memory, show_messages
 from harness.system.signals import STOPPING, StopRequest
 
@@ -101,14 +102,14 @@ class Jobs:
             except Exception as error:
                 if folder.exists():  # it may have failed before training
                     folder.write_failure(folder.result(), error)
-                result = replace(folder.result(), status="failed", error=describe(error))
+                result = replace(folder.result(), status="failed", error=describe_error(error))
             print(f"{name}: {_outcome(result)}", flush=True)
         if time.monotonic() - began > _SMALL_JOB_SECONDS:
             free_memory()  # an engine refers to itself, so its model would outlive it
         return result
 
     def give(self, name: str, order: Order) -> None:
-        with naming(file := self._order_file(name)):
+        with as_write_error(file := self._order_file(name)):
             file.write_text(
                 yaml.dump(vars(order), Dumper=yaml.CSafeDumper, sort_keys=False), "utf-8"
             )
@@ -135,16 +136,16 @@ class Jobs:
             return int(self.sweep.stop_marker.read_text("ascii"))
         return 0
 
-    def _host(self, order: Order, stop: StopRequest, slot: int) -> Host:
+    def _host(self, order: Order, stop: StopRequest, slot: int) -> RunContext:
         scratch, steps = self.sweep.scratch, list(order.forks)
         if order.pause and steps and steps[-1] >= order.pause:  # siblings pause at one state
             steps = [*(step for step in steps if step < order.pause), order.pause]
-        return Host(
+        return RunContext(
             stop=stop,
             slot=slot,
             scratch=scratch,
             quiet=self.parent not in (None, os.getpid()),  # side by side, their bars would collide
-            waypoints=partial(through_forks, steps=steps, scratch=scratch) if steps else None,
+            fork_steps=partial(through_forks, steps=steps, scratch=scratch) if steps else None,
             pause=Pause(order.pause, order.is_scored) if order.pause else None,
         )
 

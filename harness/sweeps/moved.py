@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.config.plan import Plan
 from harness.errors import InputError
-from harness.store.changes import decisive, digest
+from harness.store.changes import config_hash, identity_keys
 from harness.store.folder import RunFolder
 from harness.store.schema import Config
 from harness.store.settings import is_location
@@ -38,7 +38,7 @@ class Moved:
 
     def _is_same(self, run: RunFolder, old: Config, plan: Plan) -> bool:
         if not (inputs := run.result().inputs):  # it never began: its old inputs must be gone
-            places = (value for key, value in decisive(old).items() if is_location(key))
+            places = (value for key, value in identity_keys(old).items() if is_location(key))
             return not all(Path(place).exists() for place in places)
         if any(inputs.get(key) != checksum for key, checksum in plan.files().items()):
             return False
@@ -49,13 +49,13 @@ class Moved:
             load_torch()
             import torch
 
-            from harness.run.parts import loaded
+            from harness.run.components import load_data
 
-            feed = loaded(plan, plan.pretrained(None), torch.device("cpu"), None)
+            feed = load_data(plan, plan.pretrained(None), torch.device("cpu"), None)
             self._checksums[key] = feed.info.fingerprint
         return self._checksums[key]
 
 
 def _placeless(config: Config) -> str:
-    moves = {key: "" for key in decisive(config) if is_location(key) and key != "init_from"}
-    return digest(decisive(config) | moves)
+    moves = {key: "" for key in identity_keys(config) if is_location(key) and key != "init_from"}
+    return config_hash(identity_keys(config) | moves)

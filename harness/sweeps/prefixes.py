@@ -17,12 +17,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.engine.trainer import Timetable
+from harness.engine.trainer import Intervals
 from harness.errors import InputError
-from harness.store.changes import MAY_CHANGE, When, family
+from harness.store.changes import MAY_CHANGE, When, prefix_hash
 from harness.store.settings import flatten
 from harness.store.tables import EVALS, STEPS
-from harness.system.files import naming
+from harness.system.files import as_write_error
 
 if TYPE_CHECKING:
     from harness.run.lifecycle import Run
@@ -52,8 +52,8 @@ def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[in
 
 
 def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Path]]:
-    scheduler, timetable = run.plan.scheduler(), run.plan.timetable
-    setting: list[object] = [family(run.config), run.inputs["data"], run.world.device.type]
+    scheduler, intervals = run.plan.scheduler(), run.plan.intervals
+    setting: list[object] = [prefix_hash(run.config), run.inputs["data"], run.world.device.type]
     flat, always = dict(flatten(run.config)), [f"trainer.{key}" for key in _ALWAYS_IN_A_NAME]
     unshared = (k for k, when in MAY_CHANGE.items() if when & When.RESUME and not when & When.SHARE)
     setting += [flat.get(key) for key in always]
@@ -64,15 +64,15 @@ def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Pat
         for k in range(done, step):
             history.update(repr(scheduler.values(k)).encode())
         done, name = step, history.copy()
-        name.update(_events(timetable, step).encode())
+        name.update(_events(intervals, step).encode())
         yield step, scratch / f"fork-{step}-{name.hexdigest()[:16]}"
 
 
-def _events(timetable: Timetable, step: int) -> str:
+def _events(intervals: Intervals, step: int) -> str:
     """The evaluations and saves up to `step`. A steady period is named by its first one."""
-    due = [[*filter(own, range(1, step + 1))] for own in (timetable.evaluates, timetable.saves)]
-    if timetable.clock.pace or any(kept <= step for kept in timetable.keep_at):
-        return repr([due, sorted(timetable.keep_at.intersection(due[1]))])
+    due = [[*filter(own, range(1, step + 1))] for own in (intervals.evaluates, intervals.saves)]
+    if intervals.clock.batch_schedule or any(kept <= step for kept in intervals.keep_at):
+        return repr([due, sorted(intervals.keep_at.intersection(due[1]))])
     return repr([own[0] if own else None for own in due])
 
 
@@ -102,7 +102,7 @@ def _leave(run: Run, fork: Path) -> None:
     for table in (STEPS, EVALS):
         table.copy(run.folder.path, partial, run.engine.step)
     for path in map(run.checkpoints.path, run.checkpoints.steps()):
-        with naming(partial / path.name):
+        with as_write_error(partial / path.name):
             shutil.copyfile(path, partial / path.name)
     checkpoint.write(partial / "state.pt", run.checkpoint(run.engine.state()))
     partial.rename(fork)

@@ -12,8 +12,8 @@ from statistics import fmean
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.monitor import Monitor
-from harness.run.start import Pause
-from harness.store.changes import decisive, digest
+from harness.run.context import Pause
+from harness.store.changes import config_hash, identity_keys
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
 from harness.store.tables import EVALS, ROUNDS, STEPS
@@ -51,7 +51,7 @@ class Setting:
             if not (result := run.result()).over and (
                 result.status != "failed" or run is not self.runs[0]
             ):
-                total = self.plan.timetable.clock.total
+                total = self.plan.intervals.clock.total
                 run.write_result(
                     replace(result, status="pruned", pruned=why, error=None, total_steps=total)
                 )
@@ -102,16 +102,16 @@ def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:
     settings: dict[str, Setting] = {}
     contests: dict[object, list[Setting]] = defaultdict(list)
     for name, plan in sorted(grid.plans(grid.runnable).items(), key=lambda pair: pair[1].seed):
-        if (code := digest(plan.config | {"seed": None})) not in settings:
+        if (code := config_hash(plan.config | {"seed": None})) not in settings:
             settings[code], tune = Setting([], plan), plan.config["sweep"].get("tune")
             typed = (o for o in grid.jobs[name].launch.overrides if key_of(o) not in (tune, "seed"))
             data = sorted(
                 (key, repr(value))
-                for key, value in decisive(plan.config).items()
+                for key, value in identity_keys(plan.config).items()
                 if key.startswith(("data.", "task.")) and not key.startswith(_RECIPE)
             )
             contests[
-                repr([plan.since, plan.timetable.clock.total, data, tune and sorted(typed)])
+                repr([plan.branch_step, plan.intervals.clock.total, data, tune and sorted(typed)])
             ].append(settings[code])
         settings[code].runs.append(folder.run(name))
     return list(contests.values())
@@ -120,9 +120,9 @@ def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:
 class _Round:
     def __init__(self, settings: Sequence[Setting], share: float) -> None:
         self.settings, self.is_last = list(settings), share == 1
-        clock = settings[0].plan.timetable.clock if settings else None
+        clock = settings[0].plan.intervals.clock if settings else None
         self.total = clock.total if clock else 0
-        self.since = settings[0].plan.since if settings else 0
+        self.since = settings[0].plan.branch_step if settings else 0
         self.step = min(self.since + round(share * (self.total - self.since)), self.total - 1)
         has_seeds = any(len(setting.runs) > 1 for setting in settings)
         self.is_worth_it = (
@@ -138,7 +138,7 @@ class _Round:
             run, result = setting.runs[0], setting.runs[0].result()
             unscored = result.step == self.step and self._scores(setting) is None
             if not result.over and (result.step < self.step or unscored):
-                in_reach = setting.plan.timetable.stop_at >= self.step
+                in_reach = setting.plan.intervals.stop_at >= self.step
                 found[run.path.name] = Pause(self.step, not self._on_training) if in_reach else None
         return found
 
@@ -206,16 +206,16 @@ class _Round:
         """In the first epoch it is a loss on unseen data, if the settings all see the same."""
         plans = [setting.plan for setting in self.settings]
         rest = {
-            digest(
+            config_hash(
                 {
                     k: v
-                    for k, v in decisive(plan.config).items()
+                    for k, v in identity_keys(plan.config).items()
                     if k.startswith(("model", "data", "task", "hooks", "seed"))
                 }
             )
             for plan in plans
         }
-        is_averaged = any(key.startswith("hooks") for key in decisive(plans[0].config))
+        is_averaged = any(key.startswith("hooks") for key in identity_keys(plans[0].config))
         is_like_val = all(setting.loss == "val_loss" for setting in self.settings)
-        is_unseen = not plans[0].timetable.clock.epoch(self.step - 1)
+        is_unseen = not plans[0].intervals.clock.epoch(self.step - 1)
         return len(rest) == 1 and not is_averaged and is_like_val and is_unseen

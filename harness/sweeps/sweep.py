@@ -25,8 +25,8 @@ from harness.errors import InputError
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
 from harness.report.write import write_report
-from harness.run.resume import continued
-from harness.run.start import Pause
+from harness.run.context import Pause
+from harness.run.resume import config_to_resume
 from harness.store.folder import RunFolder, locked, outlives_its_holder
 from harness.store.schema import Config, Result
 from harness.store.sweep import SweepFolder
@@ -36,7 +36,7 @@ from harness.sweeps.grid import Grid
 from harness.sweeps.jobs import Interrupted, Jobs, Order
 from harness.sweeps.rounds import rounds
 from harness.system.process import working_in
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Sweep:
             else {}
         )
         for run in self.folder.runs():
-            config = continued(self.app, run, overrides)
+            config = config_to_resume(self.app, run, overrides)
             if "halving" in latest and "sweep.halving" not in typed:
                 config["sweep"] = {**config["sweep"], "halving": latest["halving"]}
             grid.jobs[run.path.name] = Job(config, run.launch())
@@ -131,7 +131,9 @@ class Sweep:
         with working_in(self.launch.cwd), self.held():
             self._make_folders(grid)
             left = sum(not self.folder.run(name).result().over for name in names)
-            log.info("%d jobs, %d of them to run, in %s", len(names), left, short(self.folder.path))
+            log.info(
+                "%d jobs, %d of them to run, in %s", len(names), left, short_path(self.folder.path)
+            )
             with self.supervising(jobs):
                 for pauses in rounds(grid, self.folder):
                     batches = launchers.Batches(

@@ -14,7 +14,7 @@ from harness.errors import RunError
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def as_write_error(path: Path) -> Iterator[None]:
     """The system's error for a failed write does not say which file it was."""
     try:
         yield
@@ -26,18 +26,18 @@ def set_aside(path: Path, copy: bool = False) -> Path:
     """Keep a file that is about to be replaced, under a name that is free."""
     names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
     kept = next(name for name in names if not name.exists())
-    with naming(kept):
+    with as_write_error(kept):
         (shutil.copyfile if copy else os.rename)(path, kept)
     return kept
 
 
 @contextmanager
-def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Write `path` whole and synced, or leave what was there."""
     partial = path.with_name(f".{path.name}.partial")
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
     try:
-        with naming(path):
+        with as_write_error(path):
             with partial.open(mode, **text) as file:
                 yield file
                 file.flush()
@@ -49,11 +49,11 @@ def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 
 @contextmanager
-def building(folder: Path) -> Iterator[Path]:
+def atomic_dir(folder: Path) -> Iterator[Path]:
     """Fill the folder that this yields. It appears as `folder` whole and synced, or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     try:
-        with naming(folder):
+        with as_write_error(folder):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             yield partial

@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.errors import InputError, listed
+from harness.errors import InputError, join_names
 from harness.system.sheets import Sheet, count, decimal
 
 MAX_BYTES = 256 * 2**20
@@ -62,11 +62,11 @@ class Log:
         if len(columns) > 1:
             raise ValueError(
                 f"has {len(columns)} columns of {what}: "
-                f"{listed(self.names[i] for i in columns)}. {advice}"
+                f"{join_names(self.names[i] for i in columns)}. {advice}"
             )
         if not columns:
             raise ValueError(
-                f"has no column named {what}, only {listed(filter(None, self.names), 8)}"
+                f"has no column named {what}, only {join_names(filter(None, self.names), 8)}"
             )
         return columns[0]
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 
-def short(path: Path) -> str:
+def short_path(path: Path) -> str:
     """Relative where it lies under the working directory, and never taken for a flag."""
     if not path.is_relative_to(Path.cwd()):
         return str(path)
@@ -16,7 +16,9 @@ def short(path: Path) -> str:
     return f"./{relative}" if relative.startswith(("-", "~")) else relative
 
 
-def command(*arguments: object) -> str:
+def harness_command(*arguments: object) -> str:
     """`python -m harness ...`, naming this very interpreter if `python` is another."""
-    python = "python" if shutil.which("python") == sys.executable else short(Path(sys.executable))
+    python = (
+        "python" if shutil.which("python") == sys.executable else short_path(Path(sys.executable))
+    )
     return shlex.join([python, "-m", "harness", *map(str, arguments)])

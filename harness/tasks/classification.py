@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.engine.protocols import Adjusting, Count
-from harness.errors import InputError, items, number, one_of, require, suggest
+from harness.engine.task import Adjusting, Count
+from harness.errors import InputError, check_choice, check_float, check_list, require_extra, suggest
 from harness.store.schema import DataInfo
 from harness.tasks.scores import SCORES, Scores
 from harness.tasks.supervised import Supervised, precise
@@ -44,16 +44,16 @@ class Classification(Supervised, Adjusting):
         scores: str | Sequence[str] | None = None,
     ) -> None:
         if scores:
-            names = [scores] if isinstance(scores, str) else items("scores", scores)
-            scores = [one_of("scores", name, SCORES) for name in names]
-            require("task.scores", "torchmetrics", "scores")
+            names = [scores] if isinstance(scores, str) else check_list("scores", scores)
+            scores = [check_choice("scores", name, SCORES) for name in names]
+            require_extra("task.scores", "torchmetrics", "scores")
         weights = getattr(class_weights, "tolist", lambda: class_weights)()
         vars(self).update(target_key=target_key, label_smoothing=label_smoothing)
         vars(self).update(_harness_settings={"class_weights": weights, "scores": scores or None})
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        number("label_smoothing", self.label_smoothing, 0, 1)
+        check_float("label_smoothing", self.label_smoothing, 0, 1)
 
     def adjust_to_data(self, info: DataInfo, on_device: Callable[[Tensor], Tensor]) -> None:
         if (given := self._harness_settings.get("class_weights")) is not None:
@@ -98,7 +98,7 @@ class Classification(Supervised, Adjusting):
 def _weights(given: Any, info: DataInfo) -> list[float]:
     key, count = "class_weights", info.class_count
     if isinstance(given, str):
-        one_of(key, given, ["balanced"])
+        check_choice(key, given, ["balanced"])
         if not (counts := info.class_counts):
             raise InputError(key, "balanced needs data whose classes are counted. Give a list")
         present = sum(map(bool, counts))
@@ -111,7 +111,7 @@ def _weights(given: Any, info: DataInfo) -> list[float]:
         for name in named.keys() - set(names):
             raise InputError(key, f"there is no class {name}. {suggest(name, names)}")
         given = [named.get(name, 1) for name in names]
-    weights = [number(key, weight) for weight in items(key, given)]
+    weights = [check_float(key, weight) for weight in check_list(key, given)]
     if count and len(weights) != count:
         raise InputError(key, f"has {len(weights)} values for {count} classes")
     if not any(weights):

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.engine.protocols import Adjusting, Count
 from harness.engine.randomness import reseed
+from harness.engine.task import Adjusting, Count
 from harness.store.schema import DataInfo
 from harness.tasks.supervised import Supervised, precise
 from harness.tasks.targets import IGNORED, counted, shifted

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from harness.engine.modes import evaluating
-from harness.engine.protocols import Adjusting, Count
+from harness.engine.task import Adjusting, Count
 from harness.errors import FullKeyError
 from harness.tasks.targets import counted
 

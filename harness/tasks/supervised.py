@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.engine.protocols import Count, Task
-from harness.errors import FullKeyError, one_of, suggest
+from harness.engine.task import Count, Task
+from harness.errors import FullKeyError, check_choice, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Regression(Supervised):
     targets = ("values",)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "criterion", one_of("criterion", self.criterion, _CRITERIA))
+        object.__setattr__(self, "criterion", check_choice("criterion", self.criterion, _CRITERIA))
 
     def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         output, target = super().predict(model, batch)

@@ -18,7 +18,7 @@ from torchvision.transforms import functional as reference
 
 from harness import InputError
 from harness.data import Arrays, Digits, Download, ImageFolder, downloads, image_folder
-from harness.engine.protocols import Portion
+from harness.engine.feed import BatchSplit
 from tests.support import essence, result
 
 CPU = torch.device("cpu")
@@ -38,7 +38,10 @@ def arrays(keys=(), **changes):
 
 
 def batches(feed, count, start=0):
-    return [update.pieces[0][0] for update in islice(feed.train(start, None, Portion()), count)]
+    return [
+        update.micro_batches[0][0]
+        for update in islice(feed.train(start, None, BatchSplit()), count)
+    ]
 
 
 def test_augmentation_is_torchvisions_pad_crop_flip_and_normalise():
@@ -61,7 +64,7 @@ def test_augmentation_is_torchvisions_pad_crop_flip_and_normalise():
             ]
             used.add(match)
     assert len(used) == 18
-    (((x, _), _),) = feed.evaluate("val", Portion())
+    (((x, _), _),) = feed.evaluate("val", BatchSplit())
     torch.testing.assert_close(x[2], expected[2][1, 1, 0])
 
 
@@ -74,7 +77,7 @@ def test_an_epoch_shows_each_example_once_in_a_new_order():
 
 def test_held_out_examples_are_never_trained_on():
     feed = arrays({"val_fraction": 0.25})
-    (((_, held), _),) = feed.evaluate("val", Portion())
+    (((_, held), _),) = feed.evaluate("val", BatchSplit())
     assert len(held) == 3 and sorted(held.tolist() + batches(feed, 1)[0][1].tolist()) == list(
         range(12)
     )
@@ -88,7 +91,7 @@ def test_unset_statistics_are_measured():
 
 def test_the_digits_are_all_there():
     feed = Digits(batch_size=2000).load(0, CPU)
-    (((_, test), _),) = feed.evaluate("val", Portion())
+    (((_, test), _),) = feed.evaluate("val", BatchSplit())
     labels = torch.cat([batches(feed, 1)[0][1], test])
     assert len(labels) - 360 == Digits().train_size()
     assert labels.bincount().tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
@@ -285,7 +288,7 @@ def test_cifar_downloads_once_into_the_users_cache(server, monkeypatch, name):
     serve_cifar(kind, monkeypatch)
     Download(name=name).load(0, CPU)
     Path("served", kind.filename).unlink()
-    (((x, y), _),) = Download(name=name, mean=0, std=1).load(0, CPU).evaluate("val", Portion())
+    (((x, y), _),) = Download(name=name, mean=0, std=1).load(0, CPU).evaluate("val", BatchSplit())
     assert y.tolist() == [0, 1, 2, 1] and (x[3, :, 7, 7] * 255).round().tolist() == [30, 0, 0]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness.data import Text
-from harness.engine.protocols import Portion
+from harness.engine.feed import BatchSplit
 from tests import user_code
 from tests.support import assert_same_run, column, finish, hook, own, result, spawn
 
@@ -85,11 +85,11 @@ def test_text_windows_predict_the_next_byte_and_never_cross_into_validation():
     Path("text").write_bytes(bytes(range(203)))
     source = Text(path="text", context=8, batch_size=99, val_fraction=0.25)
     feed = source.load(0, torch.device("cpu"))
-    (((held, held_next), _),) = feed.evaluate("val", Portion())
+    (((held, held_next), _),) = feed.evaluate("val", BatchSplit())
     assert torch.equal(held + 1, held_next)
     starts = set()
-    for update in islice(feed.train(0, None, Portion()), 100):
-        x, y = update.pieces[0][0]
+    for update in islice(feed.train(0, None, BatchSplit()), 100):
+        x, y = update.micro_batches[0][0]
         assert (
             torch.equal(x + 1, y)
             and y.max() < held.min()

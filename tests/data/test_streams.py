@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.data import Datasets
-from harness.engine.protocols import Portion
+from harness.engine.feed import BatchSplit
 
 
 def hugging_face():
@@ -55,8 +55,8 @@ def test_a_resumed_stream_goes_on_and_then_starts_from_its_top(name, pauses):
     seen, position = [], None
     for count in [*pauses, 12 - sum(pauses)]:
         feed = Datasets(train=make(), val=[{"x": 0}], batch_size=2).load(0, torch.device("cpu"))
-        for update in islice(feed.train(len(seen) // 2, position, Portion()), count):
-            seen += update.pieces[0][0]["x"].tolist()
+        for update in islice(feed.train(len(seen) // 2, position, BatchSplit()), count):
+            seen += update.micro_batches[0][0]["x"].tolist()
             position = update.position()
     assert seen == expected
 
@@ -72,8 +72,10 @@ def test_a_long_stream_resumes_whatever_its_state_leaves_out(buffer, pause):
             train=stream.shuffle(seed=0, buffer_size=buffer), val=[{"x": 0}], batch_size=10
         )
         updates = list(
-            islice(data.load(0, torch.device("cpu")).train(step, position, Portion()), count)
+            islice(data.load(0, torch.device("cpu")).train(step, position, BatchSplit()), count)
         )
-        return [update.pieces[0][0]["x"].tolist() for update in updates], updates[-1].position()
+        return [update.micro_batches[0][0]["x"].tolist() for update in updates], updates[
+            -1
+        ].position()
 
     assert read(pause, read(0, None, pause)[1], 10)[0] == read(0, None, pause + 10)[0][pause:]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from harness import InputError
 from harness.data import Text, Tokens
 from harness.data.order import ComputedOrder
-from harness.engine.protocols import Portion
+from harness.engine.feed import BatchSplit
 from tests.support import assert_same_run, result
 
 CPU = torch.device("cpu")
@@ -40,16 +40,19 @@ def starts(batches):
 
 def test_an_epoch_has_each_window_of_the_training_shards_once():
     own = feed(val_path="s[1]/val.bin", val_limit=5)
-    epochs = [starts(u.pieces[0] for u in islice(own.train(k, None, Portion()), 4)) for k in (0, 4)]
+    epochs = [
+        starts(u.micro_batches[0] for u in islice(own.train(k, None, BatchSplit()), 4))
+        for k in (0, 4)
+    ]
     assert epochs[0] != epochs[1]
     assert (
         sorted(epochs[0]) == sorted(epochs[1]) == [*range(0, 40, 4), *range(100, 120, 4), 200, 204]
     )
-    assert starts(own.evaluate("val", Portion())) == [300, 308, 316, 324, 332]
+    assert starts(own.evaluate("val", BatchSplit())) == [300, 308, 316, 324, 332]
 
 
 def test_without_a_val_path_the_end_validates():
-    assert starts(feed(val_fraction=0.1).evaluate("val", Portion())) == [328, 332, 336]
+    assert starts(feed(val_fraction=0.1).evaluate("val", BatchSplit())) == [328, 332, 336]
 
 
 @given(size=st.integers(1, 3000), seed=st.integers(0, 99), cut=st.integers(0, 3000))
@@ -108,8 +111,8 @@ def test_a_texts_validation_is_capped_evenly_and_a_long_one_is_warned_of(cli):
     own = Text(
         path="book.txt", context=4, val_fraction=0.25, val_limit=3, extra_val={"all": "book.txt"}
     ).load(0, CPU)
-    assert starts(own.evaluate("val", Portion())) == [76, 84, 92]
-    assert starts(own.evaluate("val_all", Portion())) == [0, 32, 64]
+    assert starts(own.evaluate("val", BatchSplit())) == [76, 84, 92]
+    assert starts(own.evaluate("val_all", BatchSplit())) == [0, 32, 64]
     Path("book.txt").write_text("abcd" * 2100)
     settings = [
         "data=text",

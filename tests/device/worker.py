@@ -15,10 +15,10 @@ def call(folder, function, *arguments, has_doubles=True, **named):
 
     os.chdir(folder)
     state.has_doubles = has_doubles
-    import harness.engine.layout
     import harness.run.lifecycle
+    import harness.system.tensors
 
-    harness.engine.layout._has_doubles.cache_clear()
+    harness.system.tensors._has_doubles.cache_clear()
     harness.run.lifecycle.draw_curves = lambda *arguments: None
     with warnings.catch_warnings(action="ignore"):
         return function(*arguments, **named)

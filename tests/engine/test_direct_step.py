@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from harness.engine.direct_step import DirectStep
+from harness.optim.direct_step import DirectStep
 from tests.support import plain
 
 
@@ -49,7 +49,7 @@ def test_it_leaves_the_step_to_torch_when_that_may_be_watched(cause, monkeypatch
     elif cause == "wrapped":
         optimizer.step = optimizer.step
     elif cause:
-        monkeypatch.setattr("harness.engine.direct_step._REGISTRY", object())
+        monkeypatch.setattr("harness.optim.direct_step._REGISTRY", object())
     step, weight.grad = DirectStep(optimizer), torch.ones(3)
     for _ in range(3):
         step()

@@ -10,8 +10,8 @@ from torch import nn
 import harness
 from harness.data import Datasets
 from harness.engine.groups import Groups
-from harness.engine.learner import Learner
 from harness.engine.losses import gradients_only_if, weighted, weights
+from harness.engine.train_state import TrainState
 from harness.engine.update import Updater
 from harness.engine.world import World
 from harness.hooks import WeightAverage
@@ -200,8 +200,8 @@ def test_an_update_reads_nothing_back_from_the_device():
     """A tensor on the meta device has no value, so reading one raises."""
     world, model = World(torch.device("meta")), cases.net().to("meta")
     task = cases.Weighted()
-    learner = Learner(model, task, world.device)
-    groups = Groups(cases.sgd(model.parameters()), learner, {})
+    train_state = TrainState(model, task, world.device)
+    groups = Groups(cases.sgd(model.parameters()), train_state, {})
     updater = Updater(groups, harness.Trainer(duration=1), world, veto=None)
     batch, record = (torch.ones(2, 4, device="meta"), torch.ones(2, device="meta").long()), {}
     updater([(batch, 0.5), (batch, 0.5)], record)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.engine.protocols import Portion
+from harness.engine.feed import BatchSplit
 from tests.loopback import TCPStore
 from tests.support import (
     NOISY,
@@ -26,7 +26,9 @@ UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
 @pytest.mark.parametrize(("ranks", "micro"), [(1, None), (1, 3), (2, None), (3, 2), (8, 5)])
 def test_shares_cover_a_batch_once(size, ranks, micro):
     pieces = [
-        piece for rank in range(ranks) for piece in Portion(rank, ranks, micro).weighted(size)
+        piece
+        for rank in range(ranks)
+        for piece in BatchSplit(rank, ranks, micro).weighted_micro_batches(size)
     ]
     assert [i for cut, weight in pieces if weight for i in range(size)[cut]] == list(range(size))
     assert sum(weight for _, weight in pieces) == pytest.approx(1)
@@ -93,11 +95,11 @@ def test_ranks_diverge_together():
 
 JOIN = """
 import os, time
-from harness.run.ranks import joined
+from harness.distributed.ranks import init_distributed
 
 for late in "010":
     time.sleep(0.5 * (os.environ["RANK"] == late))
-    with joined("cpu") as world:
+    with init_distributed("cpu") as world:
         print(world.gather(world.rank))
 """
 

@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 import harness
-from harness.run.ranks import refuse_shared_gpus
+from harness.distributed.ranks import refuse_shared_gpus
 from harness.store.sweep import SweepFolder
 from harness.sweeps.jobs import Jobs
 from harness.sweeps.launchers import tune
@@ -60,7 +60,7 @@ def test_a_group_that_cannot_start_names_the_interface_setting(cli, monkeypatch)
         raise RuntimeError("Gloo connectFullMesh failed with Connection refused")
 
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("harness.run.ranks.meeting", torch.distributed.HashStore)
+    monkeypatch.setattr("harness.distributed.ranks.rendezvous_store", torch.distributed.HashStore)
     monkeypatch.setattr("torch.distributed.init_process_group", fail)
     assert "set GLOO_SOCKET_IFNAME" in cli(*TINY, status=1).err
 

@@ -137,7 +137,7 @@ def test_forks_are_where_any_two_jobs_part_and_each_job_is_walked_once(monkeypat
     ]
     plans = dict(enumerate(job.plan() for job in app.jobs(app.compose([]), points)))
     rates = {
-        i: [plan.scheduler().curve(k) for k in range(plan.timetable.stop_at)]
+        i: [plan.scheduler().curve(k) for k in range(plan.intervals.stop_at)]
         for i, plan in plans.items()
     }
     monkeypatch.setattr(Scheduler, "values", lambda *args: calls.append(1) or values(*args))

@@ -23,7 +23,7 @@ from harness.schedules.rates_file import write_rates
 from harness.store.folder import check_output
 from harness.store.schema import Config, Launch
 from harness.system.process import working_in
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 MAX_CANDIDATES = 64
 
@@ -70,7 +70,7 @@ class Candidates:
             " ".join(near): self._forecast([*near, *kept]),
         }
         return found, self._to_train(
-            [*kept, "scheduler=explicit", f"scheduler.file={short(file)}"], total
+            [*kept, "scheduler=explicit", f"scheduler.file={short_path(file)}"], total
         )
 
     def _to_train(self, overrides: list[str], total: int) -> list[str]:

@@ -14,7 +14,7 @@ from harness.advice.forecast.sources import Tried, warmup_of
 from harness.errors import InputError
 from harness.store.changes import When, differences, may_change
 from harness.store.schema import Config
-from harness.store.settings import shown
+from harness.store.settings import format_value
 
 _OF_THE_SCHEDULE = (
     "optimizer.lr",
@@ -40,7 +40,7 @@ class Doubt(NamedTuple):
 def other_settings(old: Config, new: Config) -> dict[str, str]:
     """How two runs differ, besides their schedule, length and seed."""
     return {
-        key: f"{shown(a)} and {shown(b)}"
+        key: f"{format_value(a)} and {format_value(b)}"
         for key, (a, b) in differences(old, new).items()
         if not (may_change(key, When.SHARE) or key.startswith(_OF_THE_SCHEDULE))
     }

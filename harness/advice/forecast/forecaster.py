@@ -20,7 +20,7 @@ from harness.advice.forecast.optimum import best_rates
 from harness.advice.forecast.pools import Floats
 from harness.advice.forecast.sources import MAX_UPDATES, Tried, read_sources
 from harness.clock import Duration, epochs_from_argument
-from harness.errors import InputError, instance, number
+from harness.errors import InputError, check_float, check_type
 from harness.schedules import Curve, Explicit, Schedule
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class Forecaster:
         steps_per_epoch: int | None = None,
     ) -> Forecast:
         """`peak` is the optimizer's rate, by default the highest that was fitted."""
-        instance("schedule", schedule, Schedule, "harness.schedules.Cosine()")
+        check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()")
         total = _updates(duration, steps_per_epoch)
         curve = schedule.bind(
             total, peak=self.peak if peak is None else peak, steps_per_epoch=steps_per_epoch
@@ -112,7 +112,9 @@ class Forecaster:
             [float(r.rates.max()) for r in self.runs],
         )
         span = (
-            (min(peaks), max(peaks)) if peak is None else (number("peak", peak, strict=True),) * 2
+            (min(peaks), max(peaks))
+            if peak is None
+            else (check_float("peak", peak, strict=True),) * 2
         )
         warmup = int(np.median([run.warmup for run in self.runs]))
         if total < 2 * warmup + 10:
@@ -217,7 +219,7 @@ def _usable(runs: Sequence[Tried]) -> tuple[list[Tried], list[Points]]:
 
 def _updates(duration: Duration, steps_per_epoch: int | None) -> int:
     with epochs_from_argument(steps_per_epoch) as units:
-        total = units.lasting("duration", duration).total
+        total = units.with_duration("duration", duration).total
     if total > MAX_UPDATES:
         raise InputError("trainer.duration", f"a forecast is for at most {MAX_UPDATES:,} updates")
     return total

@@ -5,7 +5,7 @@ from __future__ import annotations
 from harness.config.plan import Plan
 from harness.store.sweep import SweepFolder
 from harness.system.process import working_in
-from harness.system.shell import short
+from harness.system.shell import short_path
 
 
 def forecast_after(folder: SweepFolder) -> list[str]:
@@ -17,7 +17,7 @@ def forecast_after(folder: SweepFolder) -> list[str]:
         warmup = (plan := Plan(run.config())).schedule.warmup_updates(plan.frame)
     return [
         "forecast",
-        short(folder.path),
+        short_path(folder.path),
         "scheduler=cosine,linear,wsd",
         f"scheduler.warmup_steps={warmup}",
         f"trainer.duration={2 * run.result().total_steps}",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.clock import Clock, Duration
-from harness.errors import InputError, number, one_of, suggest, whole, within
+from harness.errors import InputError, check_choice, check_float, check_int, prefix_keys, suggest
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.decays import cycle_progress, half_cosine
 from harness.schedules.open_ended import Step
@@ -54,7 +54,7 @@ class AIToolkit(Schedule):
         if self.total_steps is not None and "total_iters" not in _PARAMS_READ[name]:
             raise InputError("total_steps", f"has no effect on {name}")
         total = horizon(frame, *self._either("total_steps", "total_iters"))
-        with within("params"):
+        with prefix_keys("params"):
             if name in ("constant_with_warmup", "polynomial", "piecewise_constant"):
                 return self._from_diffusers(name, frame, total)
             return self._from_torch(name, frame, total)
@@ -66,19 +66,19 @@ class AIToolkit(Schedule):
                 raise InputError("step_size", "step needs it: add +scheduler.params.step_size=N")
             return Step(step_size=self.params["step_size"], gamma=get("gamma", 0.1)).define(frame)
         if name == "constant":
-            factor = number("factor", get("factor", 1), 0, 1)
+            factor = check_float("factor", get("factor", 1), 0, 1)
             return Curve(lambda k: peak * factor if k < total else peak)
         if name == "linear":
-            start = number("start_factor", get("start_factor", 1 / 3), 0, 1)
-            end = number("end_factor", get("end_factor", 1), 0, 1)
+            start = check_float("start_factor", get("start_factor", 1 / 3), 0, 1)
+            end = check_float("end_factor", get("end_factor", 1), 0, 1)
             note = "ai-toolkit's linear rises. For a fall set params.start_factor and end_factor"
             return Curve(
                 lambda k: peak * (start + (end - start) * min(1, k / total)),
                 end=total,
                 notes=(note,) if start < end else (),
             )
-        floor = number("eta_min", get("eta_min", 0), 0, peak)
-        mult = whole("T_mult", get("T_mult", 1))
+        floor = check_float("eta_min", get("eta_min", 0), 0, peak)
+        mult = check_int("T_mult", get("T_mult", 1))
 
         def at(k: int) -> float:
             p = k / total if name == "cosine" else cycle_progress(k, total, mult)
@@ -101,7 +101,7 @@ class AIToolkit(Schedule):
         return curve
 
     def _name(self) -> str:
-        return one_of("name", self.name, _PARAMS_READ)
+        return check_choice("name", self.name, _PARAMS_READ)
 
     def _either(self, key: str, param: str) -> tuple[str, Any]:
         """One setting that has two spellings: the one in use, and its value."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from harness.clock import Duration
-from harness.errors import InputError, number, one_of, whole
+from harness.errors import InputError, check_choice, check_float, check_int
 from harness.schedules.base import Curve, Frame
 from harness.schedules.decays import half_cosine
 from harness.schedules.ports.common import Port, cosine_wave, horizon, progress
@@ -37,7 +37,7 @@ class Diffusers(Port):
     step_rules: str | None = None
 
     def define(self, frame: Frame) -> Curve:
-        name = one_of("name", self.name, KEYS_READ)
+        name = check_choice("name", self.name, KEYS_READ)
         peak, warmup = frame.peak, frame.warmup
         for key in ("warmup_steps", "total_steps", "num_cycles", "power", "lr_end", "step_rules"):
             is_set = warmup > 0 if key == "warmup_steps" else getattr(self, key) is not None
@@ -59,11 +59,11 @@ class Diffusers(Port):
         if name == "cosine":
             return lambda p: cosine_wave(p, 0.5)
         if name == "cosine_with_restarts":
-            cycles = number("num_cycles", 1 if self.num_cycles is None else self.num_cycles)
+            cycles = check_float("num_cycles", 1 if self.num_cycles is None else self.num_cycles)
             return lambda p: half_cosine(cycles * p % 1) if p < 1 else 0.0
         if name == "polynomial":
-            power = number("power", 1 if self.power is None else self.power)
-            end = number("lr_end", 1e-7 if self.lr_end is None else self.lr_end)
+            power = check_float("power", 1 if self.power is None else self.power)
+            end = check_float("lr_end", 1e-7 if self.lr_end is None else self.lr_end)
             if end >= peak:
                 raise InputError("lr_end", f"must be below optimizer.lr ({peak:g}), not {end:g}")
             return lambda p: ((peak - end) * math.pow(1 - p, power) + end if p <= 1 else end) / peak
@@ -80,8 +80,8 @@ class Diffusers(Port):
                 "must look like '1:100,0.1:300,0.01' "
                 f"(factor:until,...,last), not {self.step_rules}",
             ) from None
-        rates = [peak * number("step_rules", factor) for factor in factors]
-        ends = [whole("step_rules", end, 0) for _, end in pairs]
+        rates = [peak * check_float("step_rules", factor) for factor in factors]
+        ends = [check_int("step_rules", end, 0) for _, end in pairs]
         if any(a >= b for a, b in pairwise(ends)):
             raise InputError("step_rules", f"the steps must rise, and they are {ends}")
         return Curve(

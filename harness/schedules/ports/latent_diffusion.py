@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from harness.clock import Clock, Duration, nearest_step
-from harness.errors import InputError, items, number
+from harness.errors import InputError, check_float, check_list
 from harness.schedules.base import Curve, Frame
 from harness.schedules.decays import half_cosine
 from harness.schedules.ports.common import Port, horizon, progress
@@ -25,9 +25,9 @@ class _Cycle:
     low: float
 
     def __post_init__(self) -> None:
-        number("f_max", self.high)
+        check_float("f_max", self.high)
         for key, value in (("f_start", self.start), ("f_min", self.low)):
-            if number(key, value) > self.high:
+            if check_float(key, value) > self.high:
                 raise InputError(key, f"must not be above f_max ({self.high}), and is {value}")
 
     def factor(self, n: int, left: float) -> float:
@@ -110,7 +110,7 @@ class _Cycles(Port):
     def _columns(self) -> list[Sequence[Any]]:
         keys = ("warmup_steps", "cycle_lengths", "f_start", "f_max", "f_min")
         values = {key: getattr(self, key) for key in keys}
-        lists = {k: items(k, v) for k, v in values.items() if isinstance(v, list | tuple)}
+        lists = {k: check_list(k, v) for k, v in values.items() if isinstance(v, list | tuple)}
         counts = {key: len(value) for key, value in lists.items()}
         if len(set(counts.values())) > 1:
             found = ", ".join(f"{key} has {count}" for key, count in counts.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from harness.clock import Duration
-from harness.errors import number
+from harness.errors import check_float
 from harness.schedules.base import Curve, Frame
 from harness.schedules.decays import half_cosine
 from harness.schedules.ports.common import Port, cosine_wave, horizon, progress
@@ -26,7 +26,7 @@ class VQBeT(Port):
     def define(self, frame: Frame) -> Curve:
         first, warmup = frame.clock.steps("vqvae_steps", self.vqvae_steps), frame.warmup
         total = horizon(frame, "total_steps", self.total_steps)
-        cycles = number("num_cycles", self.num_cycles)
+        cycles = check_float("num_cycles", self.num_cycles)
 
         def factor(k: int) -> float:
             if k < 0:
@@ -53,7 +53,7 @@ class Pi0(Port):
     def define(self, frame: Frame) -> Curve:
         peak, warmup = frame.peak, frame.warmup
         end = horizon(frame, "decay_steps", self.decay_steps)
-        floor = number("decay_lr", self.decay_lr, 0, peak)
+        floor = check_float("decay_lr", self.decay_lr, 0, peak)
 
         def at(k: int) -> float:
             if k < warmup:

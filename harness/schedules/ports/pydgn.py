@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from harness.clock import Duration
-from harness.errors import number
+from harness.errors import check_float
 from harness.schedules.base import Curve, Frame
 from harness.schedules.ports.common import Port, cosine_wave, horizon, progress
 
@@ -20,7 +20,7 @@ class PyDGNCosine(Port):
 
     def define(self, frame: Frame) -> Curve:
         warmup, total = frame.warmup, horizon(frame, "total_steps", self.total_steps)
-        cycles = number("num_cycles", self.num_cycles)
+        cycles = check_float("num_cycles", self.num_cycles)
 
         def at(e: int) -> float:
             if e < warmup:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 Amount = Fraction | int
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of a run, from update `step` on, with one batch size and one training set."""
 
     step: int
@@ -65,61 +65,61 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pace:
+class BatchSchedule:
     """A run's legs, in order. The first begins at update 0, and the last goes on for ever."""
 
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[Segment, ...] = ()
 
     @cached_property
     def varies(self) -> bool:
-        return len({leg.batch_size for leg in self.legs}) > 1
+        return len({leg.batch_size for leg in self.segments}) > 1
 
-    def leg(self, step: Amount) -> Leg:
-        return self.legs[self._index(step)]
+    def segment(self, step: Amount) -> Segment:
+        return self.segments[self._index(step)]
 
-    def before(self, step: int) -> Pace:
-        return Pace(tuple(leg for leg in self.legs if leg.step < step))
+    def before(self, step: int) -> BatchSchedule:
+        return BatchSchedule(tuple(leg for leg in self.segments if leg.step < step))
 
-    def with_batch(self, step: int, size: int) -> Pace:
+    def with_batch(self, step: int, size: int) -> BatchSchedule:
         """From `step` on, in the same data."""
-        leg, kept = self.leg(step), self.before(step).legs
+        leg, kept = self.segment(step), self.before(step).segments
         own = leg._replace(step=step, batch_size=size, position=int(leg.position_at(step)))
         if kept and own == kept[-1]._replace(step=step, position=kept[-1].position_at(step)):  # type: ignore[arg-type]
-            return Pace(kept)
-        return Pace((*kept, own))
+            return BatchSchedule(kept)
+        return BatchSchedule((*kept, own))
 
-    def with_data(self, step: int, examples: int | None, tokens: int | None) -> Pace:
+    def with_data(self, step: int, examples: int | None, tokens: int | None) -> BatchSchedule:
         """From `step` on, starting at the top of a new epoch."""
-        leg = self.leg(step)
+        leg = self.segment(step)
         epoch = -(-int(leg.position_at(step)) // leg.examples) if leg.examples else 0
-        own = Leg(step, leg.batch_size, examples, tokens, epoch * (examples or 0))
-        return Pace((*self.before(step).legs, own))
+        own = Segment(step, leg.batch_size, examples, tokens, epoch * (examples or 0))
+        return BatchSchedule((*self.before(step).segments, own))
 
     def knows(self, unit: str) -> bool:
-        return all(leg.worth(unit) for leg in self.legs)
+        return all(leg.worth(unit) for leg in self.segments)
 
     def epoch(self, step: int) -> int:
-        leg = self.leg(step)
+        leg = self.segment(step)
         return int(leg.position_at(step)) // leg.examples if leg.examples else 0
 
     def starts_epoch(self, step: int) -> bool:
-        leg = self.leg(step)
+        leg = self.segment(step)
         return bool(leg.examples and not leg.position_at(step) % leg.examples)
 
     def measure(self, unit: str, step: Amount) -> Amount:
         """The `samples`, `tokens` or `ep` that that many updates have taken in."""
-        leg = self.legs[i := self._index(step)]
+        leg = self.segments[i := self._index(step)]
         return self._starts[unit][i] + (leg.position_at(step) - leg.position) * leg.worth(unit)
 
     def step_at(self, unit: str, amount: Amount) -> Fraction:
         """The inverse of `measure`, before rounding."""
         starts = self._starts[unit]
-        leg = self.legs[i := max(0, bisect_right(starts, amount) - 1)]
+        leg = self.segments[i := max(0, bisect_right(starts, amount) - 1)]
         step = leg.step_at(leg.position + Fraction(amount - starts[i]) / leg.worth(unit))
-        return min([step, *(Fraction(later.step) for later in self.legs[i + 1 :])])
+        return min([step, *(Fraction(later.step) for later in self.segments[i + 1 :])])
 
     def batch(self, step: int) -> Batch:
-        leg = self.leg(step)
+        leg = self.segment(step)
         examples = leg.examples or 1
         epoch, start = divmod(position := int(leg.position_at(step)), examples)
         number = min(start, position - leg.position) // leg.batch_size
@@ -133,13 +133,13 @@ class Pace:
 
     @cached_property
     def _steps(self) -> list[int]:
-        return [leg.step for leg in self.legs]
+        return [leg.step for leg in self.segments]
 
     @cached_property
     def _starts(self) -> dict[str, list[Amount]]:
         found: dict[str, list[Amount]] = {"samples": [0], "tokens": [0]}
-        for leg, later in pairwise(self.legs):
+        for leg, later in pairwise(self.segments):
             for unit, starts in found.items():
                 read = leg.position_at(later.step) - leg.position
                 starts.append(starts[-1] + read * leg.worth(unit))
-        return found | {"ep": [leg.position * leg.worth("ep") for leg in self.legs]}
+        return found | {"ep": [leg.position * leg.worth("ep") for leg in self.segments]}

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 
+from harness.clock.batches import Amount, BatchSchedule, Segment
 from harness.errors import FullKeyError, InputError
-from harness.pace import Amount, Leg, Pace
 
 Duration = int | float | str
 """`500` or `1e4` updates, `2ep` epochs, `5%` of the run, `1e5samples` or `1e6tokens`."""
@@ -62,25 +62,25 @@ class Clock:
     """Phases of (batch size, duration). `batch_size` and `steps_per_epoch` hold after them."""
     since: int = 0
     """The update at which this run was branched from another."""
-    past: Pace | None = None
+    past: BatchSchedule | None = None
     """The pace up to `since`, and the data position there, unless it follows from the rest."""
-    pace: Pace | None = None
-    """Set by `lasting`, unless the batch size and the data are the same throughout."""
+    batch_schedule: BatchSchedule | None = None
+    """Set by `with_duration`, unless the batch size and the data are the same throughout."""
     unit: str = ""
     """That of the run's length. When the pace changes, a percentage is a share in this unit."""
     origin: int = 0
     """Where in the run this clock's update 0 lies: a phase has a clock of its own."""
 
-    def lasting(self, key: str, duration: Duration) -> Clock:
+    def with_duration(self, key: str, duration: Duration) -> Clock:
         """This clock, for a run of the given length."""
         if parse(key, duration)[1] == "%":
             raise InputError(key, "a run's length can't be a share of itself: use updates or ep")
         clock = self
         if self.ramp or self.past:
             pace, unit = self._ramped(key, duration)[0], parse(key, duration)[1]
-            clock = replace(self, pace=pace, unit=unit)
-            if len(pace.legs) == 1:
-                clock = replace(clock, pace=None)
+            clock = replace(self, batch_schedule=pace, unit=unit)
+            if len(pace.segments) == 1:
+                clock = replace(clock, batch_schedule=None)
         return replace(clock, total=clock.steps(key, duration, at_least=1))
 
     def ramp_ends(self, duration: Duration) -> list[int]:
@@ -91,10 +91,10 @@ class Clock:
         return replace(self, total=length, origin=self.origin + start)
 
     @property
-    def legs(self) -> tuple[Leg, ...]:
-        if self.pace:
-            return self.pace.legs
-        return (Leg(0, self.batch_size or 1, self.examples, self.tokens_per_example),)
+    def segments(self) -> tuple[Segment, ...]:
+        if self.batch_schedule:
+            return self.batch_schedule.segments
+        return (Segment(0, self.batch_size or 1, self.examples, self.tokens_per_example),)
 
     def steps(self, key: str, duration: Duration, at_least: int = 0) -> int:
         steps = nearest_step(self.exact(key, duration))
@@ -122,18 +122,18 @@ class Clock:
     def is_uneven(self, duration: Duration) -> bool:
         """Whether its length in updates depends on where in the run it lies."""
         unit = parse("", duration)[1]
-        return bool(self.pace and (self.unit if unit == "%" else unit))
+        return bool(self.batch_schedule and (self.unit if unit == "%" else unit))
 
     def every(self, key: str, duration: Duration | None) -> Callable[[int], bool]:
         """Whether a count of updates is the nearest one to some multiple of `duration`."""
         if duration is None:
             return lambda step: False
         period = self.first_period(key, duration)
-        if not (self.pace and self.is_uneven(duration)):
+        if not (self.batch_schedule and self.is_uneven(duration)):
             return lambda step: step % period == 0
         (amount, unit), pace, half = (
             self._in_units(*parse(key, duration)),
-            self.pace,
+            self.batch_schedule,
             Fraction(1, 2),
         )
 
@@ -182,13 +182,17 @@ class Clock:
     def along(self, key: str, amount: Fraction, unit: str, after: Amount = 0) -> Fraction:
         """The updates that take in that much, where the pace changes."""
         (amount, unit), start = self._in_units(amount, unit), self.origin + after
-        pace = _knowing(Pace(self.legs), key, unit)
+        pace = _knowing(BatchSchedule(self.segments), key, unit)
         return amount and pace.step_at(unit, pace.measure(unit, start) + amount) - start
 
     def extent(self, unit: str) -> Fraction:
         """The run's length in that unit."""
         ends = (self.origin, self.origin + self.total)
-        start, end = (0, 100) if unit == "%" else (Pace(self.legs).measure(unit, k) for k in ends)
+        start, end = (
+            (0, 100)
+            if unit == "%"
+            else (BatchSchedule(self.segments).measure(unit, k) for k in ends)
+        )
         return Fraction(end - start)
 
     def epoch_length(self, key: str) -> int:
@@ -198,20 +202,22 @@ class Clock:
 
     def epoch(self, step: int) -> int:
         """Whole epochs completed after `step` updates; 0 throughout a stream."""
-        if self.pace:
-            return self.pace.epoch(self.origin + step) - self.pace.epoch(self.origin)
+        if self.batch_schedule:
+            return self.batch_schedule.epoch(self.origin + step) - self.batch_schedule.epoch(
+                self.origin
+            )
         return step // self.steps_per_epoch if self.steps_per_epoch else 0
 
     def starts_epoch(self, step: int) -> bool:
-        if self.pace:
-            return self.pace.starts_epoch(self.origin + step)
+        if self.batch_schedule:
+            return self.batch_schedule.starts_epoch(self.origin + step)
         return self.steps_per_epoch is not None and step % self.steps_per_epoch == 0
 
     def epoch_start(self, key: str, epoch: int) -> int:
-        if not (self.pace and epoch > 0):
+        if not (self.batch_schedule and epoch > 0):
             return epoch * self.epoch_length(key)
-        whole = self.pace.epoch(self.origin) + epoch
-        return int(_knowing(self.pace, key, "ep").step_at("ep", whole)) - self.origin
+        whole = self.batch_schedule.epoch(self.origin) + epoch
+        return int(_knowing(self.batch_schedule, key, "ep").step_at("ep", whole)) - self.origin
 
     def epochs_begun(self, key: str, updates: int) -> int:
         self.epoch_start(key, 1)
@@ -224,11 +230,11 @@ class Clock:
     def _in_units(self, amount: Fraction, unit: str) -> tuple[Fraction, str]:
         return (amount * self.extent(self.unit) / 100, self.unit) if unit == "%" else (amount, unit)
 
-    def _ramped(self, key: str, duration: Duration) -> tuple[Pace, list[int]]:
+    def _ramped(self, key: str, duration: Duration) -> tuple[BatchSchedule, list[int]]:
         """The pace, and where each phase ends. One that ended before `since` plays no part."""
         if self.batch_size is None:
             raise NeedsData("data.batch_ramp", "needs the data's size")
-        pace = self.past or Pace(replace(self, pace=None).legs)
+        pace = self.past or BatchSchedule(replace(self, batch_schedule=None).segments)
         (whole, of), edge, ends = parse(key, duration), Fraction(0), [0]
         for i, (size, length) in enumerate(self.ramp):
             amount, unit = parse(own := f"data.batch_ramp[{i}]", length)
@@ -254,7 +260,7 @@ class Clock:
         return epochs * self.epoch_length(key) + rest / self.batch_size
 
 
-def _knowing(pace: Pace, key: str, unit: str) -> Pace:
+def _knowing(pace: BatchSchedule, key: str, unit: str) -> BatchSchedule:
     if not pace.knows(unit):
         lacking = "a known length" if unit == "ep" else "tokens: see data.tokens_per_example"
         error = FullKeyError if key.startswith("data.") else NeedsData

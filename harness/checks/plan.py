@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from harness.config.plan import SWEEP_DEFAULTS, Plan
 from harness.engine.hook import EVENTS, Hook
-from harness.engine.protocols import Task
+from harness.engine.task import Task
 from harness.engine.trainer import Trainer
 from harness.errors import InputError
 from harness.hooks import EarlyStop
@@ -29,16 +29,16 @@ _TASK_FOR = {"classes": "classification", "values": "regression", "tokens": "nex
 
 def check_plan(plan: Plan) -> None:
     """Building the lengths, the schedule and the hooks refuses their own bad settings."""
-    timetable, scheduler, hooks = plan.timetable, plan.scheduler(), plan.hooks()
+    intervals, scheduler, hooks = plan.intervals, plan.scheduler(), plan.hooks()
     ends = plan.units.ramp_ends(plan.trainer.duration)
-    if ends and ends[-1] > timetable.clock.total and not plan.parent:
+    if ends and ends[-1] > intervals.clock.total and not plan.parent:
         log.warning(
             "data.batch_ramp: lasts %s updates, and the run %s, so data.batch_size is never "
             "reached",
-            *(f"{ends[-1]:,}", f"{timetable.clock.total:,}"),
+            *(f"{ends[-1]:,}", f"{intervals.clock.total:,}"),
         )
     watched = scheduler.plateau or any(isinstance(hook, EarlyStop) for hook in hooks.values())
-    if watched and timetable.eval_every is None:
+    if watched and intervals.eval_every is None:
         idle = InputError(
             "trainer.eval_every", "is null, and plateau and early stopping act on evaluations"
         )

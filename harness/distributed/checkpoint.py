@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, empty
 
-from harness.engine.nested import mapped
 from harness.engine.world import World
-from harness.errors import RunError, describe
+from harness.errors import RunError, describe_error
 from harness.store.checkpoint import checksums
 from harness.store.schema import State
+from harness.system.nested import map_nested
 
 _MARK = "shard:"
 """In a checkpoint, a string that begins so stands for the tensor of that name in its shards."""
@@ -44,14 +44,14 @@ def written(state: State, folder: Path, world: World) -> State:
     try:
         dcp.save(tensors, checkpoint_id=folder, process_group=world.control)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        cause = describe(next(iter(error.failures.values()))[0])
+        cause = describe_error(next(iter(error.failures.values()))[0])
         raise RunError(f"could not write {folder}: {cause}") from error
     own = [*folder.glob(f"__{world.rank}_*"), *[folder / ".metadata"] * (not world.rank)]
     sums = {name: value for rank in world.gather(checksums(own)) for name, value in rank.items()}
     return replace(state, shards={"folder": folder.name, "checksums": sums})
 
 
-def whole(state: AnyState, file: Path, parts: Iterable[str] = _PARTS) -> AnyState:
+def read_unsharded(state: AnyState, file: Path, parts: Iterable[str] = _PARTS) -> AnyState:
     """With those parts of the checkpoint in `file` read by this process alone, onto the CPU."""
     return _read(
         state, file, parts, lambda size, dtype: torch.empty(size, dtype=dtype), no_dist=True
@@ -74,7 +74,7 @@ def divided(
     if state.shards:
         return _read(state, file, _PARTS, blank, process_group=world.control)
     sharded = {name for name, value in model.state_dict().items() if _is_sharded(value)}
-    moments = mapped(
+    moments = map_nested(
         state.optimizer["state"], own_rows, lambda v: isinstance(v, Tensor) and v.ndim > 0
     )
     return replace(
@@ -118,7 +118,7 @@ def _changed(
     change: Callable[[Any], Any],
     wanted: Callable[[Any], bool],
 ) -> AnyState:
-    return replace(state, **{key: mapped(getattr(state, key), change, wanted) for key in parts})
+    return replace(state, **{key: map_nested(getattr(state, key), change, wanted) for key in parts})
 
 
 def _is_sharded(value: object) -> bool:

@@ -8,29 +8,31 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Whatever is no list, tuple or mapping, each under a name made of its keys."""
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, f"{name}_{key}")
+            yield from named_leaves(item, f"{name}_{key}")
     else:
         yield name, value
 
 
-def mapped(value: Any, change: Callable[[Any], Any], wanted: Callable[[Any], bool]) -> Any:
+def map_nested(value: Any, change: Callable[[Any], Any], wanted: Callable[[Any], bool]) -> Any:
     """A copy of the containers, in which each part that is `wanted` is changed."""
     if wanted(value):
         return change(value)
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            result[key] = mapped(item, change, wanted)
+            result[key] = map_nested(item, change, wanted)
         return result
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(mapped(v, change, wanted) for v in value)
+        return getattr(value, "_make", type(value))(map_nested(v, change, wanted) for v in value)
     if is_dataclass(value) and not isinstance(value, type):
         twin = copy.copy(value)
         for field in fields(value):
-            object.__setattr__(twin, field.name, mapped(getattr(value, field.name), change, wanted))
+            object.__setattr__(
+                twin, field.name, map_nested(getattr(value, field.name), change, wanted)
+            )
         return twin
     return value

@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from harness.engine.world import World
-from harness.errors import FullKeyError, RunError, describe
-from harness.run.devices import choose_device
+from harness.errors import FullKeyError, RunError, describe_error
 from harness.system.process import rank_count
+from harness.system.tensors import choose_device
 
 
 @contextmanager
-def joined(device_name: str, slot: int = 0) -> Iterator[World]:
+def init_distributed(device_name: str, slot: int = 0) -> Iterator[World]:
     """`slot` chooses the GPU of a process that has no other ranks."""
     if rank_count() == 1:
         yield World(choose_device(device_name, slot))
@@ -35,7 +35,7 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
         int(os.environ["RANK"]),
     )
     with ExitStack() as groups:
-        store = None if dist.is_initialized() else meeting()
+        store = None if dist.is_initialized() else rendezvous_store()
         with _over_an_interface():
             if store is not None:
                 backend = "nccl" if device.type == "cuda" else "gloo"
@@ -48,7 +48,7 @@ def joined(device_name: str, slot: int = 0) -> Iterator[World]:
         yield world
 
 
-def meeting() -> Any:
+def rendezvous_store() -> Any:
     """A store that the ranks share, once all have called this."""
     return _unused_part(*next(rendezvous("env://")))
 
@@ -73,7 +73,7 @@ def _over_an_interface() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise RunError(
-            f"the ranks could not connect ({describe(error)[:300]}). If a node's name resolves to "
+            f"the ranks could not connect ({describe_error(error)[:300]}). If a node's name resolves to "
             "loopback, set GLOO_SOCKET_IFNAME to the interface that joins the nodes, such as eth0"
         ) from error
 

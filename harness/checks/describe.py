@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from harness.data.source import Source
 from harness.engine.hook import Hook
-from harness.engine.protocols import Task
+from harness.engine.task import Task
 from harness.engine.trainer import Trainer
 from harness.schedules import Schedule
 from harness.schedules.fields import numeric_fields
@@ -23,21 +23,21 @@ _FINGERPRINTED = ("train", "val", "test")
 _CHOICE_OF_KERNEL = ("fused", "foreach", "capturable")
 
 
-def described(value: Any) -> Any:
+def describe_arguments(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Path):
         return str(value)
     if isinstance(value, Mapping):
-        return {str(key): described(item) for key, item in value.items()}
+        return {str(key): describe_arguments(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [described(item) for item in value]
+        return [describe_arguments(item) for item in value]
     if isinstance(value, partial):
-        return {**described(value.func), **described(value.keywords)}
+        return {**describe_arguments(value.func), **describe_arguments(value.keywords)}
     if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
         return float(value)
     name = getattr(value, "__name__", type(value).__name__)
-    return {"class": name, **described(_settings(value))}
+    return {"class": name, **describe_arguments(_settings(value))}
 
 
 def _settings(value: Any) -> Mapping[str, Any]:

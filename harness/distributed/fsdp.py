@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor
 
 from harness.config.plan import Plan
 from harness.engine.hook import Hook
-from harness.engine.learner import Learner
-from harness.engine.nested import mapped
+from harness.engine.train_state import TrainState
 from harness.engine.world import World
-from harness.errors import FullKeyError, listed
+from harness.errors import FullKeyError, join_names
 from harness.hooks import ScheduleFreeWeights, WeightAverage
 from harness.models.pretrained import Pretrained
+from harness.system.nested import map_nested
 
 _BY_ELEMENT = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -62,11 +62,11 @@ class Shards:
             yield
         finally:
             self._is_uneven = False
-        while self.world.highest(0)[0]:
+        while self.world.all_reduce_max(0)[0]:
             self.model(*self._last[0], **self._last[1])
 
     def check(
-        self, learner: Learner, optimizer: optim.Optimizer, hooks: Mapping[str, Hook]
+        self, train_state: TrainState, optimizer: optim.Optimizer, hooks: Mapping[str, Hook]
     ) -> None:
         for name, hook in hooks.items():
             if isinstance(hook, WeightAverage | ScheduleFreeWeights):
@@ -76,9 +76,11 @@ class Shards:
             refuse(
                 f"the optimizer {type(optimizer).__name__}. These work on shards: torch's {known}"
             )
-        named = learner.parameters().items()
+        named = train_state.parameters().items()
         if own := [name for name, p in named if p.requires_grad and not isinstance(p, DTensor)]:
-            refuse(f"a task that has parameters to train ({listed(own)}). Move them into the model")
+            refuse(
+                f"a task that has parameters to train ({join_names(own)}). Move them into the model"
+            )
 
     def guard(
         self, listeners: Mapping[str, dict[str, Callable[..., Any]]], hooks: Mapping[str, Hook]
@@ -101,14 +103,14 @@ class Shards:
             refuse(f"hooks.{self._alone}, which calls the model on rank 0 alone")
         self._last = (arguments, named)
         if self._is_uneven:
-            self.world.highest(1)
+            self.world.all_reduce_max(1)
         reached, self._reached = frozenset(self._reached), set()
         self._agree(hash(reached) % 2**62)
 
     def _agree(self, step: int, *_: object) -> None:
         """FSDP pairs the ranks' calls by their order alone, so it would mix up blocks or gradients
         of one size if the ranks took different paths."""
-        highest, lowest = self.world.highest(step, -step)
+        highest, lowest = self.world.all_reduce_max(step, -step)
         if highest != -lowest:
             refuse(
                 "a model whose ranks run or train different layers in one pass, as with LayerDrop "
@@ -140,7 +142,7 @@ class Shards:
 def _without_views(unit: nn.Module, arguments: Any, output: Any) -> Any:
     """FSDP hooks a unit's output to gather its weights for the backward pass. If that output is a
     view, as a linear layer's often is, an in-place operation on it drops the hook."""
-    return mapped(
+    return map_nested(
         output, Tensor.clone, lambda v: isinstance(v, Tensor) and v.requires_grad and v._is_view()
     )
 

@@ -8,20 +8,20 @@ import subprocess
 from datetime import timedelta
 from typing import Any
 
-from harness.errors import RunError, describe
+from harness.errors import RunError, describe_error
 
 _PATIENCE = timedelta(minutes=5)
 _hosted: list[Any] = []
 """The store, which must last as long as the process."""
 
 
-def is_one_of_several_tasks() -> bool:
+def is_srun_task() -> bool:
     get = os.environ.get
     is_launched = "RANK" in os.environ or "SUBMITIT_FOLDER" in os.environ
     return int(get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not is_launched
 
 
-def join_tasks(work: object) -> None:
+def join_srun_tasks(work: object) -> None:
     """Tasks that were given different `work`, such as a seed each, stay runs of their own."""
     import torch.distributed as dist
 
@@ -42,7 +42,7 @@ def join_tasks(work: object) -> None:
             store.wait([f"read/{task}" for task in range(size)])
     except (OSError, RuntimeError) as error:
         raise RunError(
-            f"srun's {size} tasks could not meet at {host}:{port} ({describe(error)[:200]}). Set "
+            f"srun's {size} tasks could not meet at {host}:{port} ({describe_error(error)[:200]}). Set "
             "MASTER_ADDR and MASTER_PORT, or RANK=0 to have each train alone"
         ) from error
     if len(given) == 1:

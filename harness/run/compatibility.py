@@ -10,9 +10,9 @@ from harness.errors import InputError
 from harness.store.changes import can_branch, differences
 from harness.store.folder import RunFolder
 from harness.store.schema import Config, Result
-from harness.store.settings import shown
+from harness.store.settings import format_value
 from harness.store.sweep import SweepFolder
-from harness.system.shell import command, short
+from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
@@ -50,20 +50,26 @@ def refuse_changes(
         return
     # When a whole option was swapped, its keys differ too, and only the swap is news.
     changed = {k: v for k, v in changed.items() if k.endswith("._target_")} or changed
-    key, where = next(iter(changed)), short(folder.path)
-    lines = [f"is {shown(old)} in {where}, and {shown(new)} now" for old, new in changed.values()]
+    key, where = next(iter(changed)), short_path(folder.path)
+    lines = [
+        f"is {format_value(old)} in {where}, and {format_value(new)} now"
+        for old, new in changed.values()
+    ]
     others = [f"{name}: {line}" for name, line in zip(changed, lines, strict=True)][1:6]
     advice = "A run keeps its settings. Use another folder for a new run"
     if "_target_" in config["model"] and all(
         can_branch(name, stored) and not name.startswith("parent.") for name in changed
     ):
         values = [
-            f"{'++' if old is None else ''}{k}={shown(new)}" for k, (old, new) in changed.items()
+            f"{'++' if old is None else ''}{k}={format_value(new)}"
+            for k, (old, new) in changed.items()
         ]
         if key.endswith("._target_"):
             values = [o for o in overrides if can_branch(o.lstrip("+").partition("=")[0], stored)]
             values = [o for o in values if not o.startswith("optimizer=")]
-        advice += f", or go on from this one's state with\n  {command('branch', where, *values)}"
+        advice += (
+            f", or go on from this one's state with\n  {harness_command('branch', where, *values)}"
+        )
     raise InputError(key, "\n".join([lines[0], *others, advice]))
 
 

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from harness.engine.attributes import Attributes
-from harness.engine.layout import to_device
+from harness.engine.feed import Sharded
 from harness.engine.modes import equal, in_eval, saved_buffers, set_modes
-from harness.engine.nested import leaves, mapped
-from harness.engine.protocols import Sharded, Task
+from harness.engine.task import Task
 from harness.store.schema import Flags
+from harness.system.nested import map_nested, named_leaves
+from harness.system.tensors import to_device
 
 _PLAIN = (bool, int, float, str, type(None), Tensor)
 
 
-class Learner:
+class TrainState:
     """Names every parameter and module: the model's as it does, and the task's as `task.<name>`."""
 
     def __init__(self, model: nn.Module, task: Task, device: torch.device) -> None:
@@ -76,7 +77,7 @@ class Learner:
 
     def own_state(self) -> dict[str, Any]:
         """The part that may differ from rank to rank."""
-        changed = mapped(self.changed_since(self._at_first), lambda v: v.item(), _is_numpy)
+        changed = map_nested(self.changed_since(self._at_first), lambda v: v.item(), _is_numpy)
         parts = {"declared": self._declared(), "attributes": changed}
         return {name: part for name, part in parts.items() if part}
 
@@ -147,7 +148,7 @@ class Learner:
         of_the_model = {*self.model.modules(), *self.model.parameters()}
         internal = vars(nn.Module()) if isinstance(self.task, nn.Module) else {}
         for attribute, value in list(vars(self.task).items()):
-            found = [] if attribute in internal else list(leaves(value, attribute))
+            found = [] if attribute in internal else list(named_leaves(value, attribute))
             for name, leaf in found:
                 if not isinstance(leaf, nn.Module | Tensor) or leaf in of_the_model:
                     continue
@@ -166,7 +167,7 @@ class Learner:
 
     def _on_device(self, value: Any) -> Any:
         # Bytes are left alone: they are how a generator's state is stored, on the CPU.
-        return mapped(
+        return map_nested(
             value,
             lambda t: t if t.dtype == torch.uint8 else to_device(t, self.device),
             self._is_astray,

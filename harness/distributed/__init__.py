@@ -1,0 +1,1 @@
+"""Training on several ranks: joining them, exchanging gradients and sharding weights."""
