@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 import zlib
@@ -73,6 +74,20 @@ class Source(ABC):
     @abstractmethod
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
         """`scratch` is a folder in which the jobs of a sweep may share decoded data."""
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Source:
+        """Return this source with `defaults` in place of those of its fields that are None.
+
+        A default for a field that the source does not have is ignored.
+        """
+        unset = [name for name in defaults if hasattr(self, name) and getattr(self, name) is None]
+        if not unset:
+            return self
+        # Unlike `dataclasses.replace`, a copy keeps whatever the source has listed or read so far.
+        source = copy.copy(self)
+        for name in unset:
+            object.__setattr__(source, name, defaults[name])
+        return source
 
     def example_tokens(self) -> int | None:
         return None
