@@ -5,6 +5,7 @@ from __future__ import annotations
 from harness.cli.arguments import Parser, path
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
+from harness.report.text import format_report
 from harness.report.write import write_report
 from harness.store.sweep import SweepFolder
 
@@ -34,5 +35,7 @@ def run(arguments: list[str]) -> int:
         at=args.at,
     )
     is_sweep = len(args.folders) == 1 and SweepFolder(args.folders[0]).exists()
-    write_report(ranking, args.out or (args.folders[0] if is_sweep else path("report")))
+    folder = args.out or (args.folders[0] if is_sweep else path("report"))
+    write_report(ranking, folder)
+    print(format_report(ranking, folder))
     return 0

@@ -1,11 +1,10 @@
-"""Write a ranking out, and print it."""
+"""Write a ranking's files."""
 
 from __future__ import annotations
 
 import base64
 import csv
 import math
-import sys
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -17,9 +16,6 @@ from harness.report.ranking import Ranking
 from harness.report.rows import amounts
 from harness.store.events import EventFile, remove_events
 from harness.system.files import atomic_write
-from harness.system.shell import short_path
-
-_MOST_PRINTED = 30
 
 
 def write_report(ranking: Ranking, folder: Path) -> None:
@@ -28,36 +24,12 @@ def write_report(ranking: Ranking, folder: Path) -> None:
     draw(ranking, folder / "report.png")
     _write_page(ranking, folder)
     _write_hparams(ranking, folder / "hparams")
-    _print(ranking, folder)
 
 
 def import_ahead() -> None:
     """The libraries that a report needs take longer to import than it takes to write."""
     for name in ("matplotlib.figure", "scipy.special", "tensorboard.plugins.hparams.summary_v2"):
         import_module(name)
-
-
-def _print(ranking: Ranking, folder: Path) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    header, rows = ranking.table(ranking.leaders)
-    table = Table(box=box.SIMPLE_HEAD)
-    for name in header:
-        table.add_column(name, overflow="fold")
-    for i, row in enumerate(rows[:_MOST_PRINTED]):
-        table.add_row(*row, style="" if i else "bold")
-    Console(
-        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400
-    ).print(table)
-    lines = [f"... and {len(rows) - _MOST_PRINTED:,} more"] if len(rows) > _MOST_PRINTED else []
-    lines += [f"{entry.path.name} {cause}" for entry, cause in ranking.problems()[:_MOST_PRINTED]]
-    lines += [f"{row.label()}: dropped {why}" for row, why in ranking.dropped()[:_MOST_PRINTED]]
-    lines += [*notes_on(ranking), f"Report: {short_path(folder / 'report.html')} (and .png, .csv)"]
-    if rerun := ranking.rerun():
-        lines.append(f"Run the best again:\n  {rerun}")
-    print(*lines, sep="\n")
 
 
 def _write_csv(ranking: Ranking, path: Path) -> None:

@@ -24,6 +24,7 @@ from harness.config.recompose import Recomposing
 from harness.errors import InputError
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
+from harness.report.text import format_report
 from harness.report.write import write_report
 from harness.run.context import Pause
 from harness.run.resume import config_to_resume
@@ -178,7 +179,9 @@ class Sweep:
         monitor = next(filter(None, (entry.result.monitor for entry in entries)), None)
         # The grid's `sweep` section may be newer than the one in the jobs' folders.
         settings = next((job.config["sweep"] for job in self._grid.jobs.values()), None)
-        write_report(Ranking(entries, monitor, configured=settings), self.folder.path)
+        ranking = Ranking(entries, monitor, configured=settings)
+        write_report(ranking, self.folder.path)
+        print(format_report(ranking, self.folder.path))
         self.context.callbacks.on_multirun_end(config=self.composed, config_name=self.app.name)
 
     def _make_folders(self, grid: Grid) -> None:
