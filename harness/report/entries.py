@@ -1,25 +1,26 @@
-"""Read runs, and find the settings that tell them apart."""
+"""Find the run folders below some folders, and read what each one stored."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.store.changes import identity_keys
 from harness.store.documents import read_record
 from harness.store.folder import RunFolder
 from harness.store.schema import NOT_RUN, Config, Launch, Result
-from harness.store.settings import flatten, format_value, is_location
+from harness.store.settings import flatten, format_value
+
+_MAX_DEPTH = 4  # how many levels of subfolders are searched for runs
+_MAX_SHOWN_AS_INT = 1e15  # larger floats keep their exponent
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One run, as the report sees it."""
+    """One run folder, with its config, the command that launched it and its result."""
 
     path: Path
     config: Config
@@ -27,92 +28,68 @@ class Entry:
     result: Result
 
     @cached_property
-    def typed(self) -> dict[str, str]:
-        """Each override's key and value."""
-        pairs = (override.partition("=") for override in self.launch.overrides)
-        return {key.lstrip("+~"): value for key, _, value in pairs}
+    def overrides(self) -> dict[str, str]:
+        """The value of each command-line override as it was typed, by its key without + or ~."""
+        values = {}
+        for override in self.launch.overrides:
+            key, _, value = override.partition("=")
+            values[key.lstrip("+~")] = value
+        return values
 
     @cached_property
-    def flat(self) -> dict[str, Any]:
+    def flat_config(self) -> dict[str, Any]:
+        """The config's values by dotted key."""
         return dict(flatten(self.config))
 
     @property
-    def since(self) -> int:
-        """The update at which it left its trunk, if it is a branch."""
-        return int(self.flat.get("parent.step", 0))
+    def branch_step(self) -> int:
+        """The update at which the run branched from its parent, or 0 if it is not a branch."""
+        return int(self.flat_config.get("parent.step", 0))
+
+    @property
+    def parent_checkpoint(self) -> str | None:
+        """The checkpoint that the run branched from, if it is a branch."""
+        return self.flat_config.get("parent.checkpoint")
 
     def setting(self, key: str) -> str:
-        """A config key's value or, for a group, the option chosen."""
-        if key in self.flat:
-            value = self.flat[key]
-            if isinstance(value, float):  # Hydra's ranges give 0.17200000000000001
-                value = float(f"{value:.14g}")
-            return format_value(
-                int(value)
-                if isinstance(value, float) and value.is_integer() and value < 1e15
-                else value
-            )
-        return self.typed.get(key) or self.launch.choices.get(key) or "null"
+        """Return a config key's value as text or, for a config group, the option chosen."""
+        if key not in self.flat_config:
+            return self.overrides.get(key) or self.launch.choices.get(key) or "null"
+        value = self.flat_config[key]
+        if isinstance(value, float):
+            value = float(f"{value:.14g}")  # Hydra's ranges give 0.17200000000000001
+            if value.is_integer() and value < _MAX_SHOWN_AS_INT:
+                value = int(value)
+        return format_value(value)
 
 
 def read_entries(folders: Iterable[Path]) -> list[Entry]:
-    """Every run at or below these folders."""
-    found: dict[Path, None] = {}
+    """Read every run at or below `folders`, once each. A folder with no runs is refused."""
+    run_paths: list[Path] = []
     for folder in folders:
         if not folder.is_dir():
             raise InputError(folder, "no such folder")
-        runs = list(_runs_below(folder))
-        if not runs:
+        paths_below = list(_find_runs(folder, _MAX_DEPTH))
+        if not paths_below:
             raise InputError(folder, "holds no runs")
-        found |= dict.fromkeys(runs)
-    entries = []
-    for run in map(RunFolder, found):
-        try:
-            result = read_record(run.path / "result.json", Result) or NOT_RUN
-        except InputError as error:  # one damaged file must not cost the report on the rest
-            result = Result(status="failed", error=str(error))
-        entries.append(Entry(run.path, run.config(), run.launch(), result))
-    return entries
+        run_paths += paths_below
+    return [_read_entry(RunFolder(path)) for path in dict.fromkeys(run_paths)]
 
 
-def _runs_below(folder: Path, depth: int = 4) -> Iterable[Path]:
+def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield `folder` if it is a run, and otherwise the runs up to `depth` levels below it."""
     run = RunFolder(folder)
     if run.has_checkpoints() or (run.exists() and (folder / "launch.json").is_file()):
         yield folder
-    elif depth:
-        for inner in sorted(folder.iterdir()):
-            if inner.is_dir() and not inner.name.startswith("."):
-                yield from _runs_below(inner, depth - 1)
+    elif depth > 0:
+        for child in sorted(folder.iterdir()):
+            if child.is_dir() and not child.name.startswith("."):
+                yield from _find_runs(child, depth - 1)
 
 
-def cells_of(key: str, entries: Sequence[Entry]) -> list[str]:
-    """Each run's setting. Paths go without the folders that they all share."""
-    cells = [entry.setting(key) for entry in entries]
-    paths = [Path(cell) for cell in cells if is_location(key) and Path(cell).is_absolute()]
-    shared = os.path.commonpath([path.parent for path in paths]) + os.sep if paths else ""
-    return [cell.removeprefix(shared) for cell in cells]
-
-
-def varying(entries: Sequence[Entry]) -> list[str]:
-    """The keys that were typed with different values, and any other that those don't account for.
-
-    So `scheduler=noam,cosine` is one column, and not one for each key that the two files differ in.
-    """
-    typed = dict.fromkeys(key for entry in entries for key in entry.typed)
-    typed.pop("trainer.stop_at", None)  # it held only until the run was resumed
-    # Data or a rates file that has only moved is no setting.
-    inputs = {repr(entry.result.inputs) for entry in entries if entry.result.inputs}
-    settings = dict.fromkeys(key for entry in entries for key in identity_keys(entry.config))
-    origins = {(entry.since, entry.flat.get("parent.checkpoint")) for entry in entries}
-    telling = ["parent.step", *["parent.checkpoint"] * (len(origins) > len(dict(origins)))]
-    settings = {k: None for k in settings if not k.startswith("parent.") or k in telling}
-    for key in [key for key in settings if is_location(key) and key != "init_from"]:
-        if len(inputs) == 1 and not all(Path(entry.setting(key)).exists() for entry in entries):
-            typed.pop(key, None), settings.pop(key)
-    keys = [key for key in typed if len({entry.setting(key) for entry in entries}) > 1]
-    cells = [tuple(entry.setting(key) for key in keys) for entry in entries]
-    for key in settings:
-        values = [entry.setting(key) for entry in entries]
-        if len(set(zip(cells, values, strict=True))) > len(set(cells)):
-            keys.append(key)
-    return keys
+def _read_entry(run: RunFolder) -> Entry:
+    try:
+        result = read_record(run.path / "result.json", Result) or NOT_RUN
+    except InputError as error:  # one damaged file must not cost the report on the rest
+        result = Result(status="failed", error=str(error))
+    return Entry(run.path, run.config(), run.launch(), result)

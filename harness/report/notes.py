@@ -3,80 +3,36 @@
 from __future__ import annotations
 
 from harness.report.entries import Entry
-from harness.report.optimum import Optimum
+from harness.report.optimum import MIN_GRID_POINTS, Estimate
+from harness.report.quantities import parse_numbers
 from harness.report.ranking import Ranking
-from harness.report.rows import CONFIDENCE, Row, amounts, p_value
+from harness.report.rows import CONFIDENCE, Row, welch_p_value
 
 
 def notes_on(ranking: Ranking) -> list[str]:
-    ranked = [row for row in ranking.leaders if row.values]
-    if not ranked:
+    """Return the sentences that go with a ranking's table."""
+    scored = [row for row in ranking.contenders if row.scores]
+    if not scored:
         return ["No run has finished."]
-    notes = [*_on_chance(ranked), *_on_edges(ranking, ranked), *_on_optima(ranking, ranked)]
-    if (
-        any(entry.result.validated_on == "test" for entry in ranking.entries)
-        and len(ranking.rows) > 1
-    ):
-        notes.append(
-            "Selected on the test set, so the best score is optimistic: set data.val_fraction."
-        )
-    contents = {
-        (repr(e.config.get("data")), e.result.inputs["data"])
-        for e in ranking.entries
-        if e.result.inputs
-    }
-    if len(contents) > len(dict(contents)):
-        notes.append("The data's content changed between runs that name the same data.")
-    if _validation_sets(ranking) > 1:
-        notes.append(
-            "The runs validate on different data, so their scores are not comparable. Give "
-            "all the same data.extra_val, and rank by it with trainer.monitor or --metric."
-        )
-    total = sum(max(0, entry.result.step - entry.since) for entry in ranking.entries)
-    computed = sum(entry.result.computed_steps for entry in ranking.entries)
-    if computed < total:
-        notes.append(
-            f"Shared prefixes: {computed:,} updates were computed for "
-            f"{total:,}, saving {1 - computed / total:.0%}."
-        )
-    if dropped := ranking.dropped():
-        whole = sum(entry.result.total_steps - entry.since for entry in ranking.entries)
-        notes.append(
-            f"Halving dropped {len(dropped):,} of {len(ranking.rows):,} settings: "
-            f"{computed:,} updates "
-            f"were computed, of the whole grid's {whole:,}, saving {1 - computed / whole:.0%}."
-        )
+    notes = _significance_notes(scored)
+    if ranking.across:
+        notes += _power_law_notes(ranking)
+    else:
+        notes += _edge_notes(ranking, scored)
+        notes += _optimum_notes(ranking, winner=scored[0])
+    notes += _data_notes(ranking)
+    notes += _savings_notes(ranking)
     return notes
 
 
-def _tunable(ranking: Ranking) -> list[str]:
-    """The length is a budget: that the longest run wins is no reason to widen the grid."""
-    return [key for key in ranking.columns if key != "trainer.duration" or key == ranking.tune]
-
-
-def _validation_sets(ranking: Ranking) -> int:
-    """How many different ones the metric was measured on."""
-
-    def source(entry: Entry) -> tuple[str, ...]:
-        data = entry.config.get("data") or {}
-        for name in data.get("extra_val") or ():
-            if ranking.monitor.metric.startswith(f"val_{name}_"):
-                return (f"data.extra_val.{name}",)
-        own = ("data._target_", "data.name", "data.path")
-        return ("data.val_path",) if data.get("val_path") else own
-
-    contents = {entry.result.inputs.get("data") for entry in ranking.entries} - {None}
-    places = {tuple(map(entry.setting, source(entry))) for entry in ranking.entries}
-    return min(len(contents), len(places))
-
-
-def _on_chance(ranked: list[Row]) -> list[str]:
-    if len(ranked) < 2:
+def _significance_notes(scored: list[Row]) -> list[str]:
+    """Say whether the winner's lead is more than the seeds' luck."""
+    if len(scored) < 2:
         return []
-    first, second = ranked[:2]
-    if min(len(first.values), len(second.values)) < 2:
+    first, second = scored[:2]
+    if min(len(first.scores), len(second.scores)) < 2:
         return ["With one run each, a small gap may be chance: add seed=0,1,2."]
-    p = p_value(first, second)
+    p = welch_p_value(first, second)
     verdict = "is ahead of" if p < 1 - CONFIDENCE else "is not distinguishable from"
     return [
         f"± is a {CONFIDENCE:.0%} interval for the mean over seeds.",
@@ -84,60 +40,153 @@ def _on_chance(ranked: list[Row]) -> list[str]:
     ]
 
 
-def _on_optima(ranking: Ranking, ranked: list[Row]) -> list[str]:
-    def told(key: str, where: str, found: Optimum | str | None) -> list[str]:
-        if isinstance(found, Optimum):
-            return [f"The fitted best {key}{where} is {found}."]
-        return [f"The best {key}{where} {found or 'needs three values to be fitted'}."]
+def _tunable_keys(ranking: Ranking) -> list[str]:
+    """Return the columns whose best value is worth searching for.
 
-    if not ranking.across:
-        fitted = {
-            key: ranking.optimum(key, ranked[0])
-            for key in ([ranking.tune] if ranking.tune else _tunable(ranking))
-        }
-        where = (
-            f" for {ranked[0].label(k for k in ranking.columns if k != ranking.tune)}"
-            if ranking.tune
-            else ""
-        )
-        return [note for key, own in fitted.items() if own for note in told(key, where, own)]
-    key, law = str(ranking.tune), ranking.power_law
-    notes = [
-        n
-        for at, own in ranking.optima.items()
-        for n in told(key, f" at {ranking.across}={at}", own)
-    ]
-    if not law:
-        return [
-            *notes,
-            f"A power law needs a bracketed optimum at two values of {ranking.across}.",
-        ]
-    notes.append(f"It goes as {ranking.across} to the power {law.exponent}.")
-    if ranking.at_amount:
-        carried = law.at(ranking.at_amount)
-        notes.append(f"Carried to {ranking.across}={ranking.at}, the best {key} is {carried}.")
+    The length is a budget: that the longest run wins is no reason to widen the grid.
+    """
+    return [key for key in ranking.columns if key != "trainer.duration" or key == ranking.tune]
+
+
+def _edge_notes(ranking: Ranking, scored: list[Row]) -> list[str]:
+    """Point out each best value that is the largest or the smallest that was tried."""
+    notes = []
+    for key in _tunable_keys(ranking):
+        if key == ranking.tune:  # each contender has a grid of its own, and its own best
+            for row in scored:
+                notes += _edge_note(ranking, key, row, ranking.columns_except(key))
+        else:
+            notes += _edge_note(ranking, key, scored[0], fixed_keys=[])
     return notes
 
 
-def _on_edges(ranking: Ranking, ranked: list[Row]) -> list[str]:
+def _edge_note(ranking: Ranking, key: str, best: Row, fixed_keys: list[str]) -> list[str]:
+    """Return a note if `best` has an extreme `key` among the rows that share its `fixed_keys`."""
+    rows = ranking.rows_matching(best, fixed_keys)
+    grid = parse_numbers(row.settings[key] for row in rows)
+    if not grid or len(grid) < MIN_GRID_POINTS:
+        return []
+    value = grid[best.settings[key]]
+    if value == max(grid.values()):
+        direction = "larger"
+    elif value == min(grid.values()) and value != 0:  # there is nothing to try below 0
+        direction = "smaller"
+    else:
+        return []
+    scope = f" for {best.label(fixed_keys)}" if fixed_keys else ""
+    return [
+        f"The best {key}{scope}, {best.settings[key]}, is "
+        f"on the grid's edge: try {direction} values."
+    ]
+
+
+def _optimum_notes(ranking: Ranking, winner: Row) -> list[str]:
+    """Give the fitted best value of each numeric key, around the winner."""
+    if ranking.tune:
+        keys = [ranking.tune]
+        scope = f" for {winner.label(ranking.columns_except(ranking.tune))}"
+    else:
+        keys = _tunable_keys(ranking)
+        scope = ""
     notes = []
-    for key in _tunable(ranking):
-        for row in ranked if key == ranking.tune else ranked[:1]:
-            others = [k for k in ranking.columns if k != key] if key == ranking.tune else []
-            peers = [
-                r for r in ranking.rows if all(r.settings[k] == row.settings[k] for k in others)
-            ]
-            grid = amounts(peer.settings[key] for peer in peers)
-            if not grid or len(grid) < 3 or ranking.across:
-                continue
-            value, whose = (
-                grid[row.settings[key]],
-                f" for {row.label(others)}" if others else "",
-            )
-            if value == max(grid.values()) or 0 != value == min(grid.values()):
-                way = "larger" if value == max(grid.values()) else "smaller"
-                notes.append(
-                    f"The best {key}{whose}, {row.settings[key]}, is "
-                    f"on the grid's edge: try {way} values."
-                )
+    for key in keys:
+        optimum = ranking.optimum(key, winner)
+        if optimum is not None:
+            notes.append(_describe_optimum(f"{key}{scope}", optimum))
+    return notes
+
+
+def _power_law_notes(ranking: Ranking) -> list[str]:
+    """Give the best `tune` at each value of `across`, and the power law through them."""
+    notes = []
+    for scale, optimum in ranking.optima.items():
+        notes.append(_describe_optimum(f"{ranking.tune} at {ranking.across}={scale}", optimum))
+    law = ranking.power_law
+    if law is None:
+        notes.append(f"A power law needs a bracketed optimum at two values of {ranking.across}.")
+        return notes
+    notes.append(f"It goes as {ranking.across} to the power {law.exponent}.")
+    if ranking.at_number:
+        prediction = law.at(ranking.at_number)
+        notes.append(
+            f"Carried to {ranking.across}={ranking.at}, the best {ranking.tune} is {prediction}."
+        )
+    return notes
+
+
+def _describe_optimum(subject: str, optimum: Estimate | str | None) -> str:
+    if isinstance(optimum, Estimate):
+        return f"The fitted best {subject} is {optimum}."
+    reason = optimum or "needs three values to be fitted"
+    return f"The best {subject} {reason}."
+
+
+def _data_notes(ranking: Ranking) -> list[str]:
+    """Warn where the data makes the scores optimistic, or not comparable."""
+    notes = []
+    used_test_set = any(entry.result.validated_on == "test" for entry in ranking.entries)
+    if used_test_set and len(ranking.rows) > 1:
+        notes.append(
+            "Selected on the test set, so the best score is optimistic: set data.val_fraction."
+        )
+    if _data_changed_between_runs(ranking):
+        notes.append("The data's content changed between runs that name the same data.")
+    if _validation_sets_differ(ranking):
+        notes.append(
+            "The runs validate on different data, so their scores are not comparable. Give "
+            "all the same data.extra_val, and rank by it with trainer.monitor or --metric."
+        )
+    return notes
+
+
+def _data_changed_between_runs(ranking: Ranking) -> bool:
+    """Return whether two runs with the same data config read different content."""
+    fingerprints: dict[str, set[object]] = {}
+    for entry in ranking.entries:
+        if entry.result.inputs:
+            data_config = repr(entry.config.get("data"))
+            fingerprints.setdefault(data_config, set()).add(entry.result.inputs["data"])
+    return any(len(versions) > 1 for versions in fingerprints.values())
+
+
+def _validation_sets_differ(ranking: Ranking) -> bool:
+    """Return whether the metric was measured on data that differs in both name and content."""
+    fingerprints = {entry.result.inputs.get("data") for entry in ranking.entries} - {None}
+    names = set()
+    for entry in ranking.entries:
+        keys = _validation_set_keys(entry, ranking.monitor.metric)
+        names.add(tuple(entry.setting(key) for key in keys))
+    return len(fingerprints) > 1 and len(names) > 1
+
+
+def _validation_set_keys(entry: Entry, metric: str) -> list[str]:
+    """Return the config keys that name the data on which a run measured `metric`."""
+    data_config = entry.config.get("data") or {}
+    for name in data_config.get("extra_val") or ():
+        if metric.startswith(f"val_{name}_"):
+            return [f"data.extra_val.{name}"]
+    if data_config.get("val_path"):
+        return ["data.val_path"]
+    return ["data._target_", "data.name", "data.path"]
+
+
+def _savings_notes(ranking: Ranking) -> list[str]:
+    """Count the updates that shared prefixes and halving saved."""
+    entries = ranking.entries
+    computed = sum(entry.result.computed_steps for entry in entries)
+    reached = sum(max(0, entry.result.step - entry.branch_step) for entry in entries)
+    notes = []
+    if computed < reached:
+        notes.append(
+            f"Shared prefixes: {computed:,} updates were computed for "
+            f"{reached:,}, saving {1 - computed / reached:.0%}."
+        )
+    pruned = ranking.pruned_rows()
+    if pruned:
+        planned = sum(entry.result.total_steps - entry.branch_step for entry in entries)
+        notes.append(
+            f"Halving dropped {len(pruned):,} of {len(ranking.rows):,} settings: "
+            f"{computed:,} updates were computed, of the whole grid's {planned:,}, "
+            f"saving {1 - computed / planned:.0%}."
+        )
     return notes

@@ -1,4 +1,4 @@
-"""Rank settings over their seeds."""
+"""Group runs by their settings, and order the groups by their mean score over seeds."""
 
 from __future__ import annotations
 
@@ -10,15 +10,28 @@ from typing import Any
 
 from harness.errors import InputError, check_choice
 from harness.monitor import Monitor
-from harness.report.entries import Entry, cells_of, varying
-from harness.report.optimum import Optimum, PowerLaw, amount_like, optimum
-from harness.report.rows import Row, amounts, objective
+from harness.report.columns import column_cells, varying_keys
+from harness.report.entries import Entry
+from harness.report.optimum import MIN_GRID_POINTS, Estimate, PowerLaw, fit_optimum
+from harness.report.quantities import parse_numbers
+from harness.report.rows import Row, objective
 from harness.store.tables import EVALS
 from harness.system.shell import harness_command
 
 
 class Ranking:
-    """Rows in order of merit."""
+    """The runs of a report, in rows that share every setting but the seed, with the best first.
+
+    Args:
+        entries: The runs.
+        metric: What to rank by, such as `val_loss:min`. The default is what the runs monitored.
+        best: Whether a run's score is its best evaluation, in place of its last.
+        tune: A key, such as the rate, at whose best value everything else is compared.
+        configured: The `sweep` section of a config, which gives the defaults of `best` and
+            `tune`. The default is the first run's.
+        across: A numeric key, such as the width, against which the best `tune` is fitted.
+        at: A value of `across` at which to predict the best `tune`.
+    """
 
     def __init__(
         self,
@@ -30,152 +43,203 @@ class Ranking:
         across: str | None = None,
         at: str | None = None,
     ) -> None:
-        """Each option defaults to the `sweep` settings in `configured`, or else the runs' own."""
-        self.entries, configured = entries, configured or entries[0].config.get("sweep") or {}
-        self._are_pilots = bool(configured.get("pilots"))
-        self.by_best = best or str(configured.get("rank_by")).lower() == "best"
-        monitors = {entry.result.monitor for entry in entries} - {None}
-        if metric is None and len(monitors) > 1:
-            listed = ", ".join(sorted(map(str, monitors)))
-            raise InputError(
-                "--metric", f"the runs monitor different things ({listed}): choose one"
-            )
-        self.monitor = Monitor.parse(
-            "--metric", metric or next(iter(monitors), None) or "val_loss", monitors
-        )
-        if metric and (known := {name for entry in entries for name in entry.result.metrics}):
-            check_choice("--metric", self.monitor.metric, known)
-        self.columns = [key for key in varying(entries) if key != "seed"]
-        grouped: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        columns = [cells_of(key, entries) for key in self.columns]
-        for entry, *cells in zip(entries, *columns, strict=True):
-            grouped[tuple(cells)].append(entry)
-        rows = [
-            Row(
-                dict(zip(self.columns, cells, strict=True)),
-                own,
-                [v for v in map(self.value, own) if math.isfinite(v)],
-            )
-            for cells, own in grouped.items()
-        ]
-        sign = -1 if self.monitor.mode == "max" else 1
-        # A setting that lost a seed ranks below all that didn't: its mean flatters it.
-        self.rows = sorted(
-            rows,
-            key=lambda row: (
-                not row.complete,
-                sign * row.mean if row.values else math.inf,
-                -row.reached if row.pruned else 0,
-            ),
-        )
-        if tune is not None:
-            check_choice("--tune", tune, self.columns)
-        tune = tune or configured.get("tune")
-        self.tune: str | None = tune if tune in self.columns and len(self.columns) > 1 else None
-        self.leaders = (
-            self.best_of_each([k for k in self.columns if k != self.tune])
-            if self.tune
-            else self.rows
-        )
-        """The rows that are ranked: with `tune`, each contender at its own best."""
-        self.across = across and check_choice(
-            "--across", across, (k for k in self.columns if k != self.tune)
-        )
-        if across and not self.tune:
-            raise InputError("--across", "needs --tune: the key whose best value moves with it")
-        for flag, key in {"--tune": self.tune, "--across": self.across}.items() if across else ():
-            if not amounts(row.settings[str(key)] for row in self.rows):
-                raise InputError(flag, f"{key} must be numbers, or durations of one unit")
-        if at and not across:
-            raise InputError("--at", "is a value of the key that --across names, and there is none")
+        sweep_config = configured or entries[0].config.get("sweep") or {}
+        self.entries = entries
+        self._are_pilots = bool(sweep_config.get("pilots"))
+        self.by_best = best or str(sweep_config.get("rank_by")).lower() == "best"
+        self.monitor = _choose_monitor(entries, metric)
+        self.columns = [key for key in varying_keys(entries) if key != "seed"]
+        """The keys that tell the rows apart."""
+        self.rows = sorted(self._group_into_rows(), key=self._sort_key)
+
+        self.tune = self._choose_tune(tune, sweep_config.get("tune"))
+        self.contenders = self.rows
+        """The rows that are compared. With `tune`, each is at its best value of that key."""
+        if self.tune:
+            self.contenders = self.best_of_each(self.columns_except(self.tune))
+        self.across = self._check_across(across) if across else None
         self.at = at
-        """The value of `across` to carry the optimum to."""
-        self.at_amount = (
-            amount_like("--at", at, [row.settings[str(self.across)] for row in self.rows])
-            if at
-            else None
-        )
-
-    def value(self, entry: Entry) -> float:
-        result, (name, mode) = entry.result, (self.monitor.metric, self.monitor.mode)
-        if result.monitor == str(self.monitor) or result.status != "finished":
-            return objective(result, "best" if self.by_best else "last")
-        seen = [
-            row[name] for row in EVALS.rows(entry.path) if math.isfinite(row.get(name, math.nan))
-        ]
-        return (
-            ((max if mode == "max" else min)(seen) if self.by_best else seen[-1])
-            if seen
-            else math.nan
-        )
-
-    def best_of_each(self, keys: Sequence[str]) -> list[Row]:
-        best: dict[tuple[str, ...], Row] = {}
-        for row in self.rows:
-            best.setdefault(tuple(row.settings[key] for key in keys), row)
-        return list(best.values())
-
-    def optimum(self, key: str, around: Row) -> Optimum | str | None:
-        """With every other key as in that row. None if the key has under three numeric values."""
-        others = [k for k in self.columns if k != key]
-        peers = [r for r in self.rows if all(r.settings[k] == around.settings[k] for k in others)]
-        if len(set((amounts(peer.settings[key] for peer in peers) or {}).values())) < 3:
-            return None
-        return optimum(peers, key, -1 if self.monitor.mode == "max" else 1)
-
-    @cached_property
-    def optima(self) -> dict[str, Optimum | str | None]:
-        """That of `tune`, at each value of `across`."""
-        if not (self.across and self.tune):
-            return {}
-        numbers = amounts(row.settings[self.across] for row in self.rows) or {}
-        found = {
-            r.settings[self.across]: self.optimum(self.tune, r)
-            for r in self.best_of_each([self.across])
-        }
-        return dict(sorted(found.items(), key=lambda pair: numbers[pair[0]]))
-
-    @cached_property
-    def power_law(self) -> PowerLaw | None:
-        numbers = amounts(self.optima) or {}
-        found = {
-            numbers[text]: own
-            for text, own in self.optima.items()
-            if isinstance(own, Optimum) and min(own.value, numbers[text]) > 0
-        }
-        return PowerLaw(found) if len(found) > 1 else None
+        self.at_number = self._parse_at(at) if at else None
 
     @property
     def heading(self) -> str:
-        return f"{'best' if self.by_best else 'last'} {self.monitor.metric}"
+        """What the rows are ranked by, such as `last val_loss`."""
+        evaluation = "best" if self.by_best else "last"
+        return f"{evaluation} {self.monitor.metric}"
+
+    def score_of(self, entry: Entry) -> float:
+        """Return the value that a run is ranked by, or NaN if it has none."""
+        result = entry.result
+        if result.monitor == str(self.monitor) or result.status != "finished":
+            return objective(result, "best" if self.by_best else "last")
+
+        # The run monitored something else, so its result does not say which evaluation was best.
+        values = []
+        for evaluation in EVALS.rows(entry.path):
+            value = evaluation.get(self.monitor.metric, math.nan)
+            if math.isfinite(value):
+                values.append(value)
+        if not values:
+            return math.nan
+        if not self.by_best:
+            return values[-1]
+        return max(values) if self.monitor.mode == "max" else min(values)
+
+    def columns_except(self, key: str | None) -> list[str]:
+        """Return the columns other than `key`."""
+        return [column for column in self.columns if column != key]
+
+    def rows_matching(self, reference: Row, keys: Sequence[str]) -> list[Row]:
+        """Return the rows that have the same values of `keys` as `reference`, the best first."""
+        matches = []
+        for row in self.rows:
+            if all(row.settings[key] == reference.settings[key] for key in keys):
+                matches.append(row)
+        return matches
+
+    def best_of_each(self, keys: Sequence[str]) -> list[Row]:
+        """Return the best row for each combination of the values of `keys`, the best first."""
+        best_rows: dict[tuple[str, ...], Row] = {}
+        for row in self.rows:
+            values = tuple(row.settings[key] for key in keys)
+            best_rows.setdefault(values, row)
+        return list(best_rows.values())
+
+    def optimum(self, key: str, reference: Row) -> Estimate | str | None:
+        """Estimate the best value of `key`, with every other key as in `reference`.
+
+        Returns None if `key` has under three numeric values, or the reason if they show no optimum.
+        """
+        rows = self.rows_matching(reference, self.columns_except(key))
+        numbers = parse_numbers(row.settings[key] for row in rows) or {}
+        if len(set(numbers.values())) < MIN_GRID_POINTS:
+            return None
+        return fit_optimum(rows, key, self._sign)
+
+    @cached_property
+    def optima(self) -> dict[str, Estimate | str | None]:
+        """The `optimum` of `tune` at each value of `across`, in ascending order of those."""
+        if not (self.across and self.tune):
+            return {}
+        optima = {}
+        for row in self.best_of_each([self.across]):
+            optima[row.settings[self.across]] = self.optimum(self.tune, row)
+        scales = parse_numbers(optima) or {}
+        return {text: optima[text] for text in sorted(optima, key=scales.__getitem__)}
+
+    @cached_property
+    def power_law(self) -> PowerLaw | None:
+        """How the best `tune` scales with `across`, if it was found at two or more values."""
+        scales = parse_numbers(self.optima) or {}
+        positive_optima = {}
+        for text, optimum in self.optima.items():
+            if isinstance(optimum, Estimate) and min(optimum.value, scales[text]) > 0:
+                positive_optima[scales[text]] = optimum
+        return PowerLaw(positive_optima) if len(positive_optima) > 1 else None
 
     def table(self, rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+        """Return the header and the cells of a table that ranks `rows` in the order given."""
         header = ["rank", *self.columns, self.heading, "runs", "status"]
-        return header, [
-            [
-                str(i) if row.values else "",
-                *row.settings.values(),
-                row.score,
-                str(row.runs),
-                row.status,
-            ]
-            for i, row in enumerate(rows, 1)
-        ]
+        body = []
+        for rank, row in enumerate(rows, 1):
+            rank_cell = str(rank) if row.scores else ""
+            results = [row.format_mean(), str(row.run_count), row.status]
+            body.append([rank_cell, *row.settings.values(), *results])
+        return header, body
 
-    def dropped(self) -> list[tuple[Row, str]]:
-        """The settings that halving dropped, the last first, each with when and why."""
-        found = [(row, row.pruned) for row in self.rows if row.pruned]
-        return sorted(found, key=lambda pair: -pair[0].reached)
+    def pruned_rows(self) -> list[Row]:
+        """Return the rows that halving pruned, starting with those that lasted longest."""
+        pruned = [row for row in self.rows if row.prune_reason]
+        return sorted(pruned, key=lambda row: -row.last_step)
 
-    def problems(self) -> list[tuple[Entry, str]]:
-        return [(e, f"{e.result.status}: {e.result.error}") for e in self.entries if e.result.error]
+    def failures(self) -> list[tuple[Entry, str]]:
+        """Return each run that diverged or failed, with its status and error as one text."""
+        failures = []
+        for entry in self.entries:
+            if entry.result.error:
+                failures.append((entry, f"{entry.result.status}: {entry.result.error}"))
+        return failures
 
-    def rerun(self) -> str | None:
-        """The command that trains the winner again. A forecast's pilots have none."""
+    def rerun_command(self) -> str | None:
+        """Return the command that trains the winner again. A forecast's pilots have no winner."""
         winner = self.rows[0]
         arguments = winner.entries[0].launch.command
-        if not winner.values or not arguments or self._are_pilots:
+        if not winner.scores or not arguments or self._are_pilots:
             return None
-        return harness_command(
-            *(a for a in arguments if not a.startswith(("trainer.stop_at=", "sweep.")))
-        )
+        left_out = ("trainer.stop_at=", "sweep.")
+        arguments = [argument for argument in arguments if not argument.startswith(left_out)]
+        return harness_command(*arguments)
+
+    @property
+    def _sign(self) -> int:
+        """The factor that turns a score into something to minimise."""
+        return -1 if self.monitor.mode == "max" else 1
+
+    def _group_into_rows(self) -> list[Row]:
+        cells_by_column = [column_cells(key, self.entries) for key in self.columns]
+        groups: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
+        for index, entry in enumerate(self.entries):
+            values = tuple(cells[index] for cells in cells_by_column)
+            groups[values].append(entry)
+
+        rows = []
+        for values, entries in groups.items():
+            settings = dict(zip(self.columns, values, strict=True))
+            scores = [self.score_of(entry) for entry in entries]
+            finite_scores = [score for score in scores if math.isfinite(score)]
+            rows.append(Row(settings, entries, finite_scores))
+        return rows
+
+    def _sort_key(self, row: Row) -> tuple[bool, float, int]:
+        # A setting that lost a seed ranks below all that didn't: its mean flatters it.
+        has_lost_a_seed = not row.complete
+        badness = self._sign * row.mean if row.scores else math.inf
+        pruned_at = row.last_step if row.prune_reason else 0
+        return has_lost_a_seed, badness, -pruned_at
+
+    def _choose_tune(self, flag: str | None, default: str | None) -> str | None:
+        """Return the key to tune, if it varies and leaves another key to compare."""
+        if flag is not None:
+            check_choice("--tune", flag, self.columns)
+        key = flag or default
+        if key in self.columns and len(self.columns) > 1:
+            return key
+        return None
+
+    def _check_across(self, across: str) -> str:
+        across = check_choice("--across", across, self.columns_except(self.tune))
+        if not self.tune:
+            raise InputError("--across", "needs --tune: the key whose best value moves with it")
+        for flag, key in (("--tune", self.tune), ("--across", across)):
+            if not parse_numbers(row.settings[key] for row in self.rows):
+                raise InputError(flag, f"{key} must be numbers, or durations of one unit")
+        return across
+
+    def _parse_at(self, at: str) -> float:
+        """Return `at` as a positive number, in the unit of the values of `across`."""
+        if not self.across:
+            raise InputError("--at", "is a value of the key that --across names, and there is none")
+        swept = [row.settings[self.across] for row in self.rows]
+        numbers = parse_numbers([at, *swept])
+        if not numbers or numbers[at] <= 0:
+            raise InputError(
+                "--at", f"must be a number above 0, in the unit of {swept[0]}, not {at}"
+            )
+        return numbers[at]
+
+
+def _choose_monitor(entries: Sequence[Entry], metric: str | None) -> Monitor:
+    """Return the metric to rank by, with its direction: `metric`, or what the runs monitored."""
+    monitors = {entry.result.monitor for entry in entries} - {None}
+    if metric is None and len(monitors) > 1:
+        listed = ", ".join(sorted(map(str, monitors)))
+        raise InputError("--metric", f"the runs monitor different things ({listed}): choose one")
+    default = next(iter(monitors), None) or "val_loss"
+    monitor = Monitor.parse("--metric", metric or default, monitors)
+
+    logged_metrics: set[str] = set()
+    for entry in entries:
+        logged_metrics.update(entry.result.metrics)
+    if metric and logged_metrics:
+        check_choice("--metric", monitor.metric, logged_metrics)
+    return monitor

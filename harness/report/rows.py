@@ -1,4 +1,4 @@
-"""One combination of settings, with a run for each seed."""
+"""A row of the ranking, which is one combination of settings, and its statistics over seeds."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from harness.clock import parse
-from harness.errors import InputError
 from harness.report.entries import Entry
 from harness.store.schema import Result
 
 CONFIDENCE = 0.95
+"""The level of every interval and significance test in a report."""
 
 
 @dataclass(frozen=True)
@@ -21,107 +20,122 @@ class Row:
     """One combination of settings, with a run for each seed."""
 
     settings: dict[str, str]
+    """The value of each of the ranking's columns."""
     entries: list[Entry]
-    values: list[float]
-    """Of the runs that finished."""
+    scores: list[float]
+    """The ranked metric of each run that finished with a finite value of it."""
 
     @property
     def complete(self) -> bool:
-        return len(self.values) == len(self.entries)
+        """Whether every run has a score."""
+        return len(self.scores) == len(self.entries)
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self.values) if self.values else math.nan
-
-    @property
-    def margin(self) -> float | None:
-        """Half the width of Student's interval for the mean."""
-        if len(self.values) < 2:
-            return None
-        from scipy.special import stdtrit
-
-        quantile = float(stdtrit(len(self.values) - 1, (1 + CONFIDENCE) / 2))
-        return quantile * math.sqrt(self.variance_of_mean)
+        """The mean score, or NaN if no run has one."""
+        return statistics.fmean(self.scores) if self.scores else math.nan
 
     @property
     def variance_of_mean(self) -> float:
-        return statistics.variance(self.values) / len(self.values)
+        """The square of the mean's standard error. It needs two scores."""
+        return statistics.variance(self.scores) / len(self.scores)
 
     @property
-    def score(self) -> str:
-        margin = "" if self.margin is None else f" ± {self.margin:.4f}"
-        return f"{self.mean:.4f}{margin}" if self.values else ""
+    def margin(self) -> float | None:
+        """Half the width of Student's interval for the mean, or None with under two scores."""
+        if len(self.scores) < 2:
+            return None
+        from scipy.special import stdtrit  # the quantile function of Student's t
+
+        quantile = float(stdtrit(len(self.scores) - 1, (1 + CONFIDENCE) / 2))
+        return quantile * math.sqrt(self.variance_of_mean)
 
     @property
     def status(self) -> str:
+        """How the runs ended, such as `finished` or `2 finished, 1 diverged`."""
         if self.complete:
             return "finished"
-        if {entry.result.status for entry in self.entries} == {"pruned"}:
-            return f"pruned at {self.reached:,}"
-        counts = Counter(map(_status, self.entries))
+        if all(entry.result.status == "pruned" for entry in self.entries):
+            return f"pruned at {self.last_step:,}"
+        counts = Counter(_status_of(entry.result) for entry in self.entries)
         if len(counts) == 1 and "finished" not in counts:
             return next(iter(counts))
-        return ", ".join(f"{n} {status}" for status, n in counts.items())
+        return ", ".join(f"{count} {status}" for status, count in counts.items())
 
     @property
-    def runs(self) -> int:
-        """The seeds that halving dropped before they began are not counted."""
-        return sum(not e.result.pruned or e.result.step > e.since for e in self.entries)
+    def run_count(self) -> int:
+        """The number of runs, without the seeds that halving pruned before they began."""
+        count = 0
+        for entry in self.entries:
+            has_trained = entry.result.step > entry.branch_step
+            if has_trained or not entry.result.pruned:
+                count += 1
+        return count
 
     @property
-    def reached(self) -> int:
+    def last_step(self) -> int:
+        """The furthest update that any of the runs reached."""
         return max(entry.result.step for entry in self.entries)
 
     @property
-    def pruned(self) -> str | None:
-        """Why halving dropped it."""
-        return next(filter(None, (entry.result.pruned for entry in self.entries)), None)
+    def prune_reason(self) -> str | None:
+        """When and why halving pruned these settings, if it did."""
+        for entry in self.entries:
+            if entry.result.pruned:
+                return entry.result.pruned
+        return None
+
+    def format_mean(self) -> str:
+        """Return the mean and its margin as text, which is empty if no run has a score."""
+        if not self.scores:
+            return ""
+        if self.margin is None:
+            return f"{self.mean:.4f}"
+        return f"{self.mean:.4f} ± {self.margin:.4f}"
 
     def label(self, keys: Iterable[str] | None = None) -> str:
-        named = self.settings if keys is None else keys
-        return (
-            ", ".join(f"{k.rpartition('.')[2]}={self.settings[k]}" for k in named)
-            or self.entries[0].path.name
-        )
+        """Return a short name such as `lr=0.1, width=8`, from all the settings or from `keys`.
+
+        With no settings to show, the name is that of the first run's folder.
+        """
+        if keys is None:
+            keys = self.settings
+        parts = []
+        for key in keys:
+            short_key = key.rpartition(".")[2]
+            parts.append(f"{short_key}={self.settings[key]}")
+        return ", ".join(parts) or self.entries[0].path.name
 
 
 def objective(result: Result, rank_by: str = "last") -> float:
-    """The value that a finished run is ranked by; NaN for any other."""
+    """Return a run's monitored metric at its `last` or `best` evaluation, or NaN if unfinished."""
     if result.status != "finished" or result.monitor is None:
         return math.nan
-    value = result.metrics.get(result.monitor.partition(":")[0])
     if rank_by == "best":
         value = result.best["value"] if result.best else None
+    else:
+        metric = result.monitor.partition(":")[0]
+        value = result.metrics.get(metric)
     return math.nan if value is None else float(value)
 
 
-def _status(entry: Entry) -> str:
-    result = entry.result
-    return "not run" if result.status == "stopped" and not result.step else result.status
+def welch_p_value(first: Row, second: Row) -> float:
+    """Return the p-value of Welch's two-sided t-test that two rows have the same mean."""
+    # This is the distribution function of Student's t. scipy.stats takes a second to import.
+    from scipy.special import stdtr
+
+    variance = first.variance_of_mean + second.variance_of_mean
+    if variance == 0:
+        return float(first.mean == second.mean)
+    # The degrees of freedom are Welch and Satterthwaite's.
+    degrees_of_freedom = 1 / sum(
+        (row.variance_of_mean / variance) ** 2 / (len(row.scores) - 1) for row in (first, second)
+    )
+    t_statistic = abs(first.mean - second.mean) / math.sqrt(variance)
+    return float(2 * stdtr(degrees_of_freedom, -t_statistic))
 
 
-def amounts(values: Iterable[str]) -> dict[str, float] | None:
-    """Each value as a number, if all are numbers or durations of one unit."""
-    found, units = {}, set()
-    for text in set(values):
-        try:
-            found[text], unit = float(text), ""
-        except ValueError:
-            try:
-                amount, unit = parse("", text)
-            except InputError:
-                return None
-            found[text] = float(amount)
-        units |= {unit} if found[text] else set()
-    return found if len(units) < 2 and all(map(math.isfinite, found.values())) else None
-
-
-def p_value(a: Row, b: Row) -> float:
-    """Welch's two-sided test that two rows have the same mean."""
-    from scipy.special import stdtr  # scipy.stats takes a second to import
-
-    if not (a.variance_of_mean or b.variance_of_mean):
-        return float(a.mean == b.mean)
-    variance = a.variance_of_mean + b.variance_of_mean
-    freedom = 1 / sum((r.variance_of_mean / variance) ** 2 / (len(r.values) - 1) for r in (a, b))
-    return float(2 * stdtr(freedom, -abs(a.mean - b.mean) / math.sqrt(variance)))
+def _status_of(result: Result) -> str:
+    if result.status == "stopped" and not result.step:
+        return "not run"
+    return result.status

@@ -19,17 +19,17 @@ def format_report(ranking: Ranking, folder: Path) -> str:
     The text is laid out for stdout. If that is a terminal, the table fits its width and has the
     escape codes that make the header and the winner bold. There is no final newline.
     """
-    header, rows = ranking.table(ranking.leaders)
+    header, rows = ranking.table(ranking.contenders)
     lines = []
     if len(rows) > _MAX_LINES:
         lines.append(f"... and {len(rows) - _MAX_LINES:,} more")
-    for entry, cause in ranking.problems()[:_MAX_LINES]:
+    for entry, cause in ranking.failures()[:_MAX_LINES]:
         lines.append(f"{entry.path.name} {cause}")
-    for row, reason in ranking.dropped()[:_MAX_LINES]:
-        lines.append(f"{row.label()}: dropped {reason}")
+    for row in ranking.pruned_rows()[:_MAX_LINES]:
+        lines.append(f"{row.label()}: dropped {row.prune_reason}")
     lines += notes_on(ranking)
     lines.append(f"Report: {short_path(folder / 'report.html')} (and .png, .csv)")
-    command = ranking.rerun()
+    command = ranking.rerun_command()
     if command:
         lines.append(f"Run the best again:\n  {command}")
     return _format_table(header, rows[:_MAX_LINES]) + "\n".join(lines)

@@ -1,109 +1,106 @@
-"""Write a ranking's files."""
+"""Write a ranking's files: report.csv, report.png, report.html and TensorBoard's HParams."""
 
 from __future__ import annotations
 
 import base64
 import csv
-import math
-import time
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from harness.report.figure import draw
+from harness.report.hparams import write_hparams
 from harness.report.notes import notes_on
+from harness.report.quantities import parse_numbers
 from harness.report.ranking import Ranking
-from harness.report.rows import amounts
-from harness.store.events import EventFile, remove_events
+from harness.report.rows import Row
 from harness.system.files import atomic_write
+
+_MAX_KEYS_IN_TITLE = 4
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_report(ranking: Ranking, folder: Path) -> None:
+    """Write the report's files into `folder`, replacing any earlier ones. It prints nothing."""
     folder.mkdir(parents=True, exist_ok=True)
     _write_csv(ranking, folder / "report.csv")
     draw(ranking, folder / "report.png")
-    _write_page(ranking, folder)
-    _write_hparams(ranking, folder / "hparams")
+    _write_page(ranking, folder / "report.html", picture=folder / "report.png")
+    write_hparams(ranking, folder / "hparams")
 
 
 def import_ahead() -> None:
-    """The libraries that a report needs take longer to import than it takes to write."""
+    """Import the libraries that a report needs, which takes longer than writing it.
+
+    A process that is only waiting for a sweep's jobs can do this in the meantime.
+    """
     for name in ("matplotlib.figure", "scipy.special", "tensorboard.plugins.hparams.summary_v2"):
         import_module(name)
 
 
 def _write_csv(ranking: Ranking, path: Path) -> None:
+    header = ["rank", *ranking.columns, ranking.monitor.metric, "ci95", "runs", "status"]
+    header += ["computed_steps", "error", "folders", "pruned"]
     with atomic_write(path) as file:
         writer = csv.writer(file)
-        names = ["rank", *ranking.columns, ranking.monitor.metric, "ci95", "runs", "status"]
-        writer.writerow(map(_as_text, [*names, "computed_steps", "error", "folders", "pruned"]))
-        for i, row in enumerate(ranking.rows, 1):
-            results = [entry.result for entry in row.entries]
-            cells = [
-                i if row.values else None,
-                *row.settings.values(),
-                row.mean if row.values else None,
-            ]
-            cells += [row.margin, row.runs, row.status, sum(r.computed_steps for r in results)]
-            cells += [
-                "; ".join(r.error for r in results if r.error),
-                " ".join(e.path.name for e in row.entries),
-                row.pruned,
-            ]
-            writer.writerow(map(_as_text, cells))
+        writer.writerow(map(_escape_formula, header))
+        for rank, row in enumerate(ranking.rows, 1):
+            writer.writerow(map(_escape_formula, _csv_cells(rank, row)))
 
 
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
-    if (
-        isinstance(cell, str)
-        and cell.lstrip().startswith(("=", "+", "-", "@"))
-        and not amounts([cell])
-    ):
-        return f"'{cell}"
-    return cell
+def _csv_cells(rank: int, row: Row) -> list[object]:
+    """Return one line of report.csv. None becomes an empty cell."""
+    results = [entry.result for entry in row.entries]
+    return [
+        rank if row.scores else None,
+        *row.settings.values(),
+        row.mean if row.scores else None,
+        row.margin,
+        row.run_count,
+        row.status,
+        sum(result.computed_steps for result in results),
+        "; ".join(result.error for result in results if result.error),
+        " ".join(entry.path.name for entry in row.entries),
+        row.prune_reason,
+    ]
 
 
-def _write_page(ranking: Ranking, folder: Path) -> None:
+def _escape_formula(cell: object) -> object:
+    """Put a quote before text that a spreadsheet would run as a formula. Numbers stay numbers."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(_FORMULA_STARTS):
+        return cell
+    if parse_numbers([cell]):
+        return cell
+    return f"'{cell}"
+
+
+def _write_page(ranking: Ranking, path: Path, picture: Path) -> None:
+    """Write the web page. It embeds the picture, so that it can be sent on as one file."""
     from jinja2 import Template
 
-    template = Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
-    typed = [entry.launch.overrides for entry in ranking.entries]
-    by = ", ".join(ranking.columns[:4]) + (", ..." if len(ranking.columns) > 4 else "")
-    with atomic_write(folder / "report.html") as file:
-        file.write(
-            template.render(
-                ranking=ranking,
-                notes=notes_on(ranking),
-                title=f"{ranking.heading} by {by}" if by else ranking.heading,
-                fixed=[override for override in typed[0] if all(override in own for own in typed)],
-                picture=base64.b64encode((folder / "report.png").read_bytes()).decode(),
-            )
+    source = Path(__file__).with_name("page.html").read_text("utf-8")
+    template = Template(source, autoescape=True)
+    with atomic_write(path) as file:
+        page = template.render(
+            ranking=ranking,
+            notes=notes_on(ranking),
+            title=_page_title(ranking),
+            shared_overrides=_shared_overrides(ranking),
+            picture=base64.b64encode(picture.read_bytes()).decode(),
         )
+        file.write(page)
 
 
-def _write_hparams(ranking: Ranking, folder: Path) -> None:
-    """One TensorBoard session a run. They live here, so that a job's folder is as if run alone."""
-    from tensorboard.plugins.hparams import summary_v2 as hparams
+def _page_title(ranking: Ranking) -> str:
+    keys = ", ".join(ranking.columns[:_MAX_KEYS_IN_TITLE])
+    if len(ranking.columns) > _MAX_KEYS_IN_TITLE:
+        keys += ", ..."
+    return f"{ranking.heading} by {keys}" if keys else ranking.heading
 
-    for session in folder.glob("*/"):
-        remove_events(session)
-        with suppress(OSError):
-            session.rmdir()
-    keys, metric = [*ranking.columns, "seed"], ranking.monitor.metric
-    numbers = {key: amounts(entry.setting(key) for entry in ranking.entries) for key in keys}
-    events = EventFile(folder / "experiment")
-    events.summary(
-        hparams.hparams_config_pb([hparams.HParam(k) for k in keys], [hparams.Metric(metric)])
-    )
-    events.close()
-    for i, entry in enumerate(ranking.entries):
-        name = f"{i}-{entry.path.name}"
-        values = {
-            key: (numbers[key] or {}).get(entry.setting(key), entry.setting(key)) for key in keys
-        }
-        events = EventFile(folder / name)
-        events.summary(hparams.hparams_pb(values, trial_id=name))
-        if math.isfinite(value := ranking.value(entry)):
-            events.scalars({metric: value}, entry.result.step, time.time())
-        events.close()
+
+def _shared_overrides(ranking: Ranking) -> list[str]:
+    """Return the command-line overrides that every run was given."""
+    shared = []
+    for override in ranking.entries[0].launch.overrides:
+        if all(override in entry.launch.overrides for entry in ranking.entries):
+            shared.append(override)
+    return shared

@@ -1,0 +1,90 @@
+"""Find the settings that tell runs apart. They become the columns of the report's table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.report.entries import Entry
+from harness.store.changes import identity_keys
+from harness.store.settings import is_location
+
+
+def varying_keys(entries: Sequence[Entry]) -> list[str]:
+    """Return the overrides whose values differ, then the config keys that those don't explain.
+
+    So `scheduler=noam,cosine` is one column, and not one for each key that the two files differ in.
+    """
+    config_keys = _config_keys(entries)
+    moved_keys = _keys_of_moved_inputs(config_keys, entries)
+
+    keys = []
+    for key in _override_keys(entries):
+        if key not in moved_keys and len({entry.setting(key) for entry in entries}) > 1:
+            keys.append(key)
+
+    # The overrides sort the runs into groups. A key is unexplained if it differs within a group.
+    groups = []
+    for entry in entries:
+        groups.append(tuple(entry.setting(key) for key in keys))
+    for key in config_keys:
+        if key in moved_keys:
+            continue
+        values = [entry.setting(key) for entry in entries]
+        subgroups = set(zip(groups, values, strict=True))
+        if len(subgroups) > len(set(groups)):
+            keys.append(key)
+    return keys
+
+
+def column_cells(key: str, entries: Sequence[Entry]) -> list[str]:
+    """Return each run's value of `key`. Absolute paths lose the folders that they all share."""
+    cells = [entry.setting(key) for entry in entries]
+    if not is_location(key):
+        return cells
+    parents = [Path(cell).parent for cell in cells if Path(cell).is_absolute()]
+    if not parents:
+        return cells
+    shared_prefix = os.path.commonpath(parents) + os.sep
+    return [cell.removeprefix(shared_prefix) for cell in cells]
+
+
+def _override_keys(entries: Sequence[Entry]) -> list[str]:
+    """Return the keys that any run was given on its command line, in order of appearance."""
+    keys: dict[str, None] = {}
+    for entry in entries:
+        keys.update(dict.fromkeys(entry.overrides))
+    keys.pop("trainer.stop_at", None)  # it held only until the run was resumed
+    return list(keys)
+
+
+def _config_keys(entries: Sequence[Entry]) -> list[str]:
+    """Return the config keys that can change what a run computes, in order of appearance."""
+    keys: dict[str, None] = {}
+    for entry in entries:
+        keys.update(dict.fromkeys(identity_keys(entry.config)))
+
+    # The step is enough to say where a branch began, unless two checkpoints have the same step.
+    parent_keys = ["parent.step"]
+    origins = {(entry.branch_step, entry.parent_checkpoint) for entry in entries}
+    if len(origins) > len({entry.branch_step for entry in entries}):
+        parent_keys.append("parent.checkpoint")
+    return [key for key in keys if key in parent_keys or not key.startswith("parent.")]
+
+
+def _keys_of_moved_inputs(keys: Sequence[str], entries: Sequence[Entry]) -> set[str]:
+    """Return the keys that name data or a rates file that has only moved, which is no setting.
+
+    An input has moved if every run read the same content, and some run's path is gone.
+    """
+    fingerprints = {repr(entry.result.inputs) for entry in entries if entry.result.inputs}
+    if len(fingerprints) != 1:
+        return set()
+    moved_keys = set()
+    for key in keys:
+        if not is_location(key) or key == "init_from":
+            continue
+        if not all(Path(entry.setting(key)).exists() for entry in entries):
+            moved_keys.add(key)
+    return moved_keys
