@@ -1,1 +1,1 @@
-"""Help in choosing a schedule: the range test, and schedules derived from gradient norms."""
+"""Help in choosing a schedule: the range test, refinement from gradient norms, and forecasts."""

@@ -1,1 +1,11 @@
-"""Forecast the loss of an untried schedule from a few tried ones. Nothing here imports torch."""
+"""Forecast the loss of an untried schedule from a few tried ones. Nothing here imports torch.
+
+In the order of the work:
+
+- `log_tables` reads other trainers' logs, and `sources` turns those and run folders into `curves`.
+- `refusals` rejects curves that the law does not hold for.
+- `law` is the formula for the loss, `age_bins` makes it cheap to compute, and `fitting` fits it.
+- `forecaster` applies it to a schedule, with a `band` that `doubts` widen.
+- `best_schedule` searches for the schedule with the lowest forecast.
+- `candidates`, `figure` and `pilots` serve the command line.
+"""

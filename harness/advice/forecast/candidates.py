@@ -1,123 +1,140 @@
-"""Untried runs that overrides describe, on top of the first fitted run's config."""
+"""Turn the `forecast` command's overrides into untried runs, and forecast each of them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from harness.advice.forecast.doubts import other_settings
+from harness.advice.forecast.arrays import Floats
+from harness.advice.forecast.best_schedule import nearest_option
+from harness.advice.forecast.curves import known_steps_per_epoch, warmup_length
 from harness.advice.forecast.forecaster import Forecast, Forecaster
-from harness.advice.forecast.optimum import nearest_option
-from harness.advice.forecast.sources import warmup_of
+from harness.advice.forecast.refusals import first_setup_difference
 from harness.clock import Clock, NeedsData
 from harness.config.app import App
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.errors import InputError
+from harness.report.entries import Entry
 from harness.schedules.rates_file import write_rates
 from harness.store.folder import check_output
-from harness.store.schema import Config, Launch
+from harness.store.schema import Launch
 from harness.system.process import working_in
 from harness.system.shell import short_path
 
-MAX_CANDIDATES = 64
+_MAX_CANDIDATES = 64
+# Prefixes of the keys that an optimised schedule replaces, and of those that only pilots need.
+_SCHEDULE_KEYS = ("scheduler", "optimizer.lr")
+_PILOT_KEYS = ("pilot", "sweep.", "trainer.stop_at")
 
 
 class Candidates:
-    """Runs of `harness.fit` have no config to build on, so they count as logs."""
+    """The untried runs that some overrides describe. Comma lists in them give several.
+
+    The overrides apply on top of the config of the first fitted run, the base run. If all the
+    curves are from logs, they apply on top of the default config. `flags` holds Hydra's flags, such
+    as `config_dir`.
+    """
 
     def __init__(
         self, forecaster: Forecaster, flags: Mapping[str, str | None], overrides: Sequence[str]
     ) -> None:
-        self.forecaster, self.overrides = forecaster, overrides
-        entries = (run.entry for run in forecaster.runs if run.entry)
-        self.first = next((entry for entry in entries if "_target_" in entry.config["model"]), None)
-        self.launch = self.first.launch if self.first else Launch()
-        self.app = App(flags, self.launch, to_run=False)
-        points = self.app.points(overrides)
-        if len(points) > MAX_CANDIDATES:
+        self._forecaster = forecaster
+        self._base_run = _find_base_run(forecaster)
+        self._launch = self._base_run.launch if self._base_run else Launch()
+        self._app = App(flags, self._launch, to_run=False)
+
+        grid = self._app.points(overrides)
+        if len(grid) > _MAX_CANDIDATES:
             raise InputError(
-                "", f"at most {MAX_CANDIDATES} schedules can be ranked, not {len(points)}"
+                "", f"at most {_MAX_CANDIDATES} schedules can be ranked, not {len(grid)}"
             )
-        fixed = set(points[0]).intersection(*points)
-        self.points = {" ".join(o for o in point if o not in fixed): point for point in points}
+        shared = set(grid[0]).intersection(*grid)
+        self._overrides_by_label: dict[str, Sequence[str]] = {}
+        for candidate in grid:
+            label = " ".join(override for override in candidate if override not in shared)
+            self._overrides_by_label[label or "forecast"] = candidate
 
     def forecasts(self) -> dict[str, Forecast]:
-        return {label or "forecast": self._forecast(point) for label, point in self.points.items()}
+        """Return each candidate's forecast, under the overrides that set it apart."""
+        candidates = self._overrides_by_label.items()
+        return {label: self._forecast(overrides) for label, overrides in candidates}
 
     def optimized(self, file: Path) -> tuple[dict[str, Forecast], list[str]]:
-        """Write the best rates. Returns them and the nearest option, and how to train them."""
-        plans = [self._plan(point) for point in self.points.values()]
-        for key in ("trainer.duration", "optimizer.lr"):
-            if len({o for point in self.points.values() for o in point if key_of(o) == key}) > 1:
-                raise InputError(key, "takes one value with --optimize")
-        plan, point = plans[0], next(iter(self.points.values()))
-        check_output("--optimize", file, [own.config for own in plans])
-        total, epoch = plan.frame.clock.total, plan.units.steps_per_epoch
-        peak = plan.frame.peak if "optimizer.lr" in map(key_of, point) else None
-        rates = np.array(self.forecaster.optimize(total, peak=peak).rates)
+        """Find the best rates for the candidates' length, and write them to `file`.
+
+        Returns two forecasts, and the arguments of the command that trains with those rates. The
+        first forecast is theirs, under "optimised". The second is that of the nearest shipped
+        scheduler, under its overrides.
+        """
+        candidates = list(self._overrides_by_label.values())
+        plans = [self._plan(overrides) for overrides in candidates]
+        _check_one_value("trainer.duration", candidates)
+        _check_one_value("optimizer.lr", candidates)
+        check_output("--optimize", file, [plan.config for plan in plans])
+
+        plan = plans[0]
+        overrides = candidates[0]
+        total = plan.frame.clock.total
+        steps_per_epoch = plan.units.steps_per_epoch
+        peak = plan.frame.peak if _sets("optimizer.lr", overrides) else None
+        rates = np.array(self._forecaster.optimize(total, peak=peak).rates)
         write_rates(file, rates.tolist())
-        kept = [o for o in point if not key_of(o).startswith(("scheduler", "optimizer.lr"))]
-        near = [f"{key}={value}" for key, value in nearest_option(rates, warmup_of(rates)).items()]
-        near += [f"scheduler.warmup_steps={warmup_of(rates)}", f"optimizer.lr={rates.max():.4g}"]
-        found = {
-            "optimised": self.forecaster.of_rates(rates, epoch),
-            " ".join(near): self._forecast([*near, *kept]),
+
+        other_overrides = _without(overrides, _SCHEDULE_KEYS)
+        nearest = _nearest_option_overrides(rates)
+        forecasts = {
+            "optimised": self._forecaster.predict_rates(rates, steps_per_epoch),
+            " ".join(nearest): self._forecast(nearest + other_overrides),
         }
-        return found, self._to_train(
-            [*kept, "scheduler=explicit", f"scheduler.file={short_path(file)}"], total
-        )
+        return forecasts, self._training_arguments(other_overrides, file, total)
 
-    def _to_train(self, overrides: list[str], total: int) -> list[str]:
-        own = [
-            *overrides,
-            *[f"trainer.duration={total}"] * ("trainer.duration" not in map(key_of, overrides)),
-        ]
-        dropped = (
-            "scheduler",
-            "optimizer.lr",
-            "pilot",
-            "sweep.",
-            "trainer.stop_at",
-            *map(key_of, own),
-        )
-        typed = [
-            o
-            for o in self.launch.overrides
-            if not key_of(o).startswith(dropped) and o != "experiment=forecast_pilots"
-        ]
-        flags = [argument for argument in self.launch.command if argument.startswith("--config")]
-        # An experiment may set a peak, or be a sweep.
-        alone = ["optimizer.lr=null", "--run"] * ("experiment" in map(key_of, typed))
-        return [*typed, *own, *alone, *flags]
+    def _training_arguments(self, overrides: list[str], rates_file: Path, total: int) -> list[str]:
+        """Return the base run's arguments, changed by `overrides` and to follow `rates_file`."""
+        changes = [*overrides, "scheduler=explicit", f"scheduler.file={short_path(rates_file)}"]
+        if not _sets("trainer.duration", changes):
+            changes.append(f"trainer.duration={total}")
 
-    def _forecast(self, point: Sequence[str]) -> Forecast:
-        plan = self._plan(point)
+        replaced_keys = _SCHEDULE_KEYS + _PILOT_KEYS + tuple(map(key_of, changes))
+        inherited = _without(self._launch.overrides, replaced_keys)
+        inherited = [override for override in inherited if override != "experiment=forecast_pilots"]
+
+        arguments = inherited + changes
+        if _sets("experiment", inherited):  # an experiment may set a peak, or be a sweep
+            arguments += ["optimizer.lr=null", "--run"]
+        config_flags = [flag for flag in self._launch.command if flag.startswith("--config")]
+        return arguments + config_flags
+
+    def _forecast(self, overrides: Sequence[str]) -> Forecast:
+        plan = self._plan(overrides)
         scheduler = plan.scheduler()
-        return self.forecaster.of_curve(
+        return self._forecaster.predict_bound(
             plan.schedule, scheduler.curve, scheduler.clock.total, plan.units.steps_per_epoch
         )
 
-    def _plan(self, point: Sequence[str]) -> Plan:
-        keys = set(map(key_of, point))
-        if not self.first:
-            config = self.app.job(self.app.compose(point)).config
-            has_data = any(key.partition(".")[0] == "data" for key in keys)
-            plan = Plan(config, None if has_data else Clock(), keys)
+    def _plan(self, overrides: Sequence[str]) -> Plan:
+        """Return the plan of one candidate, having checked that its schedule can be built."""
+        keys = set(map(key_of, overrides))
+        if self._base_run is None:
+            config = self._app.job(self._app.compose(overrides)).config
+            # The default data is not what the logs were trained on, so its size must not be used.
+            names_data = any(key.partition(".")[0] == "data" for key in keys)
+            plan = Plan(config, None if names_data else Clock(), keys)
         else:
-            config = self.app.amend(self.first.config, point)
-            for key, values in other_settings(self.first.config, config).items():
+            config = self._app.amend(self._base_run.config, overrides)
+            difference = first_setup_difference(self._base_run.config, config)
+            if difference is not None:
+                key, values = difference
                 raise InputError(
                     key,
                     f"is {values} in the fitted runs and here. A forecast is of another "
                     "schedule or length, on the same model and data",
                 )
-            plan = Plan(config, self._units, keys)
+            plan = Plan(config, self._base_clock, keys)
         try:
             plan.scheduler()
         except NeedsData as error:
@@ -127,14 +144,49 @@ class Candidates:
         return plan
 
     @cached_property
-    def _units(self) -> Clock:
-        """The data's size, if it can be had without building a dataset of the user's."""
-        config: Config = self.first.config if self.first else {}
-        if not config["data"]["_target_"].endswith("Datasets"):
-            with suppress(InputError), working_in(self.launch.cwd):
+    def _base_clock(self) -> Clock:
+        """What is known of the size of the base run's data, for converting epochs and tokens."""
+        assert self._base_run is not None
+        config = self._base_run.config
+        data_config = config["data"]
+        # A dataset of the user's is never built, since that would run their code and import torch.
+        if not data_config["_target_"].endswith("Datasets"):
+            with suppress(InputError), working_in(self._launch.cwd):  # the data may be gone
                 return Plan(config).units
-        epoch = next(
-            (run.steps_per_epoch for run in self.forecaster.runs if run.steps_per_epoch), None
+        return Clock(
+            steps_per_epoch=known_steps_per_epoch(self._forecaster.runs),
+            batch_size=data_config.get("batch_size"),
+            tokens_per_example=data_config.get("tokens_per_example"),
         )
-        size, tokens = (config["data"].get(key) for key in ("batch_size", "tokens_per_example"))
-        return replace(Clock(), steps_per_epoch=epoch, batch_size=size, tokens_per_example=tokens)
+
+
+def _find_base_run(forecaster: Forecaster) -> Entry | None:
+    """Return the first fitted run with a config to build on. Runs of `harness.fit` have none."""
+    for curve in forecaster.runs:
+        if curve.entry and "_target_" in curve.entry.config["model"]:
+            return curve.entry
+    return None
+
+
+def _check_one_value(key: str, candidates: Sequence[Sequence[str]]) -> None:
+    values = set()
+    for overrides in candidates:
+        values.update([override for override in overrides if key_of(override) == key])
+    if len(values) > 1:
+        raise InputError(key, "takes one value with --optimize")
+
+
+def _nearest_option_overrides(rates: Floats) -> list[str]:
+    warmup = warmup_length(rates)
+    overrides = [f"{key}={value}" for key, value in nearest_option(rates, warmup).items()]
+    overrides.append(f"scheduler.warmup_steps={warmup}")
+    overrides.append(f"optimizer.lr={rates.max():.4g}")
+    return overrides
+
+
+def _sets(key: str, overrides: Sequence[str]) -> bool:
+    return any(key_of(override) == key for override in overrides)
+
+
+def _without(overrides: Sequence[str], key_prefixes: tuple[str, ...]) -> list[str]:
+    return [override for override in overrides if not key_of(override).startswith(key_prefixes)]

@@ -1,4 +1,8 @@
-"""What a forecast can't be made from, and what makes one less sure."""
+"""Find the reasons to be less sure of a forecast, in the fitted curves and in the new schedule.
+
+Each doubt widens the forecast's band by an amount that is a rule of thumb. A grave one also marks
+the forecast as not to be trusted.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +13,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.advice.forecast.pools import Floats
-from harness.advice.forecast.sources import Tried, warmup_of
-from harness.errors import InputError
-from harness.store.changes import When, differences, may_change
+from harness.advice.forecast.arrays import Floats
+from harness.advice.forecast.curves import LossCurve, warmup_length
 from harness.store.schema import Config
-from harness.store.settings import format_value
 
-_OF_THE_SCHEDULE = (
-    "optimizer.lr",
-    "trainer.eval_every",
-    "trainer.monitor",
-    "trainer.micro_batch_size",
-    "parent.",
-    "hooks.early_stop.",
-    "seed",
-)
-_EPOCHS_LIKE_FRESH_DATA = 4
+# Gaps between two runs' rates, as shares of the higher peak.
+_SAME_RATE_GAP = 0.03
+_OTHER_SHAPE_GAP = 0.2
+
+_ENOUGH_SHAPES = 3
+_MAX_LOSS_GAP = 0.02  # between two runs, relative, while their rates are the same
+_MIN_COMMON_LOSSES = 3  # from which that gap is measured
 _FEW_UPDATES = 500
+_LIKE_RUN_TOLERANCE = 0.05  # runs this close in length and in peak can be compared
+_POOR_FIT_ERROR = 0.01
+_GRAVE_FIT_ERROR = 0.03
+
+# How far a peak lies outside the fitted ones, in doublings or halvings.
+_DOUBTFUL_OCTAVES = 0.1
+_GRAVE_OCTAVES = 1.05
+_NEAR_DIVERGED_PEAK = 0.95
+# A schedule's length, over that of the longest fitted run.
+_MIN_LENGTH_RATIO = 0.15
+_DOUBTFUL_LENGTH_RATIO = 4
+_GRAVE_LENGTH_RATIO = 10
+_SHORT_WARMUP_RATIO = 0.25  # of the shortest fitted warmup
+_DOUBTFUL_EPOCHS = 1.5
+_GRAVE_EPOCHS = 4  # up to here, repeated data is about as good as fresh
 
 
 class Doubt(NamedTuple):
+    """A reason to be less sure of a forecast."""
+
     reason: str
     widening: float = 0.0
     """What it adds to each side of the band, as a share of the loss."""
@@ -37,201 +52,208 @@ class Doubt(NamedTuple):
     """Whether the forecast can't be trusted."""
 
 
-def other_settings(old: Config, new: Config) -> dict[str, str]:
-    """How two runs differ, besides their schedule, length and seed."""
-    return {
-        key: f"{format_value(a)} and {format_value(b)}"
-        for key, (a, b) in differences(old, new).items()
-        if not (may_change(key, When.SHARE) or key.startswith(_OF_THE_SCHEDULE))
-    }
+OTHER_SETTINGS_SCHEDULED = Doubt(
+    "it also schedules other settings or groups, which the law does not see", widening=0.01
+)
 
 
-def refuse_unfit(runs: Sequence[Tried]) -> None:
-    entries = [run.entry for run in runs if run.entry]
-    for entry in entries[1:]:
-        apart = other_settings(entries[0].config, entry.config)
-        if len({own.result.inputs.get("data") for own in (entries[0], entry)} - {None}) > 1:
-            apart.setdefault("data", "different in its content")
-        for key, values in apart.items():
-            names = f"{entries[0].path.name} and {entry.path.name}"
-            raise InputError(
-                key,
-                f"is {values} in {names}. Runs for a forecast may differ only in schedule "
-                "and length",
-            )
-    for run in runs:
-        if run.losses.min() <= 0:
-            raise InputError(
-                run.name,
-                f"its {run.metric} is not above 0, so it is not a loss that the law holds for",
-            )
-        if not run.entry and run.losses[-1] > run.losses[0] and not run.losses.argmin():
-            raise InputError(
-                run.name,
-                f"its {run.metric} rises from the start: it is not a loss, or the run blew up",
-            )
-        if rise := _rise(run):
-            epochs = int(len(run.rates) / (run.steps_per_epoch or math.inf))
-            seen = f", after {epochs} epochs over the same data" if epochs > 1 else ""
-            raise InputError(
-                run.name,
-                f"its {run.metric} rises by {rise:.0%} from its lowest{seen}. The run overfits or "
-                "is unstable, and the law knows neither: a forecast from it can't be trusted",
-            )
-    if all(map(_never_falls, runs)):
-        raise InputError(
-            "", "no curve's rate ever falls, so nothing shows what a decay gains. Add a cosine run"
-        )
+def doubts_about_fit(curves: Sequence[LossCurve], fit_error: float) -> Iterator[Doubt]:
+    """Yield the doubts that hold for every forecast from these curves.
 
-
-def of_the_runs(runs: Sequence[Tried]) -> Iterator[Doubt]:
-    kinds: list[Tried] = []
-    for run in sorted(runs, key=lambda run: -len(run.rates)):
-        kinds += [run] * all(_apart(run, other).max() > 0.2 for other in kinds)
-    if len(kinds) < 3:
-        what = (
-            "there is only one curve"
-            if len(runs) == 1
-            else f"the curves have only {len(kinds)} different shape{'s' * (len(kinds) > 1)}"
-        )
+    `fit_error` is the law's mean relative error on them.
+    """
+    yield from _too_few_shapes(curves)
+    yield from _unlike_runs(curves)
+    yield from _too_short_for_decay(curves)
+    yield from _unusual_training(curves)
+    if fit_error > _POOR_FIT_ERROR:  # the band already grows with the error
         yield Doubt(
-            f"{what}. Give three: a constant rate, a cosine and a sudden drop",
-            0.07 if len(kinds) == 1 else 0.03,
-            len(kinds) == 1,
+            f"the law fits these curves badly, with a mean error of {fit_error:.1%}",
+            is_grave=fit_error > _GRAVE_FIT_ERROR,
         )
-    for a, b in combinations(runs, 2):
-        if (gap := _gap_while_alike(a, b)) > 0.02:
-            reason = (
-                f"{a.name} and {b.name} are {gap:.0%} apart while their rates are still the "
-                "same, so they differ in more than the schedule"
+
+
+def doubts_about_schedule(
+    rates: Floats, fitted: Sequence[LossCurve], diverged: Sequence[LossCurve], epochs: float
+) -> Iterator[Doubt]:
+    """Yield a doubt for each way in which a schedule goes beyond what the fitted curves show.
+
+    `epochs` is the number of passes over the data, or 0 if that is not known.
+    """
+    peak = float(rates.max())
+    yield from _peak_out_of_range(peak, fitted)
+    for curve in diverged:
+        if peak >= _NEAR_DIVERGED_PEAK * curve.peak:
+            yield Doubt(
+                f"{curve.name} diverged at a rate of {curve.peak:.3g}, and this reaches {peak:.3g}",
+                widening=0.05,
+                is_grave=True,
             )
-            yield Doubt(reason, gap, True)
-            break
-    if any(len(run.rates) < _FEW_UPDATES and _beats_every_decay(run, runs) for run in runs):
+    yield from _length_out_of_range(len(rates), fitted)
+    shortest_warmup = min(curve.warmup for curve in fitted)
+    if warmup_length(rates) < _SHORT_WARMUP_RATIO * shortest_warmup:
+        yield Doubt(
+            f"its warmup is far shorter than the fitted runs' {shortest_warmup:,} updates, and the "
+            "law knows nothing of what a warmup prevents",
+            widening=0.01,
+        )
+    if epochs > _DOUBTFUL_EPOCHS:
+        yield Doubt(
+            f"it goes over the same data {epochs:.3g} times, and the law is for data that is "
+            "seen about once: it knows nothing of overfitting",
+            widening=0.01 * math.log2(epochs),
+            is_grave=epochs > _GRAVE_EPOCHS,
+        )
+
+
+def _too_few_shapes(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
+    # The longest come first, so that a shorter run of the same schedule is not a new shape.
+    shapes: list[LossCurve] = []
+    for curve in sorted(curves, key=lambda curve: -len(curve.rates)):
+        if all(_rate_gaps(curve, shape).max() > _OTHER_SHAPE_GAP for shape in shapes):
+            shapes.append(curve)
+    if len(shapes) >= _ENOUGH_SHAPES:
+        return
+
+    advice = "Give three: a constant rate, a cosine and a sudden drop"
+    if len(curves) == 1:
+        yield Doubt(f"there is only one curve. {advice}", widening=0.07, is_grave=True)
+    elif len(shapes) == 1:
+        reason = f"the curves have only 1 different shape. {advice}"
+        yield Doubt(reason, widening=0.07, is_grave=True)
+    else:
+        yield Doubt(f"the curves have only {len(shapes)} different shapes. {advice}", widening=0.03)
+
+
+def _unlike_runs(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
+    """Doubt the first pair of curves whose losses differ before their rates do."""
+    for first, second in combinations(curves, 2):
+        gap = _loss_gap_at_same_rates(first, second)
+        if gap > _MAX_LOSS_GAP:
+            yield Doubt(
+                f"{first.name} and {second.name} are {gap:.0%} apart while their rates are still "
+                "the same, so they differ in more than the schedule",
+                widening=gap,
+                is_grave=True,
+            )
+            return
+
+
+def _too_short_for_decay(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
+    short_curves = [curve for curve in curves if len(curve.rates) < _FEW_UPDATES]
+    if any(_is_constant_and_beats_decays(curve, curves) for curve in short_curves):
         yield Doubt(
             "the constant rate ends below every decay, so the runs end while the loss still falls "
             "fast, where the law has missed by 7%. Make them longer",
-            0.05,
+            widening=0.05,
         )
-    entries = [run.entry for run in runs if run.entry]
-    if len({entry.config.get("seed") for entry in entries}) > 1:
+
+
+def _unusual_training(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
+    """Doubt what moves the loss besides the rate. Of logs, only the metric's name is known."""
+    configs = [curve.entry.config for curve in curves if curve.entry]
+    if len({config.get("seed") for config in configs}) > 1:
         yield Doubt(
             "the runs have different seeds, whose luck the fit takes for the schedules' effect",
-            0.005,
+            widening=0.005,
         )
-    if any(_is_averaged(entry.config) for entry in entries):
+    if any(map(_averages_weights, configs)):
         yield Doubt(
-            "the losses are those of averaged weights, which the law was not made for", 0.02
+            "the losses are those of averaged weights, which the law was not made for",
+            widening=0.02,
         )
-    if any(_changes_pace(entry.config) for entry in entries):
+    if any(map(_changes_batch_size_or_data, configs)):
         yield Doubt(
-            "the batch size or the data changes within a run, which the law can't see", 0.02
+            "the batch size or the data changes within a run, which the law can't see",
+            widening=0.02,
         )
-    if any("train" in run.metric.lower() for run in runs):
-        yield Doubt("this is a training loss, which is noisy, and hides overfitting", 0.005)
+    if any("train" in curve.metric.lower() for curve in curves):
+        yield Doubt(
+            "this is a training loss, which is noisy, and hides overfitting", widening=0.005
+        )
 
 
-def of_the_schedule(
-    rates: Floats, runs: Sequence[Tried], diverged: Sequence[Tried], epochs: float
-) -> Iterator[Doubt]:
-    peak, peaks = float(rates.max()), [float(run.rates.max()) for run in runs]
-    nearest = min(max(peak, min(peaks)), max(peaks))
-    if (octaves := abs(math.log2(peak / nearest))) > 0.1:
-        fitted = f"{min(peaks):.3g}" + (
-            f" to {max(peaks):.3g}" if max(peaks) > 1.01 * min(peaks) else ""
-        )
-        risk = ", and no law foresees divergence" if peak > nearest else ""
-        reason = (
-            f"its peak, {peak:.3g}, lies outside the fitted ones ({fitted}){risk}. Set "
-            f"optimizer.lr={nearest:.3g}, or add a run at this peak"
-        )
-        yield Doubt(reason, 0.015 * octaves**1.3, octaves > 1.05)
-    for run in diverged:
-        if peak >= 0.95 * run.rates.max():
-            yield Doubt(
-                f"{run.name} diverged at a rate of {run.rates.max():.3g}, and this reaches "
-                f"{peak:.3g}",
-                0.05,
-                True,
-            )
-    if (times := len(rates) / max(len(run.rates) for run in runs)) > 4:
+def _peak_out_of_range(peak: float, fitted: Sequence[LossCurve]) -> Iterator[Doubt]:
+    lowest = min(curve.peak for curve in fitted)
+    highest = max(curve.peak for curve in fitted)
+    nearest = min(max(peak, lowest), highest)
+    octaves = abs(math.log2(peak / nearest))
+    if octaves <= _DOUBTFUL_OCTAVES:
+        return
+    fitted_range = f"{lowest:.3g}"
+    if highest > 1.01 * lowest:
+        fitted_range += f" to {highest:.3g}"
+    risk = ", and no law foresees divergence" if peak > nearest else ""
+    yield Doubt(
+        f"its peak, {peak:.3g}, lies outside the fitted ones ({fitted_range}){risk}. Set "
+        f"optimizer.lr={nearest:.3g}, or add a run at this peak",
+        widening=0.015 * octaves**1.3,
+        is_grave=octaves > _GRAVE_OCTAVES,
+    )
+
+
+def _length_out_of_range(length: int, fitted: Sequence[LossCurve]) -> Iterator[Doubt]:
+    ratio = length / max(len(curve.rates) for curve in fitted)
+    if ratio > _DOUBTFUL_LENGTH_RATIO:
         yield Doubt(
-            f"it is {times:.3g} times as long as the longest fitted run, and the law was "
+            f"it is {ratio:.3g} times as long as the longest fitted run, and the law was "
             "tried up to 3",
-            0.005 * math.log2(times / 4),
-            times > 10,
+            widening=0.005 * math.log2(ratio / _DOUBTFUL_LENGTH_RATIO),
+            is_grave=ratio > _GRAVE_LENGTH_RATIO,
         )
-    elif times < 0.15:
+    elif ratio < _MIN_LENGTH_RATIO:
         yield Doubt(
             "it ends in the first part of the fitted runs, which the law does not describe",
-            0.05,
-            True,
+            widening=0.05,
+            is_grave=True,
         )
-    shortest = min(run.warmup for run in runs)
-    if warmup_of(rates) < shortest / 4:
-        yield Doubt(
-            f"its warmup is far shorter than the fitted runs' {shortest:,} updates, and the "
-            "law knows nothing of what a warmup prevents",
-            0.01,
-        )
-    if epochs > 1.5:
-        reason = (
-            f"it goes over the same data {epochs:.3g} times, and the law is for data that is "
-            "seen about once: it knows nothing of overfitting"
-        )
-        yield Doubt(reason, 0.01 * math.log2(epochs), epochs > _EPOCHS_LIKE_FRESH_DATA)
 
 
-def _never_falls(run: Tried) -> bool:
-    return bool(run.rates[run.warmup :].min(initial=math.inf) > 0.8 * run.rates.max())
+def _is_constant_and_beats_decays(curve: LossCurve, curves: Sequence[LossCurve]) -> bool:
+    """Return whether a constant rate ends below two or more decays of its length and peak."""
+    if curve.decays:
+        return False
+    final_losses = []
+    for other in curves:
+        same_length = math.isclose(other.steps[-1], curve.steps[-1], rel_tol=_LIKE_RUN_TOLERANCE)
+        same_peak = math.isclose(other.peak, curve.peak, rel_tol=_LIKE_RUN_TOLERANCE)
+        if other.decays and same_length and same_peak:
+            final_losses.append(other.losses[-1])
+    return len(final_losses) > 1 and bool(curve.losses[-1] < min(final_losses))
 
 
-def _beats_every_decay(run: Tried, runs: Sequence[Tried]) -> bool:
-    """Whether it is a constant rate that ends below the decays of its own length and peak."""
-    decays = [
-        other.losses[-1]
-        for other in runs
-        if not _never_falls(other)
-        and math.isclose(other.steps[-1], run.steps[-1], rel_tol=0.05)
-        and math.isclose(other.rates.max(), run.rates.max(), rel_tol=0.05)
-    ]
-    return _never_falls(run) and len(decays) > 1 and bool(run.losses[-1] < min(decays))
+def _rate_gaps(first: LossCurve, second: LossCurve) -> Floats:
+    """Return the gap between two runs' rates at each common update, as a share of the peak."""
+    common = min(len(first.rates), len(second.rates))
+    gaps = abs(first.rates[:common] - second.rates[:common])
+    return np.asarray(gaps / max(first.peak, second.peak))
 
 
-def _rise(run: Tried) -> float:
-    """How far the last losses lie above the lowest, if noise and a rising rate don't explain it."""
-    width = max(1, len(run.losses) // 10)
-    smooth = np.convolve(np.log(run.losses), np.ones(width) / width, "valid")
-    lowest = int(smooth.argmin())
-    noise = float(np.median(abs(np.diff(np.log(run.losses), 2)))) / math.sqrt(width)
-    rise = float(smooth[-1] - smooth[lowest])
-    has_restarted = run.rates[run.steps[-1]] > 1.2 * run.rates[run.steps[lowest] :].min()
-    return math.expm1(rise) if rise > max(0.01, 2 * noise) and not has_restarted else 0.0
-
-
-def _apart(a: Tried, b: Tried) -> Floats:
-    """The gap between their rates at each update that both have, as a share of the peak."""
-    common = min(len(a.rates), len(b.rates))
-    return np.asarray(abs(a.rates[:common] - b.rates[:common]) / max(a.rates.max(), b.rates.max()))
-
-
-def _gap_while_alike(a: Tried, b: Tried) -> float:
-    """The typical relative gap between their losses, up to where their rates part."""
-    parted = np.append(_apart(a, b) > 0.03, True).argmax()
-    steps = a.steps[(a.steps >= b.steps[0]) & (a.steps < min(parted, b.steps[-1]))]
-    if len(steps) < 3:
+def _loss_gap_at_same_rates(first: LossCurve, second: LossCurve) -> float:
+    """Return the typical relative gap between two runs' losses, before their rates part."""
+    rates_differ = _rate_gaps(first, second) > _SAME_RATE_GAP
+    parting_step = np.append(rates_differ, True).argmax()  # the end, if they never part
+    end = min(parting_step, second.steps[-1])
+    steps = first.steps[(first.steps >= second.steps[0]) & (first.steps < end)]
+    if len(steps) < _MIN_COMMON_LOSSES:
         return 0.0
-    own, theirs = (np.interp(steps, run.steps, np.log(run.losses)) for run in (a, b))
-    return abs(float(np.median((own - theirs)[len(steps) // 2 :])))
+    first_log_losses = np.interp(steps, first.steps, np.log(first.losses))
+    second_log_losses = np.interp(steps, second.steps, np.log(second.losses))
+    gaps = first_log_losses - second_log_losses
+    later_gaps = gaps[len(gaps) // 2 :]  # the first fall is too steep to interpolate
+    return abs(float(np.median(later_gaps)))
 
 
-def _changes_pace(config: Config) -> bool:
+def _changes_batch_size_or_data(config: Config) -> bool:
     parent = config.get("parent") or {}
     return bool(config["data"].get("batch_ramp") or parent.get("legs") or parent.get("new_data"))
 
 
-def _is_averaged(config: Config) -> bool:
-    kinds = (
-        str(node.get("_target_", node.get("class"))) for node in config["hooks"].values() if node
-    )
-    return any(kind.endswith(("WeightAverage", "ScheduleFreeWeights")) for kind in kinds)
+def _averages_weights(config: Config) -> bool:
+    for hook in config["hooks"].values():
+        if not hook:
+            continue
+        class_name = str(hook.get("_target_", hook.get("class")))  # `harness.fit` stores `class`
+        if class_name.endswith(("WeightAverage", "ScheduleFreeWeights")):
+            return True
+    return False

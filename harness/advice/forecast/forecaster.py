@@ -1,4 +1,4 @@
-"""Fit tried schedules, and forecast others."""
+"""Fit the law to the loss curves of tried schedules, and forecast those of others."""
 
 from __future__ import annotations
 
@@ -8,84 +8,116 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.advice.forecast import doubts
-from harness.advice.forecast.doubts import Doubt
-from harness.advice.forecast.law import Law, Points
-from harness.advice.forecast.optimum import best_rates
-from harness.advice.forecast.pools import Floats
-from harness.advice.forecast.sources import MAX_UPDATES, Tried, read_sources
+from harness.advice.forecast.arrays import Floats, Ints
+from harness.advice.forecast.band import band_half_widths
+from harness.advice.forecast.best_schedule import best_rates
+from harness.advice.forecast.curves import MAX_UPDATES, known_steps_per_epoch
+from harness.advice.forecast.doubts import (
+    OTHER_SETTINGS_SCHEDULED,
+    Doubt,
+    doubts_about_fit,
+    doubts_about_schedule,
+)
+from harness.advice.forecast.fitting import fit_law, select_points
+from harness.advice.forecast.law import Points
+from harness.advice.forecast.refusals import check_curves
+from harness.advice.forecast.sources import read_sources
 from harness.clock import Duration, epochs_from_argument
 from harness.errors import InputError, check_float, check_type
 from harness.schedules import Curve, Explicit, Schedule
 
 log = logging.getLogger(__name__)
 
-_SETTLED = 0.12
-"""The law is fitted from this share of the longest run on: it does not describe the first fall."""
-_FEWEST_POINTS, _MOST_POINTS, _MOST_LEFT_OUT = 4, 256, 6
-_BAND = 0.004
-_ROWS = 1000
+_MAX_LEFT_OUT = 6  # each curve that is left out costs another fit
+_EVEN_STEPS = 1000  # at which a forecast gives the loss
+# The loss moves fast after a jump of the rate, so the largest jumps are followed by more steps.
+_MAX_JUMPS = 8
+_MIN_JUMP = 0.05  # of the peak
+_STEPS_AFTER_JUMP = (-1, 0, 2, 6, 14, 30, 62, 126, 254)
 
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """The loss after each of `steps`, which count updates from 0 and end with the last."""
+    """The predicted loss curve of one schedule, as `Forecaster.predict` returns it.
 
-    steps: NDArray[np.int64]
+    `steps` holds about 1,000 of the run's updates, counted from 0 and ending with the last. For
+    each, `lr` is its rate and `loss` is the loss after it. `low` and `high` bound a band that aims
+    to hold the true loss nine times in ten. `doubts` gives the reasons why the band is wider than
+    usual, and `trusted` is False if any of them is grave.
+    """
+
+    steps: Ints
     lr: Floats
     loss: Floats
     low: Floats
     high: Floats
-    """With `low`, a band that aims to hold the truth nine times in ten."""
     doubts: tuple[str, ...]
     trusted: bool
 
     def is_apart_from(self, other: Forecast) -> bool:
-        """Whether the final losses differ by enough to order them. Errors are mostly shared."""
-        widest = max(own.high[-1] - own.loss[-1] for own in (self, other))
-        return bool(abs(self.loss[-1] - other.loss[-1]) > widest / 2)
+        """Return whether two forecasts' final losses differ by enough to say which is lower.
+
+        Their errors are mostly shared, so a gap of half the larger band's half-width is enough.
+        """
+        half_width = max(self.high[-1] - self.loss[-1], other.high[-1] - other.loss[-1])
+        return bool(abs(self.loss[-1] - other.loss[-1]) > half_width / 2)
 
 
 class Forecaster:
-    """A source is a run folder, a sweep folder, a CSV log, or two logs as `LOSS.csv+RATES.csv`."""
+    """Predicts the loss of untried schedules, from the loss curves of a few tried ones.
+
+    Each of `sources` is a run folder, a sweep folder, a CSV log with a step, a rate and a loss, or
+    two logs as `LOSS.csv+RATES.csv`. The runs may differ only in schedule, peak and length.
+    `metric` names the loss to fit, which by default is the validation loss. The fit is made at
+    once, and `fit_error` is its mean relative error.
+    """
 
     def __init__(
         self, sources: Iterable[str | Path] | str | Path, metric: str | None = None
     ) -> None:
-        tried = read_sources([sources] if isinstance(sources, str | Path) else sources, metric)
-        self._diverged = [run for run in tried if run.diverged]
-        for run in self._diverged:
-            log.warning("%s diverged, and is left out of the fit", run.name)
-        self.runs, self._points = _usable([run for run in tried if not run.diverged])
-        doubts.refuse_unfit(self.runs)
-        self._law = Law.fitted(self._points)
-        errors = np.concatenate([self._law.errors(points) for points in self._points])
+        if isinstance(sources, str | Path):
+            sources = [sources]
+        curves = read_sources(sources, metric)
+        self._diverged = [curve for curve in curves if curve.diverged]
+        for curve in self._diverged:
+            log.warning("%s diverged, and is left out of the fit", curve.name)
+        stable_curves = [curve for curve in curves if not curve.diverged]
+        fitted_curves, points = select_points(stable_curves)
+        check_curves(fitted_curves)
+
+        self.runs = fitted_curves
+        """The loss curves that were fitted."""
+        self._points = points
+        self._law = fit_law(points)
+        errors = np.concatenate([self._law.relative_errors(run) for run in points])
         self.fit_error = float(abs(errors).mean())
         """The mean relative error on the losses that were fitted."""
-        self._doubts = list(doubts.of_the_runs(self.runs))
-        if self.fit_error > 0.01:
-            reason = f"the law fits these curves badly, with a mean error of {self.fit_error:.1%}"
-            self._doubts.append(Doubt(reason, 0, self.fit_error > 0.03))
+        self._fit_doubts = list(doubts_about_fit(self.runs, self.fit_error))
 
     @property
     def peak(self) -> float:
-        """The highest fitted rate."""
+        """The highest rate in the fitted runs."""
         return self._law.peak
 
     @cached_property
     def left_out_errors(self) -> list[tuple[str, float, float]]:
-        """For a few curves: the name, and the mean and final relative error of a fit without it."""
-        found = []
-        for i in range(len(self.runs))[:: math.ceil(len(self.runs) / _MOST_LEFT_OUT)]:
-            if others := [own for j, own in enumerate(self._points) if j != i]:
-                errors = abs(Law.fitted(others, self._law.shape).errors(self._points[i]))
-                found.append((self.runs[i].name, float(errors.mean()), float(errors[-1])))
-        return found
+        """How well up to six of the curves are each forecast by a fit to the others alone.
+
+        Each item is a curve's name, its mean relative error and its final relative error.
+        """
+        if len(self.runs) == 1:
+            return []
+        stride = math.ceil(len(self.runs) / _MAX_LEFT_OUT)
+        results = []
+        for index in range(0, len(self.runs), stride):
+            other_points = self._points[:index] + self._points[index + 1 :]
+            law = fit_law(other_points, initial_shape=self._law.shape)
+            errors = abs(law.relative_errors(self._points[index]))
+            results.append((self.runs[index].name, float(errors.mean()), float(errors[-1])))
+        return results
 
     def predict(
         self,
@@ -95,140 +127,111 @@ class Forecaster:
         peak: float | None = None,
         steps_per_epoch: int | None = None,
     ) -> Forecast:
-        """`peak` is the optimizer's rate, by default the highest that was fitted."""
+        """Return the `Forecast` for a run of `duration` with this schedule.
+
+        `peak` is the optimizer's rate, by default the highest that was fitted. `steps_per_epoch`
+        is needed if a length is in epochs.
+        """
         check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()")
-        total = _updates(duration, steps_per_epoch)
-        curve = schedule.bind(
-            total, peak=self.peak if peak is None else peak, steps_per_epoch=steps_per_epoch
-        )
-        return self.of_curve(schedule, curve, total, steps_per_epoch)
+        total = _count_updates(duration, steps_per_epoch)
+        if peak is None:
+            peak = self.peak
+        curve = schedule.bind(total, peak=peak, steps_per_epoch=steps_per_epoch)
+        return self.predict_bound(schedule, curve, total, steps_per_epoch)
 
     def optimize(
         self, duration: Duration, *, peak: float | None = None, steps_per_epoch: int | None = None
     ) -> Explicit:
-        """The schedule with the lowest forecast: the fitted runs' warmup, then no rise."""
-        total, peaks = (
-            _updates(duration, steps_per_epoch),
-            [float(r.rates.max()) for r in self.runs],
-        )
-        span = (
-            (min(peaks), max(peaks))
-            if peak is None
-            else (check_float("peak", peak, strict=True),) * 2
-        )
-        warmup = int(np.median([run.warmup for run in self.runs]))
+        """Return the schedule with the lowest forecast final loss, for a run of `duration`.
+
+        It has the fitted runs' warmup, and never rises after that. Its peak is `peak`, or by
+        default the best one within the range of the fitted peaks.
+        """
+        total = _count_updates(duration, steps_per_epoch)
+        if peak is None:
+            fitted_peaks = [curve.peak for curve in self.runs]
+            peak_range = (min(fitted_peaks), max(fitted_peaks))
+        else:
+            peak = check_float("peak", peak, strict=True)
+            peak_range = (peak, peak)
+        warmup = int(np.median([curve.warmup for curve in self.runs]))
         if total < 2 * warmup + 10:
             raise InputError(
                 "trainer.duration",
                 f"is too short to optimise: the fitted warmup is {warmup:,} updates",
             )
-        return Explicit(rates=best_rates(self._law, total, warmup, span).tolist())
+        rates = best_rates(self._law, total, warmup, peak_range)
+        return Explicit(rates=rates.tolist())
 
-    def of_curve(
+    def predict_bound(
         self, schedule: Schedule, curve: Curve, total: int, steps_per_epoch: int | None
     ) -> Forecast:
+        """Return the forecast for `curve`, which is `schedule` bound to `total` updates."""
         if not schedule.is_fixed():
             raise InputError(
                 "scheduler", "plateau's rates depend on the losses, so they can't be forecast"
             )
-        rates = np.fromiter(map(curve.at, range(_updates(total, None))), float, total)
-        more = [
-            Doubt("it also schedules other settings or groups, which the law does not see", 0.01)
-        ]
-        return self.of_rates(rates, steps_per_epoch, more if curve.fields or curve.groups else ())
+        total = _count_updates(total, None)
+        rates = np.fromiter(map(curve.at, range(total)), float, total)
+        extra_doubts = []
+        if curve.fields or curve.groups:
+            extra_doubts.append(OTHER_SETTINGS_SCHEDULED)
+        return self.predict_rates(rates, steps_per_epoch, extra_doubts)
 
-    def of_rates(
-        self, rates: Floats, steps_per_epoch: int | None, more: Sequence[Doubt] = ()
+    def predict_rates(
+        self, rates: Floats, steps_per_epoch: int | None, extra_doubts: Sequence[Doubt] = ()
     ) -> Forecast:
-        if not (np.isfinite(rates).all() and rates.min() >= 0 < rates.max()):
+        """Return the forecast for a run that has these rates, one for each update."""
+        if not np.isfinite(rates).all() or rates.min() < 0 or rates.max() == 0:
             raise InputError(
                 "scheduler", "its rates must be finite, not negative, and not all zero"
             )
-        epoch = steps_per_epoch or next(
-            (r.steps_per_epoch for r in self.runs if r.steps_per_epoch), math.inf
-        )
-        epochs = max(len(rates), self._law.length) / epoch
-        found = [
-            *self._doubts,
-            *doubts.of_the_schedule(rates, self.runs, self._diverged, epochs),
-            *more,
-        ]
-        steps = _spread(rates)
-        loss = np.minimum(
-            self._law.losses(rates, steps), 2 * max(run.losses.max() for run in self.runs)
-        )
-        # Noise widens it, and so does each doubling past the fitted updates or back before them.
-        later = np.log2(np.maximum((steps + 1) / self._law.length, 1))
-        first = min(points.rates[: points.steps[0] + 1].sum() for points in self._points)
-        earlier = np.log2(np.maximum(first / np.maximum(np.cumsum(rates)[steps], first / 2**20), 1))
-        floor = math.hypot(_BAND, 3.5 * self.fit_error)
-        half = floor * (1 + later) + 0.1 * earlier + sum(doubt.widening for doubt in found)
+        # Repeated data matters in the fitted runs as it does in this one, so take the longer.
+        epoch_length = steps_per_epoch or known_steps_per_epoch(self.runs) or math.inf
+        epochs = max(len(rates), self._law.length) / epoch_length
+        doubts = list(self._fit_doubts)
+        doubts += doubts_about_schedule(rates, self.runs, self._diverged, epochs)
+        doubts += extra_doubts
+
+        steps = _steps_to_forecast(rates)
+        # The law has no bound towards the first update, where a real loss has one.
+        highest_loss = 2 * max(curve.losses.max() for curve in self.runs)
+        loss = np.minimum(self._law.losses(rates, steps), highest_loss)
+        half_widths = band_half_widths(rates, steps, self._points, self.fit_error, doubts)
         return Forecast(
-            steps,
-            rates[steps],
-            loss,
-            np.maximum(loss * (1 - half), 0),
-            loss * (1 + half),
-            tuple(doubt.reason for doubt in found),
-            not any(doubt.is_grave for doubt in found),
+            steps=steps,
+            lr=rates[steps],
+            loss=loss,
+            low=np.maximum(loss * (1 - half_widths), 0),
+            high=loss * (1 + half_widths),
+            doubts=tuple(doubt.reason for doubt in doubts),
+            trusted=not any(doubt.is_grave for doubt in doubts),
         )
 
-    def fitted_curves(self) -> list[Points]:
-        """The law's losses for each run, where it was fitted."""
-        return [own._replace(losses=self._law.losses(own.rates, own.steps)) for own in self._points]
-
-    def final_loss(self, rates: Floats) -> float:
-        return float(self._law.losses(rates, np.array([len(rates) - 1]))[0])
-
-
-def _usable(runs: Sequence[Tried]) -> tuple[list[Tried], list[Points]]:
-    """Those with enough losses, and the points to fit: a dense log's are averaged."""
-    start, kept, points, short = (
-        _SETTLED * max((len(run.rates) for run in runs), default=0),
-        [],
-        [],
-        [],
-    )
-    for run in runs:
-        late = run.steps >= max(start, min(run.warmup, 3 * start) - 1)
-        if late.sum() < _FEWEST_POINTS:
-            short.append(run.name)
-            continue
-        own: list[Any] = [run.steps[late], run.losses[late]]
-        if late.sum() > _MOST_POINTS:
-            own = [
-                np.array([part.mean() for part in np.array_split(column, _MOST_POINTS)])
-                for column in own
-            ]
-        kept.append(run)
-        points.append(Points(run.rates, np.rint(own[0]).astype(np.int64), own[1]))
-    advice = (
-        f"fewer than {_FEWEST_POINTS} losses past the first {_SETTLED:.0%} of the longest run. "
-        "Evaluate more often, as experiment=forecast_pilots does"
-    )
-    if not kept:
-        raise InputError(
-            "",
-            "no curve can be fitted: "
-            f"{f'each has {advice}' if runs else 'none trained without diverging'}",
-        )
-    for name in short:
-        log.warning("%s is left out: it has %s", name, advice)
-    return kept, points
+    def fitted_losses(self) -> list[Points]:
+        """Return the law's losses for each of `runs`, at the steps where it was fitted."""
+        fitted = []
+        for rates, steps, _ in self._points:
+            fitted.append(Points(rates, steps, self._law.losses(rates, steps)))
+        return fitted
 
 
-def _updates(duration: Duration, steps_per_epoch: int | None) -> int:
-    with epochs_from_argument(steps_per_epoch) as units:
-        total = units.with_duration("duration", duration).total
+def _count_updates(duration: Duration, steps_per_epoch: int | None) -> int:
+    """Return a duration in updates. One that is too long to forecast is refused."""
+    with epochs_from_argument(steps_per_epoch) as clock:
+        total = clock.with_duration("duration", duration).total
     if total > MAX_UPDATES:
         raise InputError("trainer.duration", f"a forecast is for at most {MAX_UPDATES:,} updates")
     return total
 
 
-def _spread(rates: Floats) -> NDArray[np.int64]:
-    """Evenly over the run, and more closely after the largest jumps of the rate."""
+def _steps_to_forecast(rates: Floats) -> Ints:
+    """Spread steps evenly over the run, and more closely after the largest jumps of the rate."""
+    even_steps = np.rint(np.linspace(0, len(rates) - 1, min(len(rates), _EVEN_STEPS)))
     jumps = abs(np.diff(rates, prepend=rates[0]))
-    largest = [k for k in np.argsort(jumps)[-8:] if jumps[k] > 0.05 * rates.max()]
-    near = [k - 2 + 2**power for k in largest for power in range(9)]
-    steps = np.concatenate([np.rint(np.linspace(0, len(rates) - 1, min(len(rates), _ROWS))), near])
+    steps_near_jumps = []
+    for step in np.argsort(jumps)[-_MAX_JUMPS:]:
+        if jumps[step] > _MIN_JUMP * rates.max():
+            steps_near_jumps += [step + offset for offset in _STEPS_AFTER_JUMP]
+    steps = np.concatenate([even_steps, steps_near_jumps])
     return np.unique(steps[steps < len(rates)].astype(np.int64))

@@ -1,103 +1,90 @@
-"""The law, and its fit.
+"""The law: a formula for the loss after an update, in terms of all the rates so far.
 
-    loss = L0 + A (sum_k lr_k^q)^-alpha + B sum_k lr_k^p (1 + C S_k)^-beta
+    loss = L0  +  A (sum_k lr_k^q / T)^-alpha  +  B sum_k lr_k^p (1 + C S_k / T)^-beta
+           floor  progress                        noise
 
-S_k is the sum of the rates from update k on. The second term is progress.
-The third is the noise of past updates, which later ones wash out. It is the shape of the bound of
-Schaipp, Hägele, Taylor, Simsekli and Bach (arXiv 2501.18965), with its exponents set free.
+The sums run over the updates k so far. `lr_k` is the rate of update k, divided by the highest rate
+that was fitted. `S_k` is the sum of those from update k on, which is called the update's age. `T`
+is the length of the longest fitted run. These two scales only keep the parameters of a like size
+from one set of runs to the next.
+
+The floor is the loss that no training removes. Progress falls as the rates add up. Each update also
+leaves noise behind, which later updates wash out: that is why a decay lowers the loss. The formula
+has the shape of the bound of Schaipp, Hägele, Taylor, Simsekli and Bach (arXiv 2501.18965), with
+its exponents set free.
+
+The loss is linear in L0, A and B, the `weights`. The other five parameters are its `Shape`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import least_squares, nnls
 
-from harness.advice.forecast.pools import Floats, Pools
+from harness.advice.forecast.age_bins import AgeBins
+from harness.advice.forecast.arrays import Floats, Ints
 
-_HUBER = 1e-3
-"""Relative errors past this, or past the curves' noise, count by their size and not its square."""
-_INDEPENDENT = 30
-"""A curve's errors run in streaks, so all the points together count as this many."""
+_MIN_PROGRESS = 1e-9  # keeps the loss finite while all the rates so far are 0
 
 
 class Shape(NamedTuple):
+    """The parameters in which the law is not linear. The defaults are typical values."""
+
     alpha: float = 0.5
+    """How fast the loss falls with progress."""
     p: float = 1.75
+    """How an update's noise grows with its rate."""
     log_c: float = 6.0
+    """The natural logarithm of C. Noise starts to fade at an age of T / C."""
     beta: float = 2.0
+    """How fast noise fades from then on."""
     q: float = 0.85
+    """How an update's progress grows with its rate. Below 1, twice the rate gains less."""
 
 
-_LOWEST, _HIGHEST = Shape(0.05, 1, 0, 0.3, 0.2), Shape(1.5, 3, 12, 3, 1.5)
-_USUAL, _SPREAD = Shape(), Shape(0.07, 0.3, 3, 1, 0.2)
-"""A prior. Short or noisy curves fit many shapes alike, which part ways further on."""
+TYPICAL_SHAPE = Shape()
 
 
 class Points(NamedTuple):
-    """A run's rates, and its losses after some of the updates."""
+    """A run's rate at every update, and its losses after the updates in `steps`."""
 
     rates: Floats
-    steps: NDArray[Any]
+    steps: Ints
     losses: Floats
 
 
 @dataclass(frozen=True)
 class Law:
-    """Rates are counted in units of `peak`, and their sums in units of `peak` times `length`."""
+    """The module's formula, with values for its parameters."""
 
     peak: float
+    """The rate that all rates are divided by."""
     length: int
-    shape: Shape = _USUAL
+    """T."""
+    shape: Shape = TYPICAL_SHAPE
     weights: Sequence[float] = (0, 0, 0)
     """L0, A and B."""
 
-    def losses(self, rates: Floats, steps: NDArray[Any], widths: Floats | None = None) -> Floats:
-        """After each of those updates."""
-        return np.asarray(self._terms(Pools([(rates / self.peak, steps)], widths)) @ self.weights)
+    def losses(self, rates: Floats, steps: Ints, widths: Floats | None = None) -> Floats:
+        """Return the loss after each of `steps`, in a run with these rates.
 
-    def errors(self, points: Points) -> Floats:
+        With `widths`, each rate stands for a block of that many updates, and `steps` counts blocks.
+        """
+        bins = AgeBins([(rates / self.peak, steps)], widths)
+        return np.asarray(self.terms(bins) @ self.weights)
+
+    def relative_errors(self, points: Points) -> Floats:
+        """Return how far the law lies above each measured loss, as a share of that loss."""
         return self.losses(points.rates, points.steps) / points.losses - 1
 
-    @classmethod
-    def fitted(cls, runs: Sequence[Points], start: Shape = _USUAL) -> Law:
-        """The weights are solved exactly, inside a bounded search over the shape."""
-        law = cls(max(float(run.rates.max()) for run in runs), max(len(run.rates) for run in runs))
-        pools = Pools([(run.rates / law.peak, run.steps) for run in runs])
-        losses = np.concatenate([run.losses for run in runs])
-        bends = [np.diff(np.log(run.losses[len(run.losses) // 4 :]), 2) for run in runs]
-        scale = max(_HUBER, float(np.median(abs(np.concatenate(bends)))))
-
-        def solved(values: Floats) -> tuple[Law, Floats]:
-            own = replace(law, shape=Shape(*map(float, values)))
-            terms = own._terms(pools) / losses[:, None]
-            sizes, trust = terms.max(0) + 1e-300, np.ones(len(losses))
-            for _ in range(3):
-                weights = nnls(terms / sizes * trust[:, None], trust)[0] / sizes
-                errors = terms @ weights - 1
-                trust = np.sqrt(scale / np.maximum(abs(errors), scale))
-            return replace(own, weights=weights.tolist()), errors
-
-        def residuals(values: Floats) -> Floats:
-            sizes = abs(errors := solved(values)[1] / scale)
-            robust = np.sign(errors) * np.sqrt(np.where(sizes < 1, sizes**2, 2 * sizes - 1))
-            share = min(1, _INDEPENDENT / len(errors)) ** 0.5
-            return np.concatenate([share * robust, (values - _USUAL) / _SPREAD])
-
-        limits = {"ftol": 1e-4, "xtol": 1e-4, "max_nfev": 60}
-        found = least_squares(
-            residuals, start, bounds=(_LOWEST, _HIGHEST), x_scale=_SPREAD, **limits
-        )
-        return solved(found.x)[0]
-
-    def _terms(self, pools: Pools) -> Floats:
+    def terms(self, bins: AgeBins) -> Floats:
+        """Return the three terms without their weights, as columns, with a row for each step."""
         alpha, p, log_c, beta, q = self.shape
-        progress = np.maximum(pools.powers(q).sum(1) / self.length, 1e-9) ** -alpha
-        kernel = (1 + np.exp(log_c) / self.length * pools.ages) ** -beta
-        return np.column_stack(
-            [np.ones_like(progress), progress, (pools.powers(p) * kernel).sum(1)]
-        )
+        distance = bins.power_sums(q).sum(axis=1) / self.length
+        progress = np.maximum(distance, _MIN_PROGRESS) ** -alpha
+        share_of_noise_left = (1 + np.exp(log_c) / self.length * bins.ages) ** -beta
+        noise = (bins.power_sums(p) * share_of_noise_left).sum(axis=1)
+        return np.column_stack([np.ones_like(progress), progress, noise])

@@ -1,4 +1,4 @@
-"""The forecast that a sweep of pilots leads to."""
+"""Suggest the `forecast` command to run after a sweep of pilots, the short runs that it fits."""
 
 from __future__ import annotations
 
@@ -9,17 +9,25 @@ from harness.system.shell import short_path
 
 
 def forecast_after(folder: SweepFolder) -> list[str]:
-    """The arguments of one, if the folder's jobs are pilots."""
-    run = next((run for run in folder.runs() if run.result().status == "finished"), None)
-    if not (run and run.config().get("sweep", {}).get("pilots")):
+    """Return the arguments of a forecast at twice the pilots' length, with their warmup.
+
+    The list is empty unless the sweep's jobs are pilots, and one of them has finished.
+    """
+    finished_runs = (run for run in folder.runs() if run.result().status == "finished")
+    pilot = next(finished_runs, None)
+    if pilot is None or not pilot.config().get("sweep", {}).get("pilots"):
         return []
-    with working_in(folder.launch().cwd):
-        warmup = (plan := Plan(run.config())).schedule.warmup_updates(plan.frame)
+    with working_in(folder.launch().cwd):  # the config's paths are relative to it
+        plan = Plan(pilot.config())
+        warmup = plan.schedule.warmup_updates(plan.frame)
     return [
         "forecast",
         short_path(folder.path),
         "scheduler=cosine,linear,wsd",
         f"scheduler.warmup_steps={warmup}",
-        f"trainer.duration={2 * run.result().total_steps}",
-        *("--plot", "forecast.png", "--optimize", "best.csv"),
+        f"trainer.duration={2 * pilot.result().total_steps}",
+        "--plot",
+        "forecast.png",
+        "--optimize",
+        "best.csv",
     ]

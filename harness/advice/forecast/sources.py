@@ -1,205 +1,129 @@
-"""Tried schedules and their losses, from run folders, sweep folders and CSV logs."""
+"""Turn a forecast's sources into loss curves: run folders, sweep folders and logs' tables."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.advice.forecast.pools import Floats
+from harness.advice.forecast.arrays import Floats
+from harness.advice.forecast.curves import MAX_UPDATES, LossCurve
+from harness.advice.forecast.log_tables import LogTable, names_a_loss, read_log
 from harness.errors import InputError, suggest
 from harness.report.entries import Entry, read_entries
 from harness.store.tables import EVALS, STEPS
-from harness.system.logs import Log, Series, is_rate, reading, words
 
 log = logging.getLogger(__name__)
 
-MAX_UPDATES = 10**7
-_LOSS = re.compile(r"loss|\b(nll|ce|xent|cross entropy|bpb|bpc)\b")
-_HELD_OUT = re.compile(r"\b(val|valid|validation|eval|dev|test)\b")
-_NO_LOSS = re.compile(
-    r"\b(acc|accuracy|f1|auroc|auc|precision|recall|bleu|reward|perplexity|ppl)\b"
-)
+_JOB_HASH = re.compile(r"-[0-9a-f]{10}$")  # which ends the name of a sweep's job folder
+_LATEST_FIRST_RATE = 0.2  # a log must give a rate within this share of the run
 
 
-@dataclass(frozen=True, eq=False)
-class Tried:
-    """`losses[i]` was measured after update `steps[i]`, counted from 0."""
+def read_sources(sources: Iterable[str | Path], metric: str | None = None) -> list[LossCurve]:
+    """Return a curve for each run in `sources`. A source that is named twice counts once.
 
-    name: str
-    rates: Floats
-    steps: NDArray[np.int64]
-    losses: Floats
-    metric: str
-    entry: Entry | None = field(default=None, repr=False)
-    steps_per_epoch: int | None = None
-    """Known if the run went past its first epoch."""
-
-    @property
-    def diverged(self) -> bool:
-        return not np.isfinite(self.losses).all() or bool(
-            self.entry and self.entry.result.status == "diverged"
-        )
-
-    @property
-    def warmup(self) -> int:
-        return warmup_of(self.rates)
-
-
-def warmup_of(rates: Floats) -> int:
-    """The updates up to the first summit that is about at the peak."""
-    near = int(np.argmax(rates >= 0.99 * rates.max()))
-    return 1 + near + int(np.argmax(np.diff(rates[near:], append=0) <= 0))
-
-
-def read_sources(sources: Iterable[str | Path], metric: str | None = None) -> list[Tried]:
-    """`metric` names a loss. The default is `val_loss`, or whichever column of a log is one."""
-    if metric is not None and not _LOSS.search(words(metric)):
+    `metric` names a loss. The default is `val_loss`, or whichever column of a log is one.
+    """
+    if metric is not None and not names_a_loss(metric):
         raise InputError(
             "--metric",
             f"{metric} is not a loss, and the law holds only for losses such as cross-entropy",
         )
-    tried: list[Tried] = []
+    curves: list[LossCurve] = []
     for source in dict.fromkeys(map(str, sources)):
-        if (path := Path(source).expanduser()).is_dir():
-            known = {run.entry.path for run in tried if run.entry}
-            entries = (
-                entry for entry in read_entries([path.absolute()]) if entry.path not in known
-            )
-            tried += filter(None, (_of_run(entry, metric or "val_loss") for entry in entries))
-        else:
-            tried += _of_logs(*_files(source), metric)
-    return tried
+        path = Path(source).expanduser()
+        if not path.is_dir():
+            curves += [_curve_from_table(table) for table in read_log(source, metric)]
+            continue
+        # A run may be named by itself and again as part of its sweep.
+        already_read = {curve.entry.path for curve in curves if curve.entry}
+        for entry in read_entries([path.absolute()]):
+            if entry.path in already_read:
+                continue
+            curve = _curve_from_run(entry, metric or "val_loss")
+            if curve is not None:
+                curves.append(curve)
+    return curves
 
 
-def _of_run(entry: Entry, metric: str) -> Tried | None:
-    updates = [(row["step"], row.get("lr"), row.get("epoch")) for row in STEPS.rows(entry.path)]
-    rates = [rate for k, (step, rate, _) in enumerate(updates) if step == k and rate is not None]
-    epoch = next((int(step) for step, _, epoch in updates if epoch), None)
-    if len(rates) < len(updates):
-        raise InputError(entry.path / STEPS.name, "lacks the rows of some updates")
-    rows = list(EVALS.rows(entry.path, len(rates)))
-    if rows and metric not in rows[-1]:
+def _curve_from_run(entry: Entry, metric: str) -> LossCurve | None:
+    """Read a run folder's curve. Returns None, with a warning, if the run has not been trained."""
+    rates, steps_per_epoch = _read_run_rates(entry)
+    evaluations = list(EVALS.rows(entry.path, len(rates)))
+    if evaluations and metric not in evaluations[-1]:
+        logged_metrics = evaluations[-1].keys() - {"step", "epoch"}
         raise InputError(
-            "--metric",
-            f"{entry.path} has no {metric}. {suggest(metric, rows[-1].keys() - {'step', 'epoch'})}",
+            "--metric", f"{entry.path} has no {metric}. {suggest(metric, logged_metrics)}"
         )
     if not rates:
         log.warning("%s is left out: it has not been trained", entry.path.name)
         return None
-    steps, losses = (
-        np.array([row[key] for row in rows if metric in row]) for key in ("step", metric)
-    )
-    name = re.sub(r"-[0-9a-f]{10}$", "", entry.path.name)
-    return Tried(
-        name,
-        np.array(rates),
-        steps.astype(np.int64) - 1,
-        losses.astype(float),
-        metric,
-        entry,
-        epoch,
-    )
 
-
-def _files(source: str) -> tuple[Path, Path]:
-    """Those of the losses and of the rates."""
-    cuts = [(source[:i], source[i + 1 :]) for i, letter in enumerate(source) if letter == "+"]
-    for names in [(source, source), *cuts]:
-        losses, rates = (Path(name).expanduser() for name in names)
-        if losses.is_file() and rates.is_file():
-            return losses, rates
-    raise InputError(
-        source, "is not a run, a sweep, a CSV log, or two of those as LOSS.csv+RATES.csv"
+    evaluations = [row for row in evaluations if metric in row]
+    updates_done = np.array([row["step"] for row in evaluations]).astype(np.int64)
+    return LossCurve(
+        name=_JOB_HASH.sub("", entry.path.name),
+        rates=np.array(rates),
+        steps=updates_done - 1,  # evals.csv counts the updates done, and a curve numbers the last
+        losses=np.array([row[metric] for row in evaluations], dtype=float),
+        metric=metric,
+        entry=entry,
+        steps_per_epoch=steps_per_epoch,
     )
 
 
-def _of_logs(losses: Path, rates: Path, metric: str | None) -> Iterator[Tried]:
-    """W&B exports the runs of a chart side by side, each with its name before its columns'."""
-    with reading(losses, "") as own:
-        by_run = {
-            run: _losses(own, columns, metric)
-            for run, columns in _runs(own, own.columns(_is_loss)).items()
-        }
-        if losses == rates:
-            if not any(map(is_rate, own.names)):
-                raise ValueError(
-                    f"has no column named lr. Join it with the rates' file: {losses.name}+RATES.csv"
-                )
-            schedules = {run: _rates(own, run, len(by_run)) for run in by_run}
-    if losses != rates:
-        with reading(rates, "") as theirs:
-            schedules = {run: _rates(theirs, run, len(by_run)) for run in by_run}
-    for run, (name, (at, values)) in by_run.items():
-        where = f"{losses}{f' ({run})' if run else ''}"
-        is_bare = name.lower() == "value"
-        if is_bare and _NO_LOSS.search(words(losses.stem)):
-            raise InputError(
-                where, "by its name this is not a loss, and the law holds only for losses"
-            )
-        steps = np.array(at)
-        if steps[-1] >= MAX_UPDATES or (steps % 1).any():
-            raise InputError(where, f"its steps must count updates, and at most {MAX_UPDATES:,}")
-        dense = _dense(schedules[run], int(steps[-1]) + 1, where)
-        yield Tried(
-            run or losses.stem,
-            dense,
-            steps.astype(np.int64),
-            np.array(values),
-            "loss" if is_bare else name.rpartition(" - ")[2],
-        )
+def _read_run_rates(entry: Entry) -> tuple[list[float], int | None]:
+    """Return every update's rate, and the update at which the second epoch began, if it did."""
+    rates: list[float] = []
+    steps_per_epoch = None
+    for row in STEPS.rows(entry.path):
+        if row["step"] != len(rates) or "lr" not in row:
+            raise InputError(entry.path / STEPS.name, "lacks the rows of some updates")
+        rates.append(row["lr"])
+        if steps_per_epoch is None and row.get("epoch"):
+            steps_per_epoch = int(row["step"])
+    return rates, steps_per_epoch
 
 
-def _is_loss(name: str) -> bool:
-    return bool(_LOSS.search(words(name))) and "scale" not in words(name)
-
-
-def _runs(own: Log, columns: Sequence[int]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for column in columns:
-        found.setdefault(own.names[column].rpartition(" - ")[0], []).append(column)
-    return found or {"": []}
-
-
-def _losses(own: Log, columns: list[int], metric: str | None) -> tuple[str, Series]:
-    named = [i for i in columns if words(own.names[i]) in (words(metric or ""), "value")]
-    held_out = [i for i in columns if _HELD_OUT.search(words(own.names[i]))]
-    column = own.only(
-        named if metric else held_out or columns, metric or "loss", "Choose one with --metric"
+def _curve_from_table(table: LogTable) -> LossCurve:
+    steps = np.array(table.losses.at)
+    if steps[-1] >= MAX_UPDATES or (steps % 1).any():
+        raise InputError(table.origin, f"its steps must count updates, and at most {MAX_UPDATES:,}")
+    return LossCurve(
+        name=table.name,
+        rates=_interpolate_rates(table, length=int(steps[-1]) + 1),
+        steps=steps.astype(np.int64),
+        losses=np.array(table.losses.values),
+        metric=table.metric,
     )
-    return own.names[column], own.series(column, _counter(own), any_number=True)
 
 
-def _rates(own: Log, run: str, runs: int) -> Series:
-    """Those under the run's name or, if the file has only one run's, those."""
-    by_run = _runs(own, own.columns(is_rate))
-    among = by_run.get(run, []) if max(runs, len(by_run)) > 1 else None
-    return own.series(own.rates(among), _counter(own))
+def _interpolate_rates(table: LogTable, length: int) -> Floats:
+    """Return a rate for each of `length` updates, on straight lines between the logged ones."""
+    steps = list(table.rates.at)
+    rates = list(table.rates.values)
 
-
-def _counter(own: Log) -> int:
-    if own.steps is None:
-        raise ValueError("has no column named step, and a forecast counts updates")
-    return own.steps
-
-
-def _dense(rates: Series, length: int, where: str) -> Floats:
-    """On straight lines between the rows. A warmup that they begin in is taken to start at 0."""
-    at, values = list(rates.at), list(rates.values)
-    gap = max(np.diff([0, *at]))
-    if at[-1] + gap < length - 1 and len(at) > 1 and values[-1] != values[-2]:
+    # The last rate is held to the end. That is only safe for one logging interval, or if the rate
+    # had stopped changing.
+    longest_gap = max(np.diff([0, *steps]))
+    ends_early = steps[-1] + longest_gap < length - 1
+    is_still_changing = len(rates) > 1 and rates[-1] != rates[-2]
+    if ends_early and is_still_changing:
         raise InputError(
-            where, f"its rates end at step {at[-1]:,g}, and its losses go on to {length - 1:,}"
+            table.origin,
+            f"its rates end at step {steps[-1]:,g}, and its losses go on to {length - 1:,}",
         )
-    if at[0] > 0.2 * length or not max(values):
+    if steps[0] > _LATEST_FIRST_RATE * length or max(rates) == 0:
         raise InputError(
-            where, f"has no rates before step {at[0]:,g}, and the law needs the whole schedule"
+            table.origin,
+            f"has no rates before step {steps[0]:,g}, and the law needs the whole schedule",
         )
-    if at[0] > 0 and len(at) > 1 and values[1] > values[0]:
-        at, values = [0, *at], [0, *values]
-    return np.asarray(np.interp(np.arange(length), at, values))
+
+    begins_in_warmup = steps[0] > 0 and len(rates) > 1 and rates[1] > rates[0]
+    if begins_in_warmup:  # which is taken to have started from 0
+        steps.insert(0, 0)
+        rates.insert(0, 0)
+    return np.asarray(np.interp(np.arange(length), steps, rates))

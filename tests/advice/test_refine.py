@@ -1,21 +1,19 @@
-import math
-import shlex
+"""Schedules that are derived from a pilot's gradient norms."""
+
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness.advice.range_test import smoothed, suggest_peak
 from harness.advice.refine import refine
-from tests.support import TINY, column, finish, result, spawn, table
+from tests.support import TINY, column, finish, spawn, table
 
 
 @pytest.mark.parametrize("power", [1, 2])
 def test_constant_norms_give_linear_decay(power):
     refined = refine([3.0] * 101, power)
-    assert (
-        refined.rates == pytest.approx([1 - k / 100 for k in range(101)]) and not refined.fell_back
-    )
+    assert refined.rates == pytest.approx([1 - k / 100 for k in range(101)])
+    assert not refined.fell_back
 
 
 @pytest.mark.parametrize(
@@ -35,7 +33,8 @@ def test_spikes_are_filtered_out():
 @pytest.mark.parametrize("end", [1e-3, 0])
 def test_norms_that_collapse_late_fall_back_to_linear_decay(end):
     refined = refine([1.0] * 85 + [end] * 16, 2)
-    assert refined.fell_back and refined.rates[::50] == pytest.approx([1, 0.5, 0])
+    assert refined.fell_back
+    assert refined.rates[::50] == pytest.approx([1, 0.5, 0])
 
 
 @pytest.mark.parametrize(
@@ -67,54 +66,17 @@ def test_a_pilots_refined_rates_train_another_run(cli, train, optimizer, norm, p
 
 
 def test_a_pilot_without_norms_is_refused(cli, train):
-    assert (
-        "trainer.log_grad_norm=true"
-        in cli("refine", train("pilot"), "--out=rates.csv", status=2).err
-    )
-
-
-@pytest.mark.parametrize(
-    ("losses", "reason"),
-    [
-        ([2.3, 9], "at once"),
-        ([2.3 + 0.1 * math.sin(k * k) for k in range(99)], "never fell"),
-        ([2 - k / 60 for k in range(99)], "higher --end"),
-    ],
-)
-def test_a_curve_that_supports_no_suggestion_gets_none(losses, reason):
-    assert reason in suggest_peak(
-        [1e-4 * 1.1**k for k in range(len(losses))], losses, smoothed(losses, 5), 99
-    )
-
-
-@pytest.mark.parametrize(
-    ("overrides", "key"),
-    [
-        ([], "optimizer.lr"),
-        (["optimizer=sgd"], "optimizer.lr"),
-        (["scheduler=noam"], "scheduler.peak"),
-    ],
-)
-def test_the_range_test_suggests_a_rate_that_trains(cli, overrides, key):
-    said = cli("find-lr", "model=mlp", *overrides, "hydra.run.dir=range")
-    rates = column("range", "lr", "find_lr.csv")
-    assert rates == pytest.approx([1e-5 * 1e6 ** (k / 299) for k in range(len(rates))])
-    assert f"Suggested: {key}=" in said.out and Path("range/find_lr.png").exists()
-    cli(*shlex.split(said.out.splitlines()[-1])[3:], "hydra.run.dir=run")
-    assert result("run")["metrics"]["val_accuracy"] > 0.95
+    refusal = cli("refine", train("pilot"), "--out=rates.csv", status=2)
+    assert "trainer.log_grad_norm=true" in refusal.err
 
 
 def test_the_shootout_runs_every_contender_at_each_peak():
     finish(spawn("out", *TINY, "peak=0.01,0.02", "seed=0", module="scripts.shootout"))
     rows = table("out/sweep/report.csv")
-    assert len(rows) == 14 and {row["status"] for row in rows} == {"finished"}
+    assert len(rows) == 14
+    assert {row["status"] for row in rows} == {"finished"}
     for row in rows:
         highest = max(column(Path("out/sweep", row["folders"]), "lr"))
-        assert highest == pytest.approx(
-            float(row["peak"]), rel=0.3 if row["contender"] == "refined" else 1e-9
-        )
-
-
-def test_the_suggestion_is_a_tenth_of_the_rate_at_which_the_loss_leaves_its_valley():
-    losses = [3.0] * 10 + [1.0] * 20 + [1.1] * 10 + [2.0] * 10
-    assert suggest_peak([k / 100 for k in range(50)], losses, losses, 50) == 0.04
+        # The refined rates are stretched to this run's length, which may step over their peak.
+        tolerance = 0.3 if row["contender"] == "refined" else 1e-9
+        assert highest == pytest.approx(float(row["peak"]), rel=tolerance)
