@@ -1,3 +1,5 @@
+"""`python -m harness` starts here."""
+
 from harness.cli.main import console
 
 if __name__ == "__main__":

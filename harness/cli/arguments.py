@@ -1,4 +1,4 @@
-"""What the commands' arguments have in common."""
+"""This is the parsing and checking of arguments that several commands have in common."""
 
 from __future__ import annotations
 
@@ -12,43 +12,53 @@ from harness.errors import InputError
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's argument parser. It raises `InputError` where argparse would exit."""
+
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(
-            f"python -m harness {command}".strip(), description=description, allow_abbrev=False
-        )
+        program = f"python -m harness {command}".strip()
+        super().__init__(program, description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
+        """Refuse the arguments."""
         raise InputError("", f"{message}. See {self.prog} --help")
 
-    def with_overrides(
+    def parse_with_overrides(
         self, arguments: list[str], is_source: Callable[[str], bool] = lambda argument: False
     ) -> argparse.Namespace:
-        """Parse, taking key=value overrides anywhere among the flags."""
+        """Parse the arguments, taking Hydra's config flags and `key=value` overrides anywhere.
+
+        The overrides are returned as `overrides`. Any positional argument for which `is_source` is
+        true is returned in `sources` instead.
+        """
         self.add_argument("overrides", nargs="*", default=[], metavar="key=value")
         self.add_argument("--config-dir", "-cd", help="a folder with options of your own")
         self.add_argument("--config-path", "-cp", help=argparse.SUPPRESS)
         self.add_argument("--config-name", "-cn", help=argparse.SUPPRESS)
         args = self.parse_intermixed_args(arguments)
         args.sources = [argument for argument in args.overrides if is_source(argument)]
-        typed = [argument for argument in args.overrides if argument not in args.sources]
-        args.overrides = normalized(typed, getattr(args, "multirun", False))
+        overrides = [argument for argument in args.overrides if argument not in args.sources]
+        args.overrides = normalized(overrides, sweeping=getattr(args, "multirun", False))
         return args
 
 
-def path(text: str) -> Path:
+def absolute_path(text: str) -> Path:
+    """Return a typed path as an absolute one, with `~` expanded."""
     return Path(text).expanduser().absolute()
 
 
 def refuse_sweeps(overrides: list[str], advice: str = "this command takes one value") -> None:
+    """Refuse an override that lists several values, such as `seed=0,1`."""
     for override in parse(overrides):
         if override.is_sweep_override():
-            raise InputError(
-                override.input_line, f"lists several values: {advice}. A list is written [a,b]"
-            )
+            cause = f"lists several values: {advice}. A list is written [a,b]"
+            raise InputError(override.input_line, cause)
 
 
-def refuse_other_folder(overrides: list[str], sweeping: bool) -> None:
-    own, other = ("sweep", "run") if sweeping else ("run", "sweep")
-    typed = set(map(key_of, overrides))
-    if f"hydra.{other}.dir" in typed and f"hydra.{own}.dir" not in typed:
-        raise InputError(f"hydra.{other}.dir", f"has no effect on a {own}: set hydra.{own}.dir")
+def refuse_wrong_folder_key(overrides: list[str], sweeping: bool) -> None:
+    """Refuse `hydra.run.dir` alone for a sweep, and `hydra.sweep.dir` alone for a single run."""
+    kind = "sweep" if sweeping else "run"
+    right_key = f"hydra.{kind}.dir"
+    wrong_key = "hydra.run.dir" if sweeping else "hydra.sweep.dir"
+    keys = set(map(key_of, overrides))
+    if wrong_key in keys and right_key not in keys:
+        raise InputError(wrong_key, f"has no effect on a {kind}: set {right_key}")

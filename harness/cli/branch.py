@@ -2,78 +2,74 @@
 
 from __future__ import annotations
 
-import argparse
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli import summary
-from harness.cli.arguments import Parser, path, refuse_other_folder, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path, refuse_sweeps, refuse_wrong_folder_key
+from harness.cli.summary import summarize_run
 from harness.config.app import App
-from harness.config.job import hydra_job, run_dir
+from harness.config.hydra_job import hydra_job, settle_run_dir
 from harness.config.overrides import key_of, split_hydra_overrides
 from harness.errors import InputError
 from harness.run.context import RunContext
 from harness.run.start import train
-from harness.system.process import is_first_rank, load_torch, working_in
+from harness.system.process import load_torch
 
 if TYPE_CHECKING:
     from harness.run.saved import SavedCheckpoint
 
 
 def run(arguments: list[str]) -> int:
+    """Train a branch, or with -m a sweep of branches, and return the exit status."""
     parser = Parser("branch", __doc__)
-    parser.add_argument("source", type=path, metavar="CHECKPOINT_OR_DIR")
+    parser.add_argument("source", type=absolute_path, metavar="CHECKPOINT_OR_DIR")
     parser.add_argument("--multirun", "-m", action="store_true", help="a branch for each of a,b,c")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="from the folder's best checkpoint")
     which.add_argument("--at", metavar="POINT", help="from the one at a step, or at 2ep or 50%%")
-    args = parser.with_overrides(arguments)
-    refuse_other_folder(args.overrides, args.multirun)
+    args = parser.parse_with_overrides(arguments)
+    refuse_wrong_folder_key(args.overrides, args.multirun)
     if not args.multirun:
         refuse_sweeps(args.overrides, "add -m to sweep over them")
+
     load_torch()
-    from harness.run.branch import checkpoint_at, plan_branch
+    from harness.run.branch import checkpoint_at
     from harness.run.saved import SavedCheckpoint
 
-    parent, (own, hydras) = (
-        SavedCheckpoint.find(args.source, args.best),
-        split_hydra_overrides(args.overrides),
-    )
-    parent = checkpoint_at(parent, args.at) if args.at else parent
+    parent = SavedCheckpoint.find(args.source, args.best)
+    if args.at:
+        parent = checkpoint_at(parent, args.at)
     app = App(vars(args), parent.folder.launch())
     if args.multirun:
-        return _sweep(app, parent, args)
-    composed = app.compose(hydras)
-    if (folder := run_dir(composed)) == parent.folder.path:
-        raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
-    job = plan_branch(app, parent, own)
-    warn_of_sweep_keys(own)
-    host = RunContext(job=hydra_job(app, composed))
-    return summary.close(train(job.plan(), folder, job.launch, host), folder)
+        return _sweep(app, parent, args.overrides)
+    return _train_one(app, parent, args.overrides)
 
 
-def _sweep(app: App, parent: SavedCheckpoint, args: argparse.Namespace) -> int:
+def _train_one(app: App, parent: SavedCheckpoint, overrides: list[str]) -> int:
     from harness.run.branch import plan_branch
-    from harness.sweeps.crew import follow, led
-    from harness.sweeps.grid import Grid
-    from harness.sweeps.sweep import Sweep
 
-    if not is_first_rank():
-        return follow()
-    own, hydras = split_hydra_overrides(args.overrides)
+    run_overrides, hydra_overrides = split_hydra_overrides(overrides)
+    composed = app.compose(hydra_overrides)
+    folder = settle_run_dir(composed)
+    if folder == parent.folder.path:
+        raise InputError("hydra.run.dir", "is the parent's folder, and a branch needs its own")
+    job = plan_branch(app, parent, run_overrides)
+    warn_of_sweep_keys(run_overrides)
+    outcome = train(job.plan(), folder, job.launch, RunContext(job=hydra_job(app, composed)))
+    return summarize_run(outcome, folder)
+
+
+def _sweep(app: App, parent: SavedCheckpoint, overrides: list[str]) -> int:
+    from harness.cli.sweeping import run_and_print_sweep
+    from harness.sweeps.hydra_sweep import HydraSweep
+    from harness.sweeps.starts import sweep_branches
+
+    run_overrides, hydra_overrides = split_hydra_overrides(overrides)
     # The other overrides apply to the parent's config, which Hydra could not compose again.
-    kept = [*hydras, *(o for o in own if key_of(o).startswith("sweep."))]
-    composed = app.compose(kept)
-    with led() as crew:
-        sweep = Sweep(app, composed, path(str(composed.hydra.sweep.dir)), kept, crew)
-        if sweep.is_search:
-            raise InputError("hydra/sweeper", "branches are swept over a grid, not searched")
-        sweep.launch = replace(sweep.launch, cwd=parent.folder.launch().cwd or sweep.launch.cwd)
-        with sweep.reporting():
-            points = app.points(own)
-            jobs = [plan_branch(app, parent, point, is_swept=True) for point in points]
-            with working_in(sweep.launch.cwd):
-                grid = Grid.of(points, jobs, sweep.folder)
-            sweep.run(grid)
-    return summary.close_sweep(sweep)
+    sweep_settings = [each for each in run_overrides if key_of(each).startswith("sweep.")]
+    composable = [*hydra_overrides, *sweep_settings]
+    return run_and_print_sweep(
+        lambda: HydraSweep.new(app, app.compose(composable), composable),
+        partial(sweep_branches, parent=parent, overrides=run_overrides),
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from harness.cli.arguments import Parser, path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
 from harness.cli.summary import metrics_line
 from harness.config.app import App
 from harness.system.process import is_first_rank, load_torch
@@ -12,24 +12,28 @@ from harness.system.shell import short_path
 
 
 def run(arguments: list[str]) -> int:
+    """Evaluate a checkpoint, print its metrics, and return the exit status."""
     parser = Parser("evaluate", __doc__)
-    parser.add_argument("source", type=path, metavar="CHECKPOINT_OR_DIR")
+    parser.add_argument("source", type=absolute_path, metavar="CHECKPOINT_OR_DIR")
     parser.add_argument(
         "--best", action="store_true", help="the folder's best checkpoint, not its last"
     )
     parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
-    args = parser.with_overrides(arguments)
+    args = parser.parse_with_overrides(arguments)
     refuse_sweeps(args.overrides)
+
     load_torch()
     from harness.run.evaluate import evaluate
     from harness.run.saved import SavedCheckpoint
 
     saved = SavedCheckpoint.find(args.source, args.best)
-    metrics = evaluate(App(vars(args), saved.folder.launch()), saved, args.overrides)
-    if is_first_rank():
-        print(
-            json.dumps(metrics)
-            if args.json
-            else f"{short_path(saved.file)}\n{metrics_line(metrics)}"
-        )
+    app = App(vars(args), saved.folder.launch())
+    metrics = evaluate(app, saved, args.overrides)
+    if not is_first_rank():
+        return 0
+    if args.json:
+        print(json.dumps(metrics))
+    else:
+        print(short_path(saved.file))
+        print(metrics_line(metrics))
     return 0

@@ -6,137 +6,125 @@ Comma lists give several candidates, which are ranked.
 
 from __future__ import annotations
 
-import csv
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from harness.advice.forecast.candidates import Candidates
+from harness.advice.forecast.comparison import compare_schedules
 from harness.advice.forecast.forecaster import Forecast, Forecaster
-from harness.cli.arguments import Parser, path
-from harness.config.overrides import key_of
+from harness.cli.arguments import Parser, absolute_path
 from harness.errors import InputError
-from harness.store.folder import check_output
-from harness.system.files import atomic_write
 from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
+_OVERRIDE_START = re.compile(r"~|\+{0,2}[\w.@/-]+=")
+
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("forecast SOURCE...", __doc__)
-    parser.add_argument("--csv", type=path, metavar="FILE", help="write step,lr,loss,low,high")
-    parser.add_argument("--plot", type=path, metavar="FILE", help="write a picture")
-    parser.add_argument(
-        "--optimize", type=path, metavar="FILE", help="write the best rates for this length"
-    )
-    parser.add_argument("--metric", help="the loss to fit; default: the validation loss")
-    parser.add_argument("-m", "--multirun", action="store_true", default=True, help="is implied")
-    args = parser.with_overrides(arguments, _is_source)
+    """Forecast, print the fit and the ranking, and return the exit status."""
+    args = _parser().parse_with_overrides(arguments, _is_source)
     if not args.sources:
         raise InputError("SOURCE", "is required. To make some: experiment=forecast_pilots")
-    forecaster = Forecaster(args.sources, args.metric)
-    candidates = Candidates(forecaster, vars(args), args.overrides)
-    _check_outputs(
-        {"--csv": args.csv, "--plot": args.plot, "--optimize": args.optimize},
+    comparison = compare_schedules(
         args.sources,
         args.overrides,
+        vars(args),
+        metric=args.metric,
+        csv_file=args.csv,
+        plot_file=args.plot,
+        optimized_file=args.optimize,
     )
-    is_asked = not args.optimize or any(key_of(o).startswith("scheduler") for o in args.overrides)
-    found = candidates.forecasts() if is_asked else {}
-    best, to_train = candidates.optimized(args.optimize) if args.optimize else ({}, [])
-    ranked = dict(
-        sorted((best | found).items(), key=lambda pair: (not pair[1].trusted, pair[1].loss[-1]))
-    )
-    if args.csv:
-        _write_csv(found or {"optimised": best["optimised"]}, args.csv)
-    if args.plot:
-        from harness.advice.forecast.figure import draw
-
-        draw(forecaster, ranked, args.plot)
-    _print_fit(forecaster)
-    _print_ranking(ranked)
-    for file in filter(None, (args.csv, args.plot, args.optimize)):
-        print(f"wrote {short_path(file)}")
-    if best:
-        print(f"The nearest ordinary option:\n  {[*best][1]}")
-        print(f"Train the optimised schedule with\n  {harness_command(*to_train)}")
+    _print_fit(comparison.forecaster)
+    _print_ranking(comparison.ranked)
+    _warn_of_doubts(comparison.ranked)
+    for file in (args.csv, args.plot, args.optimize):
+        if file:
+            print(f"wrote {short_path(file)}")
+    if args.optimize:
+        command = harness_command(*comparison.train_arguments)
+        print(f"The nearest ordinary option:\n  {comparison.nearest_option}")
+        print(f"Train the optimised schedule with\n  {command}")
     return 0
 
 
+def _parser() -> Parser:
+    parser = Parser("forecast SOURCE...", __doc__)
+    parser.add_argument(
+        "--csv", type=absolute_path, metavar="FILE", help="write step,lr,loss,low,high"
+    )
+    parser.add_argument("--plot", type=absolute_path, metavar="FILE", help="write a picture")
+    parser.add_argument(
+        "--optimize",
+        type=absolute_path,
+        metavar="FILE",
+        help="write the best rates for this length",
+    )
+    parser.add_argument("--metric", help="the loss to fit; default: the validation loss")
+    parser.add_argument("-m", "--multirun", action="store_true", default=True, help="is implied")
+    return parser
+
+
 def _is_source(argument: str) -> bool:
-    is_override = re.match(r"~|\+{0,2}[\w.@/-]+=", argument) and not argument.startswith("~/")
-    return not is_override or all(Path(part).expanduser().exists() for part in argument.split("+"))
-
-
-def _check_outputs(
-    files: Mapping[str, Path | None], sources: list[str], overrides: list[str]
-) -> None:
-    named = [*sources, *(part for source in sources for part in source.split("+"))]
-    named += [
-        part.strip("'")
-        for o in overrides
-        if key_of(o).endswith(".file")
-        for part in o.partition("=")[2].split(",")
-    ]
-    taken = {Path(name).expanduser().resolve() for name in named}
-    for flag, file in files.items():
-        if file:
-            check_output(flag, file)
-            if file.resolve() in taken:
-                raise InputError(
-                    flag, f"{file} is read or written by this command already. Choose another name"
-                )
-            taken.add(file.resolve())
+    """Return whether an argument names files. One such as `lr=0.1/log.csv` does if they exist."""
+    if argument.startswith("~/") or not _OVERRIDE_START.match(argument):
+        return True
+    return all(Path(part).expanduser().exists() for part in argument.split("+"))
 
 
 def _print_fit(forecaster: Forecaster) -> None:
     runs = forecaster.runs
+    curves = "curves" if len(runs) > 1 else "curve"
+    longest = max(len(run.rates) for run in runs)
     print(
-        f"Fitted {runs[0].metric} of {len(runs)} curve{'s' * (len(runs) > 1)}, of up to "
-        f"{max(len(run.rates) for run in runs):,} updates, with a mean error of "
-        f"{forecaster.fit_error:.2%}."
+        f"Fitted {runs[0].metric} of {len(runs)} {curves}, of up to {longest:,} updates, "
+        f"with a mean error of {forecaster.fit_error:.2%}."
     )
-    if errors := forecaster.left_out_errors:
-        print("Each of these was then forecast from the others alone, which is a harder test:")
-    width = max((len(name) for name, _, _ in errors), default=0)
-    for name, mean, final in errors:
-        print(f"  {name:{width}}  mean error {mean:6.2%}, final {final:6.2%}")
+    errors = forecaster.left_out_errors
+    if not errors:
+        return
+    print("Each of these was then forecast from the others alone, which is a harder test:")
+    width = max(len(name) for name, _, _ in errors)
+    for name, mean_error, final_error in errors:
+        print(f"  {name:{width}}  mean error {mean_error:6.2%}, final {final_error:6.2%}")
 
 
 def _print_ranking(ranked: Mapping[str, Forecast]) -> None:
-    tied = [False, *(not a.is_apart_from(b) for a, b in pairwise(ranked.values()))]
+    tied_with_previous = [False]
+    for better, worse in pairwise(ranked.values()):
+        tied_with_previous.append(not better.is_apart_from(worse))
+
     print(f"\nrank  {'updates':>10}  final loss  90% band")
-    for rank, ((label, own), is_tied) in enumerate(zip(ranked.items(), tied, strict=True), 1):
-        band = f"{own.low[-1]:.4f} to {own.high[-1]:.4f}"
-        notes = [label] * (len(ranked) > 1) + ["(can't be trusted)"] * (not own.trusted)
-        print(
-            f"{'~' * is_tied + str(rank):>4}  {own.steps[-1] + 1:>10,}  "
-            f"{own.loss[-1]:>10.4f}  {band}",
-            *notes,
-            sep="  ",
-        )
-    if any(tied):
+    for index, (label, forecast) in enumerate(ranked.items()):
+        rank = f"~{index + 1}" if tied_with_previous[index] else str(index + 1)
+        cells = [
+            f"{rank:>4}",
+            f"{forecast.steps[-1] + 1:>10,}",
+            f"{forecast.loss[-1]:>10.4f}",
+            f"{forecast.low[-1]:.4f} to {forecast.high[-1]:.4f}",
+        ]
+        if len(ranked) > 1:
+            cells.append(label)
+        if not forecast.trusted:
+            cells.append("(can't be trusted)")
+        print("  ".join(cells))
+    if any(tied_with_previous):
         print("~ can't be told apart from the one above it.")
-    for reason in dict.fromkeys(reason for own in ranked.values() for reason in own.doubts):
-        whose = [label for label, own in ranked.items() if reason in own.doubts]
-        log.warning("%s%s", "" if len(whose) == len(ranked) else f"{'; '.join(whose)}: ", reason)
-    if not any(own.trusted for own in ranked.values()):
+
+
+def _warn_of_doubts(ranked: Mapping[str, Forecast]) -> None:
+    """Give each doubt once, with the forecasts that it concerns unless it concerns them all."""
+    labels_by_doubt = defaultdict(list)
+    for label, forecast in ranked.items():
+        for doubt in dict.fromkeys(forecast.doubts):
+            labels_by_doubt[doubt].append(label)
+    for doubt, labels in labels_by_doubt.items():
+        if len(labels) == len(ranked):
+            log.warning("%s", doubt)
+        else:
+            log.warning("%s: %s", "; ".join(labels), doubt)
+    if not any(forecast.trusted for forecast in ranked.values()):
         log.warning("this forecast can't be trusted")
-
-
-def _write_csv(found: Mapping[str, Forecast], file: Path) -> None:
-    """Several candidates are stacked, with a `schedule` column that tells them apart."""
-    several = len(found) > 1
-    with atomic_write(file) as out:
-        writer = csv.writer(out, lineterminator="\n")
-        writer.writerow(["step", "lr", "loss", "low", "high", *["schedule"] * several])
-        for label, own in found.items():
-            columns = (
-                column.tolist() for column in (own.steps, own.lr, own.loss, own.low, own.high)
-            )
-            writer.writerows(
-                [*row, *[label.lstrip("+~-=@")] * several] for row in zip(*columns, strict=True)
-            )

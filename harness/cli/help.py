@@ -1,10 +1,14 @@
-"""--help"""
+"""`python -m harness --help` prints this one screen of commands, keys and options."""
 
 from __future__ import annotations
 
 import textwrap
 
 from harness.config import CONF
+
+_GROUPS = ("scheduler", "optimizer", "model", "data", "task", "hooks", "experiment")
+_LINE_WIDTH = 96
+_INDENT = 12
 
 _TEXT = """\
 Train with learning-rate schedules.      python -m harness [COMMAND] [key=value ...]
@@ -29,11 +33,15 @@ Lengths are 500 (updates), 2ep or 5%. Common keys:
 
 
 def run(arguments: list[str]) -> int:
+    """Print the help, with the shipped options of each config group, and return the exit status."""
     lines = []
-    for group in ("scheduler", "optimizer", "model", "data", "task", "hooks", "experiment"):
-        names = " ".join(sorted(path.stem for path in (CONF / group).glob("*.yaml")))
+    for group in _GROUPS:
+        options = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
         lines += textwrap.wrap(
-            names, 96, initial_indent=f"{group + '=':12}", subsequent_indent=" " * 12
+            " ".join(options),
+            _LINE_WIDTH,
+            initial_indent=f"{group}=".ljust(_INDENT),
+            subsequent_indent=" " * _INDENT,
         )
     print(_TEXT.format(options="\n".join(lines)))
     return 0

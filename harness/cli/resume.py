@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
+from functools import partial
+
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli import summary
-from harness.cli.arguments import Parser, path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
+from harness.cli.summary import summarize_run
 from harness.config.app import App
 from harness.config.overrides import key_of, split_hydra_overrides
 from harness.errors import InputError
@@ -12,30 +15,39 @@ from harness.run.resume import plan_resume
 from harness.run.start import train
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
-from harness.system.process import is_first_rank
 
 
 def run(arguments: list[str]) -> int:
+    """Resume whatever the folder holds, and return the exit status."""
     parser = Parser("resume", __doc__)
-    parser.add_argument("folder", type=path, metavar="DIR")
-    args = parser.with_overrides(arguments)
+    parser.add_argument("folder", type=absolute_path, metavar="DIR")
+    args = parser.parse_with_overrides(arguments)
     refuse_sweeps(args.overrides)
-    own, hydras = split_hydra_overrides(args.overrides)
-    if (stored := SweepFolder(args.folder)).exists():
-        from harness.sweeps.crew import follow, led
-        from harness.sweeps.sweep import Sweep
+    if SweepFolder(args.folder).exists():
+        return _resume_sweep(SweepFolder(args.folder), args)
+    return _resume_run(RunFolder(args.folder), args)
 
-        if not is_first_rank():
-            return follow()
-        with led() as crew:
-            sweep = Sweep.reopened(App(vars(args), stored.launch()), stored, hydras, crew)
-            with sweep.reporting():
-                sweep.run(sweep.stored_jobs(own))
-        return summary.close_sweep(sweep)
-    for override in hydras:
-        raise InputError(key_of(override), "has no effect: a run resumes in its own folder")
-    folder = RunFolder(args.folder)
-    plan = plan_resume(App(vars(args), folder.launch()), folder, own)
-    warn_of_sweep_keys(own)
-    again = [override for override in own if key_of(override) != "trainer.stop_at"]
-    return summary.close(train(plan, folder.path, folder.launch()), folder.path, again)
+
+def _resume_run(folder: RunFolder, args: argparse.Namespace) -> int:
+    overrides, hydra_overrides = split_hydra_overrides(args.overrides)
+    if hydra_overrides:
+        key = key_of(hydra_overrides[0])
+        raise InputError(key, "has no effect: a run resumes in its own folder")
+    plan = plan_resume(App(vars(args), folder.launch()), folder, overrides)
+    warn_of_sweep_keys(overrides)
+    outcome = train(plan, folder.path, folder.launch())
+    to_repeat = [override for override in overrides if key_of(override) != "trainer.stop_at"]
+    return summarize_run(outcome, folder.path, to_repeat)
+
+
+def _resume_sweep(folder: SweepFolder, args: argparse.Namespace) -> int:
+    # These are imported late, so that a single run doesn't wait for them.
+    from harness.cli.sweeping import run_and_print_sweep
+    from harness.sweeps.hydra_sweep import HydraSweep
+    from harness.sweeps.starts import resume_sweep
+
+    overrides, hydra_overrides = split_hydra_overrides(args.overrides)
+    return run_and_print_sweep(
+        lambda: HydraSweep.stored(App(vars(args), folder.launch()), folder, hydra_overrides),
+        partial(resume_sweep, overrides=overrides),
+    )

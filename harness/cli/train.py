@@ -1,4 +1,4 @@
-"""Train, or with -m sweep."""
+"""Train one run, or with -m a sweep. This is the command when none is named."""
 
 from __future__ import annotations
 
@@ -6,19 +6,39 @@ import argparse
 
 from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli import summary
-from harness.cli.arguments import Parser, path, refuse_other_folder, refuse_sweeps
+from harness.cli.arguments import Parser, refuse_sweeps, refuse_wrong_folder_key
+from harness.cli.summary import summarize_run
 from harness.config.app import App
-from harness.config.job import hydra_job, run_dir
+from harness.config.hydra_job import hydra_job, settle_run_dir
 from harness.run.context import RunContext
 from harness.run.start import train
-from harness.system.process import is_first_rank
 from harness.version import VERSION
 
 
 def run(arguments: list[str]) -> int:
+    """Train as the arguments say, or answer one of Hydra's own flags. Return the exit status."""
+    args = _parser().parse_with_overrides(arguments)
+    app = App(vars(args))
+    if args.shell_completion:
+        app.hydra.shell_completion(app.config_name, args.overrides)
+        return 0
+    composed = app.compose(args.overrides)
+    if args.cfg or args.info or args.hydra_help:
+        _show_hydra_information(app, args)
+        return 0
+    experiment_sweeps = composed.hydra.mode == RunMode.MULTIRUN and not args.run
+    sweeping = args.multirun or experiment_sweeps
+    refuse_wrong_folder_key(args.overrides, sweeping)
+    if sweeping:
+        return _sweep(app, composed, args.overrides)
+    return _train_one(app, composed, args.overrides)
+
+
+def _parser() -> Parser:
+    """These are the flags of any Hydra application. help.py has this command's `--help`."""
     parser = Parser("", None)
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--run", "-r", action="store_true")
@@ -29,41 +49,36 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--hydra-help", action="store_true")
     parser.add_argument("--shell-completion", "-sc", action="store_true")
     parser.add_argument("--version", action="version", version=f"lr-harness {VERSION}")
-    args = parser.with_overrides(arguments)
-    app = App(vars(args))
-    if args.shell_completion:
-        app.hydra.shell_completion(app.name, args.overrides)
-        return 0
-    composed = app.compose(args.overrides)
-    if args.cfg or args.info or args.hydra_help:
-        return _show(app, args)
-    sweeping = args.multirun or (composed.hydra.mode == RunMode.MULTIRUN and not args.run)
-    refuse_other_folder(args.overrides, sweeping)
-    if sweeping:
-        from harness.sweeps.crew import follow, led
-        from harness.sweeps.search import search
-        from harness.sweeps.sweep import Sweep
+    return parser
 
-        if not is_first_rank():
-            return follow()
-        with led() as crew:
-            sweep = Sweep(app, composed, path(str(composed.hydra.sweep.dir)), args.overrides, crew)
-            with sweep.reporting():
-                search(sweep) if sweep.is_search else sweep.run(sweep.grid())
-        return summary.close_sweep(sweep)
-    refuse_sweeps(args.overrides, "add -m to sweep over them")
-    folder, job = run_dir(composed), app.job(composed)
+
+def _train_one(app: App, composed: DictConfig, overrides: list[str]) -> int:
+    refuse_sweeps(overrides, "add -m to sweep over them")
+    folder = settle_run_dir(composed)
+    job = app.job(composed)
     plan = job.plan()
-    warn_of_sweep_keys(args.overrides, None if composed.hydra.sweeper.get("params") else plan)
+    # One point of a sweeping experiment inherits its `sweep` settings, which is no mistake.
+    is_point_of_a_sweep = bool(composed.hydra.sweeper.get("params"))
+    warn_of_sweep_keys(overrides, None if is_point_of_a_sweep else plan)
     outcome = train(plan, folder, job.launch, RunContext(job=hydra_job(app, composed)))
-    return summary.close(outcome, folder)
+    return summarize_run(outcome, folder)
 
 
-def _show(app: App, args: argparse.Namespace) -> int:
+def _sweep(app: App, composed: DictConfig, overrides: list[str]) -> int:
+    # These are imported late, so that a single run doesn't wait for them.
+    from harness.cli.sweeping import run_and_print_sweep
+    from harness.sweeps.hydra_sweep import HydraSweep, is_search
+    from harness.sweeps.search import search
+    from harness.sweeps.starts import sweep_grid
+
+    train_jobs = search if is_search(composed) else sweep_grid
+    return run_and_print_sweep(lambda: HydraSweep.new(app, composed, overrides), train_jobs)
+
+
+def _show_hydra_information(app: App, args: argparse.Namespace) -> None:
     if args.cfg:
-        app.hydra.show_cfg(app.name, args.overrides, args.cfg, args.package, args.resolve)
+        app.hydra.show_cfg(app.config_name, args.overrides, args.cfg, args.package, args.resolve)
     elif args.info:
-        app.hydra.show_info(args.info, app.name, args.overrides)
+        app.hydra.show_info(args.info, app.config_name, args.overrides)
     else:
-        app.hydra.hydra_help(app.name, get_args_parser(), args)
-    return 0
+        app.hydra.hydra_help(app.config_name, get_args_parser(), args)

@@ -1,10 +1,9 @@
-"""Refuse a small config that would grow without bound as it is read."""
+"""These checks refuse a small config that would grow without bound as it is read."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import yaml
@@ -12,71 +11,102 @@ import yaml
 from harness.errors import InputError
 
 MAX_DEPTH = 32
+"""How deeply lists and mappings may nest."""
 MAX_COPIED = 5_000
-"""The values that aliases may add to a file, and the interpolations that one value may take."""
+"""How many values aliases may add to a file, and how many interpolations one value may take."""
 
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[},]")
-_SHARED_LISTS = 24
+# Aliases may exceed MAX_COPIED in a large file, as when several keys share one long list.
+_MAX_COPIES_PER_VALUE = 24
+_MAX_CHAIN = 4 * MAX_DEPTH
+
+# This matches ${a.b}, ${..a} and ${oc.select:a,default}, and captures the leading dots and the key.
+_INTERPOLATION = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[},]")
+
+KeyPath = tuple[str, ...]
 
 
 def check_yaml(text: str) -> None:
-    """Each alias is copied out in full, and aliases can refer to one another."""
-    sizes: dict[str, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    copied = 0
-    for written, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
-        is_bare = isinstance(event, yaml.SequenceStartEvent | yaml.ScalarEvent)
-        if is_bare and not opened and getattr(event, "value", True):
+    """Raise ValueError unless YAML text is a mapping of bounded depth and size.
+
+    Loading copies each alias out in full, and aliases can refer to one another. So the copies are
+    counted from the parser's events, before anything is built.
+    """
+    anchor_sizes: dict[str, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # each one's anchor, and where it began
+    num_copied = 0
+    for num_written, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
+        if not open_collections and _starts_list_or_scalar(event):
             raise ValueError("must be a mapping: lines of `key: value`")
+        position = num_written + num_copied
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in opened):
+            if any(anchor == event.anchor for anchor, _ in open_collections):
                 raise ValueError(f"the alias *{event.anchor} lies inside what it stands for")
-            copied += sizes.get(str(event.anchor), 0)
+            num_copied += anchor_sizes.get(str(event.anchor), 0)
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, written + copied))
+            open_collections.append((event.anchor, position))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[str(anchor)] = written + copied - before
-        if len(opened) > MAX_DEPTH:
+            anchor, start = open_collections.pop()
+            anchor_sizes[str(anchor)] = position - start
+        if len(open_collections) > MAX_DEPTH:
             raise ValueError(f"nests deeper than the limit of {MAX_DEPTH}")
-        if copied > max(MAX_COPIED, _SHARED_LISTS * written):
+        if num_copied > max(MAX_COPIED, _MAX_COPIES_PER_VALUE * num_written):
             raise ValueError(f"its aliases copy more than the limit of {MAX_COPIED:,} values")
 
 
+def _starts_list_or_scalar(event: yaml.Event) -> bool:
+    if isinstance(event, yaml.ScalarEvent):
+        return bool(event.value)  # an empty document is parsed as an empty scalar
+    return isinstance(event, yaml.SequenceStartEvent)
+
+
 def check_interpolations(config: Any) -> None:
-    """OmegaConf resolves a key again for each mention of it."""
-    nodes: dict[tuple[str, ...], Any] = {}
+    """Refuse a plain, unresolved config if a value in it takes too many `${...}` to fill in.
 
-    def index(place: tuple[str, ...], node: Any) -> None:
-        nodes[place] = node
-        for name, item in _items(node):
-            index((*place, name), item)
+    OmegaConf resolves a key again for each mention of it, so the work can grow exponentially.
+    """
+    counter = _InterpolationCounter(config)
+    for path, node in counter.nodes.items():
+        if isinstance(node, str) and "${" in node and counter.count(path) > MAX_COPIED:
+            cause = f"takes more than the limit of {MAX_COPIED:,} interpolations to fill in"
+            raise InputError(".".join(path), cause)
 
-    resolving: set[tuple[str, ...]] = set()
 
-    @cache
-    def cost(place: tuple[str, ...]) -> int:
-        if len(resolving) > 4 * MAX_DEPTH:
-            raise InputError(".".join(place), "lies at the end of too long a chain of ${...}")
-        if place in resolving:  # OmegaConf names the circle
+class _InterpolationCounter:
+    """Counts the lookups that resolving a key would take, while visiting each key only once."""
+
+    def __init__(self, config: Any) -> None:
+        self.nodes: dict[KeyPath, Any] = {}
+        self._counts: dict[KeyPath, int] = {}
+        self._in_progress: set[KeyPath] = set()
+        self._index((), config)
+
+    def count(self, path: KeyPath) -> int:
+        if path in self._counts:
+            return self._counts[path]
+        if len(self._in_progress) > _MAX_CHAIN:
+            raise InputError(".".join(path), "lies at the end of too long a chain of ${...}")
+        if path in self._in_progress:  # a cycle, which OmegaConf will report by name
             return 0
-        resolving.add(place)
-        node = nodes.get(place)
-        total = sum(cost((*place, name)) for name, _ in _items(node))
-        for dots, key in _REFERENCE.findall(node) if isinstance(node, str) else ():
-            start = place[: -len(dots)] if dots else ()
-            total += 1 + cost((*start, *re.findall(r"[\w-]+", key)))
-        resolving.remove(place)
+        self._in_progress.add(path)
+        node = self.nodes.get(path)
+        total = sum(self.count((*path, name)) for name, _ in _children(node))
+        if isinstance(node, str):
+            for dots, key in _INTERPOLATION.findall(node):
+                start = path[: -len(dots)] if dots else ()  # each dot goes up a level
+                total += 1 + self.count((*start, *re.findall(r"[\w-]+", key)))
+        self._in_progress.remove(path)
+        self._counts[path] = total
         return total
 
-    index((), config)
-    for place, node in nodes.items():
-        if isinstance(node, str) and "${" in node and cost(place) > MAX_COPIED:
-            cause = f"takes more than the limit of {MAX_COPIED:,} interpolations to fill in"
-            raise InputError(".".join(place), cause)
+    def _index(self, path: KeyPath, node: Any) -> None:
+        self.nodes[path] = node
+        for name, child in _children(node):
+            self._index((*path, name), child)
 
 
-def _items(node: Any) -> list[tuple[str, Any]]:
+def _children(node: Any) -> list[tuple[str, Any]]:
     if isinstance(node, Mapping):
-        return [(str(name), item) for name, item in node.items()]
-    return [(str(i), item) for i, item in enumerate(node)] if isinstance(node, list) else []
+        return [(str(name), child) for name, child in node.items()]
+    if isinstance(node, list):
+        return [(str(index), child) for index, child in enumerate(node)]
+    return []

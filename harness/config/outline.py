@@ -1,9 +1,10 @@
-"""The rates that a config's parameters will get, as far as they are known without its model."""
+"""An `Outline` gives the rates of a run, as far as they are known without building its model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 from harness.config.instantiate import instantiate_as
 from harness.config.plan import Plan
@@ -11,57 +12,82 @@ from harness.errors import check_float, prefix_keys
 from harness.hooks import Thaw
 from harness.schedules.survey import Survey
 
-_DEPTHS = (1, 4, 8)
+# With layer decay, the rates are shown at these numbers of layers below the head.
+_SHOWN_DEPTHS = (1, 4, 8)
+
+
+class DerivedRate(NamedTuple):
+    """A rate that is the scheduled value `source` times `scale`, and 0 before `first_step`."""
+
+    source: str
+    scale: float
+    first_step: int = 0
 
 
 class Outline:
-    """The scheduled values, and the rates that follow from them in groups, layers and thaws."""
+    """A run's scheduled values, with the rates that its groups, layer decay and thaws imply."""
 
     def __init__(self, plan: Plan) -> None:
         self.scheduler = plan.scheduler()
-        self.clock, optimizer = self.scheduler.clock, plan.config["optimizer"]
+        self.clock = self.scheduler.clock
         self.survey = Survey.of(self.scheduler.curve, self.clock.total)
-        self.derived: dict[str, tuple[str, float, int]] = {}
-        """Each is a scheduled value times a scale, from some update on."""
+        self.derived: dict[str, DerivedRate] = {}
         self.notes: list[str] = []
-        self._marks = dict(self.survey.landmarks())
-        for before, leg in pairwise(self.clock.segments):
-            if leg.batch_size != before.batch_size:
-                self._mark(leg.step, "batch")
-        groups = optimizer.get("groups")
-        for name, rule in groups.items() if isinstance(groups, Mapping) else ():
-            if isinstance(rule, Mapping) and rule.get("lr_scale", 1) != 1:
-                own = f"lr_{name}" if name in self.scheduler.curve.groups else "lr"
-                scale = check_float(f"optimizer.groups.{name}.lr_scale", rule["lr_scale"])
-                self.derived[f"group_lr_{name}"] = (own, scale, 0)
-        if decay := optimizer.get("layer_decay"):
-            self.derived |= {f"lr_{depth}_down": ("lr", decay**depth, 0) for depth in _DEPTHS}
-            self.notes.append(
-                f"layer_decay: the head runs at lr, and each layer at {decay:g} times the one "
-                "above. lr_4_down is four layers below the head."
-            )
+        """Sentences that explain the derived rates."""
+        self._landmarks = dict(self.survey.landmarks())
+
+        for previous, segment in pairwise(self.clock.segments):
+            if segment.batch_size != previous.batch_size:
+                self._add_landmark(segment.step, "batch")
+        optimizer = plan.config["optimizer"]
+        if isinstance(optimizer.get("groups"), Mapping):
+            self._add_groups(optimizer["groups"])
+        if optimizer.get("layer_decay"):
+            self._add_layer_decay(optimizer["layer_decay"])
         for name, node in plan.config["hooks"].items():
             if isinstance(node, Mapping) and node.get("_target_") == "harness.hooks.Thaw":
                 self._add_thaw(name, instantiate_as(Thaw, node, f"hooks.{name}"))
 
     def values(self, step: int) -> dict[str, float]:
-        own = self.scheduler.values(step)
-        return own | {
-            name: own[of] * scale * (step >= since)
-            for name, (of, scale, since) in self.derived.items()
-        }
+        """Return every scheduled value and derived rate at an update, by name."""
+        scheduled = self.scheduler.values(step)
+        values = dict(scheduled)
+        for name, rate in self.derived.items():
+            has_begun = step >= rate.first_step
+            values[name] = scheduled[rate.source] * rate.scale if has_begun else 0.0
+        return values
 
     def landmarks(self) -> list[tuple[int, str]]:
-        return sorted(self._marks.items())
+        """Return the updates at which something changes, in order, each with a label."""
+        return sorted(self._landmarks.items())
+
+    def _add_groups(self, groups: Mapping[str, Any]) -> None:
+        for name, group in groups.items():
+            if isinstance(group, Mapping) and group.get("lr_scale", 1) != 1:
+                source = f"lr_{name}" if name in self.scheduler.curve.groups else "lr"
+                scale = check_float(f"optimizer.groups.{name}.lr_scale", group["lr_scale"])
+                self.derived[f"group_lr_{name}"] = DerivedRate(source, scale)
+
+    def _add_layer_decay(self, decay: float) -> None:
+        for depth in _SHOWN_DEPTHS:
+            self.derived[f"lr_{depth}_down"] = DerivedRate("lr", decay**depth)
+        self.notes.append(
+            f"layer_decay: the head runs at lr, and each layer at {decay:g} times the one "
+            "above. lr_4_down is four layers below the head."
+        )
 
     def _add_thaw(self, name: str, hook: Thaw) -> None:
         with prefix_keys(f"hooks.{name}"):
             step = hook.thaws_at(self.clock)
-        self.derived[f"lr_{name}"] = ("lr", 1, step)
-        what = hook.match if isinstance(hook.match, str) else ", ".join(map(str, hook.match or ()))
-        self.notes.append(f"{name}: {what or 'all but the head'} is frozen until update {step:,}.")
-        self._mark(step, name)
+        self.derived[f"lr_{name}"] = DerivedRate("lr", 1, step)
+        patterns = [hook.match] if isinstance(hook.match, str) else hook.match or []
+        frozen = ", ".join(map(str, patterns)) or "all but the head"
+        self.notes.append(f"{name}: {frozen} is frozen until update {step:,}.")
+        self._add_landmark(step, name)
 
-    def _mark(self, step: int, name: str) -> None:
-        if step < self.clock.total:
-            self._marks[step] = ", ".join(filter(None, [self._marks.get(step), name]))
+    def _add_landmark(self, step: int, label: str) -> None:
+        if step >= self.clock.total:
+            return
+        if self._landmarks.get(step):
+            label = f"{self._landmarks[step]}, {label}"
+        self._landmarks[step] = label

@@ -1,4 +1,4 @@
-"""Overrides as people type them."""
+"""These functions read, quote and sort `key=value` overrides as people type them."""
 
 from __future__ import annotations
 
@@ -14,79 +14,111 @@ from omegaconf import OmegaConf
 from harness.config.limits import MAX_DEPTH
 from harness.errors import InputError
 
+# The values of these keys are text, even if they look like a number, a list or a function call.
 _TEXT_KEY = re.compile(
     r"(\.path|\.file|\.dir|init_from|\.step_rules|data\.val_path|data\.extra_val\.\w+)$"
 )
+_VALID_KEY = re.compile(r"[+~]{0,2}[\w./@-]+", re.ASCII)
+# A value that starts like this was meant as a list, a mapping, a quoted string or a function call.
+_STRUCTURED_VALUE = re.compile(r"""[\[{'"]|\w+\(""")
+_NEEDS_NO_QUOTES = re.compile(r"[A-Za-z/][\w./-]*", re.ASCII)
 
 
-def quoted(text: str) -> str:
+def quote(text: str) -> str:
+    """Return text in the single quotes of Hydra's override grammar."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(text: str) -> str:
-    """`text`, with nothing in it taken for an interpolation."""
+def escape_interpolations(text: str) -> str:
+    """Return text with each `${` escaped, so that OmegaConf takes it literally."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def as_typed(overrides: object) -> list[str]:
-    """From a list in Hydra's config, which would fill in their interpolations if iterated."""
-    return cast(list[str], OmegaConf.to_container(overrides))
+def raw_overrides(node: object) -> list[str]:
+    """Return a list under `hydra.overrides` as it was typed.
+
+    Iterating over the node itself would fill in the overrides' interpolations.
+    """
+    return cast(list[str], OmegaConf.to_container(node))
 
 
 def key_of(override: str) -> str:
+    """Return an override's key, without any leading `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 
-def is_hydras(key: str) -> bool:
+def is_hydra_key(key: str) -> bool:
+    """Return whether a key is one of Hydra's own, such as `hydra.run.dir` or `hydra/launcher`."""
     return re.match(r"hydra\b", key) is not None
 
 
 def split_hydra_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The overrides of the run, and those of Hydra itself."""
-    hydras = [override for override in overrides if is_hydras(key_of(override))]
-    return [override for override in overrides if override not in hydras], hydras
+    """Return the overrides of the run, and those of Hydra itself."""
+    hydra_overrides = [override for override in overrides if is_hydra_key(key_of(override))]
+    run_overrides = [override for override in overrides if override not in hydra_overrides]
+    return run_overrides, hydra_overrides
+
+
+def varying_overrides(points: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Return each point of a grid without the overrides that all points have."""
+    common = set(points[0]).intersection(*points)
+    varying = []
+    for point in points:
+        varying.append([override for override in point if override not in common])
+    return varying
 
 
 def parse(overrides: Iterable[str]) -> list[Override]:
+    """Parse overrides with Hydra's grammar."""
     return OverridesParser.create().parse_overrides(list(overrides))
 
 
 def normalized(overrides: Iterable[str], sweeping: bool) -> list[str]:
-    """Quote what Hydra's grammar would reject, and refuse a key that is set twice."""
-    seen: dict[str, str] = {}
+    """Return typed overrides, with quotes added where Hydra's grammar would misread a value.
+
+    A key that is set twice is refused. When `sweeping`, commas separate values.
+    """
+    by_key: dict[str, str] = {}
     for override in overrides:
-        key = key_of(override)
         if "=" not in override and not override.startswith("~"):
-            raise InputError(
-                override, "is neither a command nor an override, key=value. See --help"
-            )
-        if key in seen and not (key == "hooks" and override.startswith("+")):
-            raise InputError(key, f"is set twice: {seen[key]} and {override}")
-        seen[override if key in seen else key] = _readable(override, sweeping)
-    return list(seen.values())
+            cause = "is neither a command nor an override, key=value. See --help"
+            raise InputError(override, cause)
+        key = key_of(override)
+        if key in by_key:
+            adds_another_hook = key == "hooks" and override.startswith("+")
+            if not adds_another_hook:
+                raise InputError(key, f"is set twice: {by_key[key]} and {override}")
+            key = override
+        by_key[key] = _quote_if_needed(override, sweeping)
+    return list(by_key.values())
 
 
-def _readable(override: str, sweeping: bool) -> str:
+def _quote_if_needed(override: str, sweeping: bool) -> str:
     key, _, value = override.partition("=")
-    if max(len(run) for run in re.split(r"[\]}]", re.sub(r"[^\[\]{}]", "", value))) > MAX_DEPTH:
+    if _longest_run_of_opening_brackets(value) > MAX_DEPTH:
         raise InputError(key, f"nests deeper than the limit of {MAX_DEPTH}")
-    # A path is text even if it looks like a number, a list or a function call.
-    is_text = (
-        _TEXT_KEY.search(key) and value not in ("", "null") and not value.startswith(("'", '"'))
-    )
-    if not is_text or (".extra_val." in key and value.startswith("{")):
+    if not _is_unquoted_text(key, value):
         try:
             parse([override])
             return override
         except HydraException as error:
-            if not re.fullmatch(r"[+~]{0,2}[\w./@-]+", key, re.ASCII) or re.match(
-                r"""[\[{'"]|\w+\(""", value
-            ):
-                raise InputError(
-                    override, f"can't be read: {str(error).splitlines()[0]}"
-                ) from error
-    several = sweeping and not key.endswith((".step_rules", ".dir"))
-    parts = value.split(",") if several else [value]
-    return f"{key}=" + ",".join(
-        p if re.fullmatch(r"[A-Za-z/][\w./-]*", p, re.ASCII) else quoted(p) for p in parts
-    )
+            # Quotes would mend plain text, but would only hide any other mistake.
+            if not _VALID_KEY.fullmatch(key) or _STRUCTURED_VALUE.match(value):
+                cause = f"can't be read: {str(error).splitlines()[0]}"
+                raise InputError(override, cause) from error
+    commas_separate_values = sweeping and not key.endswith((".step_rules", ".dir"))
+    parts = value.split(",") if commas_separate_values else [value]
+    quoted_parts = [part if _NEEDS_NO_QUOTES.fullmatch(part) else quote(part) for part in parts]
+    return f"{key}={','.join(quoted_parts)}"
+
+
+def _longest_run_of_opening_brackets(value: str) -> int:
+    brackets = re.sub(r"[^\[\]{}]", "", value)
+    return max(len(run) for run in re.split(r"[\]}]", brackets))
+
+
+def _is_unquoted_text(key: str, value: str) -> bool:
+    if not _TEXT_KEY.search(key) or value in ("", "null") or value.startswith(("'", '"')):
+        return False
+    # An extra validation set is either a path or a mapping of settings.
+    return not (".extra_val." in key and value.startswith("{"))

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
-from harness.config.foreign import refuse_foreign
 from harness.config.instantiate import instantiate_as, locate_target
-from harness.config.spellings import unknown_key
+from harness.config.other_frameworks import refuse_foreign
+from harness.config.suggestions import unknown_key
 from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task

@@ -1,24 +1,24 @@
-"""From Hydra's composed config to the plain dict that a run stores."""
+"""These functions convert between Hydra's composed config and the plain dict that a run stores."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from harness.config.instantiate import mark_reporters
+from harness.config.instantiate import mark_reporting_hooks
 from harness.config.limits import check_interpolations
-from harness.config.overrides import literal
-from harness.config.spellings import unknown_key
+from harness.config.overrides import escape_interpolations
+from harness.config.suggestions import unknown_key
 from harness.errors import InputError
 from harness.store.schema import Config
 from harness.store.settings import flatten, is_location
 
-_SECTIONS = (
+_TOP_LEVEL_KEYS = (
     "seed",
     "init_from",
     "trainer",
@@ -32,53 +32,68 @@ _SECTIONS = (
 )
 
 
-def resolved(composed: DictConfig, known: Iterable[str] = (), to_run: bool = True) -> Config:
-    """With interpolations filled in and paths made absolute.
+def resolve_config(
+    composed: DictConfig, extra_keys: Iterable[str] = (), to_run: bool = True
+) -> Config:
+    """Return a config as a plain dict, with interpolations filled in and paths made absolute.
 
-    A top-level key that is not ours, nor `known`, must be used by an interpolation. Only a
-    config that is `to_run` has its hooks imported.
+    The `hydra` node is left out. A top-level key of the user's own must be used by an
+    interpolation, or be among `extra_keys`. Only a config that is `to_run` has its hooks imported.
     """
-    written = cast(Config, OmegaConf.to_container(composed))
-    written.pop("hydra", None)
-    check_interpolations(written)
-    task = OmegaConf.create(written)
-    for key in written.keys() - {*_SECTIONS, *known}:
-        if not re.search(rf"\$\{{[^}}]*\b{re.escape(str(key))}\b", str(written)):
-            raise unknown_key(
-                str(key), [name for name, _ in flatten(written) if name.split(".")[0] in _SECTIONS]
-            )
+    unresolved = cast(Config, OmegaConf.to_container(composed))
+    unresolved.pop("hydra", None)
+    check_interpolations(unresolved)
+    node = OmegaConf.create(unresolved)
+    _refuse_unused_keys(unresolved, {*_TOP_LEVEL_KEYS, *extra_keys})
     try:
-        config = cast(Config, OmegaConf.to_container(task, resolve=True, throw_on_missing=True))
+        config = cast(Config, OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise InputError(error.full_key, "is required") from error
     except OmegaConfBaseException as error:
         raise InputError(error.full_key, str(error).partition("\n")[0]) from error
     if to_run:
-        mark_reporters(config)
-    return cast(Config, _mapped(config, "", _absolute))
+        mark_reporting_hooks(config)
+    return cast(Config, _map_leaves(config, _make_path_absolute))
 
 
-def editable(config: Config) -> DictConfig:
-    """A stored config, ready for overrides."""
-    node = OmegaConf.create(
-        _mapped(config, "", lambda key, v: literal(v) if isinstance(v, str) else v)
-    )
+def to_omegaconf(config: Config) -> DictConfig:
+    """Return a stored config as a node that overrides can be applied to."""
+    node = OmegaConf.create(_map_leaves(config, _escape_text))
     OmegaConf.set_struct(node, True)
     return cast(DictConfig, node)
 
 
-def _absolute(key: str, value: Any) -> Any:
-    """So that a run resumed from another directory finds the same files."""
-    return (
-        str(Path(str(value)).expanduser().absolute())
-        if is_location(key) and value is not None
-        else value
-    )
+def _refuse_unused_keys(unresolved: Config, allowed: set[str]) -> None:
+    """Refuse a top-level key that nothing would read, since it is probably a misspelling."""
+    for key in unresolved:
+        if key in allowed:
+            continue
+        interpolation_of_key = rf"\$\{{[^}}]*\b{re.escape(str(key))}\b"
+        if not re.search(interpolation_of_key, str(unresolved)):
+            all_keys = [name for name, _ in flatten(unresolved)]
+            valid_keys = [name for name in all_keys if name.split(".")[0] in _TOP_LEVEL_KEYS]
+            raise unknown_key(str(key), valid_keys)
 
 
-def _mapped(node: Any, key: str, change: Any) -> Any:
+def _make_path_absolute(key: str, value: Any) -> Any:
+    """With absolute paths, a run that is resumed from another directory finds the same files."""
+    if is_location(key) and value is not None:
+        return str(Path(str(value)).expanduser().absolute())
+    return value
+
+
+def _escape_text(key: str, value: Any) -> Any:
+    """A stored value is resolved already, so any `${` in it is plain text."""
+    return escape_interpolations(value) if isinstance(value, str) else value
+
+
+def _map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -> Any:
+    """Return a copy of nested dicts and lists, with `transform(dotted key, leaf)` for each leaf."""
     if isinstance(node, dict):
-        return {k: _mapped(v, f"{key}.{k}" if key else str(k), change) for k, v in node.items()}
+        prefix = f"{key}." if key else ""
+        return {
+            name: _map_leaves(child, transform, f"{prefix}{name}") for name, child in node.items()
+        }
     if isinstance(node, list):
-        return [_mapped(item, f"{key}.{i}", change) for i, item in enumerate(node)]
-    return change(key, node)
+        return [_map_leaves(child, transform, f"{key}.{i}") for i, child in enumerate(node)]
+    return transform(key, node)

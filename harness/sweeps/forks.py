@@ -1,4 +1,7 @@
-"""Where the jobs of one family part from each other, worked out once for the whole sweep."""
+"""A fork is an update at which jobs with a common prefix part. They are found here, once a sweep.
+
+prefixes.py uses them to compute each common prefix only once.
+"""
 
 from __future__ import annotations
 
@@ -7,40 +10,50 @@ from collections.abc import Callable, Mapping
 
 from harness.config.plan import Plan
 
-_WORTH_SHARING = 2
+_SHORTEST_SHARED_PREFIX = 2
 
 
 def fork_steps(plans: Mapping[str, Plan]) -> dict[str, list[int]]:
-    """For each job, the counts of updates up to which it is the same run as some sibling.
+    """Return for each job the numbers of updates up to which it is the same run as some other.
 
-    Jobs are walked together for as long as they agree, and then in groups. So each job's shared
-    updates are looked at once, however many siblings it has.
+    The plans must differ only in schedule or length. Jobs are walked together for as long as they
+    agree, and then in groups. So each job's shared updates are looked at once, however many other
+    jobs there are.
     """
-    keys = {name: _key(name, plan) for name, plan in plans.items() if plan.scheduler().shareable}
-    found: dict[str, list[int]] = {name: [] for name in plans}
-    groups = [(0, list(keys))]
-    while groups:
-        step, names = groups.pop()
+    signatures = {
+        name: _update_signature(name, plan)
+        for name, plan in plans.items()
+        if plan.scheduler().shareable
+    }
+    forks: dict[str, list[int]] = {name: [] for name in plans}
+    to_walk = [(0, list(signatures))]  # a step, and jobs that agree on every update before it
+    while to_walk:
+        step, names = to_walk.pop()
         if len(names) < 2:
             continue
-        parts = defaultdict(list)
+        groups = defaultdict(list)
         for name in names:
-            parts[keys[name](step)].append(name)
-        for name in names if len(parts) > 1 and step >= _WORTH_SHARING else ():
-            found[name].append(step)
-        groups += [(step + 1, part) for part in parts.values()]
-    return found
+            groups[signatures[name](step)].append(name)
+        if len(groups) > 1 and step >= _SHORTEST_SHARED_PREFIX:
+            for name in names:
+                forks[name].append(step)
+        to_walk.extend((step + 1, group) for group in groups.values())
+    return forks
 
 
-def _key(name: str, plan: Plan) -> Callable[[int], object]:
-    """Equal for two jobs if their update k is the same, and so are its saves and evaluations."""
-    values, intervals = plan.scheduler().values, plan.intervals
+def _update_signature(name: str, plan: Plan) -> Callable[[int], object]:
+    """Return a function of the step that is equal for two jobs if that update is the same in both.
 
-    def key(k: int) -> object:
-        done = k + 1
-        if done >= intervals.stop_at:  # it evaluates or saves where it ends, unlike a sibling
-            return name
+    The evaluations and saves that follow the update count as part of it.
+    """
+    scheduled_values = plan.scheduler().values
+    intervals = plan.intervals
+
+    def signature(step: int) -> object:
+        done = step + 1
+        if done >= intervals.stop_at:
+            return name  # a job evaluates or saves where it ends, so its last update is its own
         events = (intervals.evaluates(done), intervals.saves(done), done in intervals.keep_at)
-        return (*values(k).items(), *events)
+        return (*scheduled_values(step).items(), *events)
 
-    return key
+    return signature

@@ -1,69 +1,167 @@
-"""The rule that drops settings after a round. It compares only those that stand alike."""
+"""This is successive halving, apart from any training: where its rounds end, and what it prunes.
+
+A setting is a choice of hyperparameters, whatever the seed. A bracket holds settings that compete.
+They train in rounds, each of which ends at a rung, where the worst of them are pruned. Unlike in
+plain halving, a setting is compared only with those at a like point of their schedules.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from harness.schedules import Curve
 
-Name = TypeVar("Name")
+SettingT = TypeVar("SettingT")
+BracketT = TypeVar("BracketT", bound="Bracket[Any]")
 
-ROUNDS = (1 / 4, 1 / 2)
-"""Where they end, as shares of the run. A last one ends one update short of it."""
-FEWEST_FINALISTS = 2
+RUNG_SHARES = (1 / 4, 1 / 2, 1)
+"""Where the rounds end, as shares of the run. The last one ends one update short of it."""
+MIN_FINALISTS = 2
+"""So many of a bracket's settings always survive a ranking."""
+LOSS_WINDOW = 0.1
+"""A training loss is the mean over this share of the run."""
+
+# Two settings are at a like point if their progress differs by at most this factor.
 _LEEWAY = 1.3
-_SAMPLES = 200
+# A setting counts as warming up until this multiple of its warmup.
+_WARMUP_MARGIN = 1.25
+_RATE_SAMPLES = 200
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A setting at the end of a round."""
+class RungResult:
+    """A setting's score at a rung, and how far through its schedule it is there."""
 
     score: tuple[float, ...]
     """Lower is better. The later numbers break ties."""
-    is_warming: bool = False
-    used: float = 1.0
-    """The share of all its rates' sum that it has had."""
-    height: float = 0.0
+    in_warmup: bool = False
+    rate_spent: float = 1.0
+    """The sum of its rates so far, as a share of their sum over the whole run."""
+    rate_level: float = 0.0
     """Its rate as a share of its peak: a decay that is still to come will lower its loss."""
 
     @classmethod
-    def on(
-        cls, curve: Curve, total: int, step: int, score: tuple[float, ...], since: int = 0
-    ) -> Standing:
-        """Branches are judged on what they have done `since` they left their trunk."""
-        before, whole = (
-            [curve(since + int((i + 0.5) * (end - since) / _SAMPLES)) for i in range(_SAMPLES)]
-            for end in (step, total)
-        )
-        peak = max(*before, *whole) or 1
-        used = (step - since) * fmean(before) / ((total - since) * fmean(whole) or 1)
-        return cls(score, step < curve.warmup * 1.25, used, curve(step - 1) / peak)
+    def from_curve(
+        cls, curve: Curve, total: int, step: int, score: tuple[float, ...], start: int = 0
+    ) -> RungResult:
+        """Return the result of a setting that has `score` after `step` of its `total` updates.
 
-    def may_be_judged_by(self, other: Standing) -> bool:
-        """Not by one that has had much more of its training, or of its decay."""
+        A branch is judged on what it has done since `start`, where it left its parent.
+        """
+        rates_so_far = _sample_rates(curve, start, step)
+        all_rates = _sample_rates(curve, start, total)
+        peak = max(*rates_so_far, *all_rates) or 1
+        sum_so_far = (step - start) * fmean(rates_so_far)
+        total_sum = (total - start) * fmean(all_rates)
+        return cls(
+            score,
+            in_warmup=step < curve.warmup * _WARMUP_MARGIN,
+            rate_spent=sum_so_far / (total_sum or 1),
+            rate_level=curve(step - 1) / peak,
+        )
+
+    def may_be_judged_by(self, rival: RungResult) -> bool:
+        """Return whether it is fair to rank this result against a rival's.
+
+        It is not during a warmup, nor if the rival has had much more of its training or its decay.
+        """
         return (
-            not self.is_warming
-            and other.used <= _LEEWAY * self.used
-            and _LEEWAY * other.height >= self.height
+            not self.in_warmup
+            and rival.rate_spent <= _LEEWAY * self.rate_spent
+            and _LEEWAY * rival.rate_level >= self.rate_level
         )
 
 
-def losers(
-    standings: Mapping[Name, Standing],
+def _sample_rates(curve: Curve, start: int, end: int) -> list[float]:
+    """Return the rates at the middles of equal slices of the updates from `start` to `end`."""
+    return [
+        curve(start + int((i + 0.5) * (end - start) / _RATE_SAMPLES)) for i in range(_RATE_SAMPLES)
+    ]
+
+
+def to_prune(
+    results: Mapping[SettingT, RungResult],
     ratio: float,
-    is_fair: Callable[[Standing, Standing], bool] = Standing.may_be_judged_by,
-    fewest: int = 1,
-) -> dict[Name, tuple[int, int]]:
-    """Those outside the best 1/`ratio` of their fair rivals, with their place among how many."""
-    found = {}
-    for name, own in standings.items():
-        rivals = [other for other in standings.values() if other is own or is_fair(own, other)]
-        place = 1 + sum(other.score < own.score for other in rivals)
-        if place > max(fewest, math.ceil(len(rivals) / ratio)):
-            found[name] = (place, len(rivals))
-    return found
+    is_fair: Callable[[RungResult, RungResult], bool] = RungResult.may_be_judged_by,
+    min_survivors: int = 1,
+) -> dict[SettingT, tuple[int, int]]:
+    """Return the settings that are outside the best 1/`ratio` of their fair rivals.
+
+    Each comes with its place, and with the number of settings that it was ranked among.
+    """
+    pruned = {}
+    for setting, result in results.items():
+        rivals = [other for other in results.values() if other is result or is_fair(result, other)]
+        place = 1 + sum(rival.score < result.score for rival in rivals)
+        if place > max(min_survivors, math.ceil(len(rivals) / ratio)):
+            pruned[setting] = (place, len(rivals))
+    return pruned
+
+
+class Rung(NamedTuple):
+    """The end of a round: the number of updates after which a bracket's settings are compared."""
+
+    step: int
+    is_last: bool
+
+
+class Bracket(ABC, Generic[SettingT]):
+    """Settings that compete with each other, from update `start` to update `total`.
+
+    A subclass says where their scores come from: a sweep's folders, or logs that are replayed.
+    """
+
+    def __init__(
+        self,
+        settings: Iterable[SettingT],
+        total: int,
+        start: int = 0,
+        min_survivors: int = MIN_FINALISTS,
+    ) -> None:
+        self.survivors = list(settings)
+        self.total = total
+        self.start = start
+        self.min_survivors = min_survivors
+
+    def rung_at(self, share: float) -> Rung | None:
+        """Return the rung at a share of the run, or None if pruning there could save nothing."""
+        step = min(self.start + round(share * (self.total - self.start)), self.total - 1)
+        is_last = share == 1
+        if len(self.survivors) <= self.min_survivors or step <= self.start:
+            return None
+        if is_last and not self.has_waiting_seeds():
+            return None
+        return Rung(step, is_last)
+
+    @abstractmethod
+    def has_waiting_seeds(self) -> bool:
+        """Return whether some survivor has further seeds, which train only if it is a finalist."""
+
+    @abstractmethod
+    def judge(self, rung: Rung) -> Collection[SettingT]:
+        """Rank the survivors, which have trained up to `rung`, and return those that are pruned."""
+
+
+def halving_rounds(brackets: Sequence[BracketT]) -> Iterator[tuple[int, dict[BracketT, Rung]]]:
+    """Yield each round's number, and the rung that each bracket in the round is to train up to.
+
+    The brackets are judged when the caller asks for the next round. So a caller whose training was
+    cut short just stops iterating, and nothing is pruned on half the evidence.
+    """
+    for number, share in enumerate(RUNG_SHARES, 1):
+        rungs = {}
+        for bracket in brackets:
+            rung = bracket.rung_at(share)
+            if rung:
+                rungs[bracket] = rung
+        if not rungs:
+            continue
+        yield number, rungs
+        for bracket, rung in rungs.items():
+            for setting in bracket.judge(rung):
+                bracket.survivors.remove(setting)

@@ -1,7 +1,8 @@
-"""What each of Hydra's launchers needs to run a sweep's jobs well."""
+"""`HydraLauncher` runs a sweep's jobs through Hydra's launchers: basic, joblib, Ray or submitit."""
 
 from __future__ import annotations
 
+import copy
 import logging
 import threading
 import time
@@ -9,140 +10,200 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
 from omegaconf import DictConfig, read_write
 
-from harness.config.overrides import as_typed, key_of, quoted
+from harness.config.loader import LauncherLoader
+from harness.config.overrides import key_of, quote, raw_overrides
 from harness.report.write import import_ahead
 from harness.store.schema import NOT_RUN, Result
 from harness.store.sweep import SweepFolder
+from harness.sweeps.grid import Grid
+from harness.sweeps.jobs import Jobs
 
 log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.5
 
-def kind_of(composed: DictConfig) -> str:
-    """`basic`, `joblib`, `ray`, `submitit`, or the name of another plugin."""
+
+def launcher_kind(composed: DictConfig) -> str:
+    """Return `basic`, `joblib`, `ray` or `submitit`, or else the launcher's `_target_`."""
     target = str(composed.hydra.launcher._target_)
-    return next(
-        (k for k in ("basic", "joblib", "ray", "submitit") if f"{k}_launcher." in target), target
-    )
+    for kind in ("basic", "joblib", "ray", "submitit"):
+        if f"{kind}_launcher." in target:
+            return kind
+    return target
 
 
-def tune(composed: DictConfig, folder: SweepFolder, jobs: int, wants_gpu: bool) -> None:
-    """Fill in the launcher's settings that depend on the sweep or on the machines."""
-    launcher, kind = composed.hydra.launcher, kind_of(composed)
-    typed = set(map(key_of, as_typed(composed.hydra.overrides.hydra)))
-    with read_write(launcher):
+class HydraLauncher:
+    """A sweep's launcher that hands the jobs to the plugin which `hydra/launcher` chooses.
+
+    A job whose process is killed is marked as failed, and costs no other job its turn.
+    """
+
+    def __init__(self, composed: DictConfig, hydra_context: HydraContext) -> None:
+        self._composed = composed
+        self._hydra_context = hydra_context
+        self._kind = launcher_kind(composed)
+        self.is_local = self._kind in ("basic", "joblib")
+
+    def launch(self, jobs: Jobs, grid: Grid, names: list[str]) -> None:
+        """Launch the named jobs, in as many batches as it takes for each to have had its turn."""
+        results_before = {name: jobs.sweep.run(name).result() for name in names}
+        batches = [names]
+        while batches and not jobs.signals.marked_signal():
+            batch = batches.pop(0)
+            try:
+                self._launch_batch(jobs, grid, batch)
+            except BrokenExecutor:
+                batches = _recover_from_dead_worker(jobs.sweep, batch, results_before) + batches
+
+    def _launch_batch(self, jobs: Jobs, grid: Grid, names: list[str]) -> None:
+        overrides = [_job_overrides(jobs.sweep, name) for name in names]
+        with _submitit_returning_errors() if self._kind == "submitit" else nullcontext():
+            outcomes: Sequence[object] = self._plugin(jobs, grid).launch(overrides, 0)
+        for name, outcome in zip(names, outcomes, strict=False):
+            if isinstance(outcome, Exception):
+                cause = f"it ended without a result. {str(outcome).splitlines()[0]}"
+                _mark_as_failed(jobs.sweep, name, cause)
+
+    def _plugin(self, jobs: Jobs, grid: Grid) -> Launcher:
+        """Return a fresh instance of Hydra's launcher, set up for this sweep."""
+        composed = copy.deepcopy(self._composed)
+        devices = {str(job.config["trainer"].get("device")).lower() for job in grid.jobs.values()}
+        tune(composed, jobs.sweep, len(grid.runnable), wants_gpu=devices != {"cpu"})
+        search_path = self._hydra_context.config_loader.get_search_path()
+        loader = LauncherLoader(search_path, jobs.sweep_id)
+        return Plugins.instance().instantiate_launcher(
+            config=composed,
+            hydra_context=HydraContext(loader, self._hydra_context.callbacks),
+            task_function=partial(_run_current_job, jobs),
+        )
+
+
+def _run_current_job(jobs: Jobs, composed: object) -> Result:
+    """Hydra calls this for each job. The config that counts is in the job's assignment."""
+    return jobs.run(Path(HydraConfig.get().runtime.output_dir).name)
+
+
+def _job_overrides(folder: SweepFolder, name: str) -> list[str]:
+    """Return the overrides from which Hydra composes its own copy of a job's config."""
+    launch = folder.run(name).launch()
+    subdir = f"hydra.sweep.subdir={quote(name)}"
+    if launch.command[:1] == ["branch"]:
+        return [subdir]  # a branch's config is its parent's, which Hydra can't compose
+    return [*launch.overrides, subdir]
+
+
+def _mark_as_failed(folder: SweepFolder, name: str, cause: str) -> None:
+    run = folder.run(name)
+    result = run.result()
+    if not result.over:
+        run.write_failure(result, cause)
+
+
+def _recover_from_dead_worker(
+    folder: SweepFolder, batch: Sequence[str], results_before: Mapping[str, Result]
+) -> list[list[str]]:
+    """Return the batches to launch after a dead worker has taken joblib's pool with it.
+
+    Any job that the worker may have had is tried alone. A job that kills its worker alone fails.
+    """
+    if len(batch) == 1:
+        _mark_as_failed(folder, batch[0], "its worker died, perhaps for lack of memory")
+        return []
+    log.warning("a worker died. Starting the others again")
+    suspects = []
+    not_begun = []
+    for name in batch:
+        result = folder.run(name).result()
+        if result.status == "stopped" and result is not NOT_RUN:
+            suspects.append(name)
+        elif result == results_before[name]:
+            not_begun.append(name)
+    if len(not_begun) == len(batch):  # the same batch again could die in the same way for ever
+        suspects.append(not_begun.pop(0))
+    batches = [[name] for name in suspects]
+    if not_begun:
+        batches.append(not_begun)
+    return batches
+
+
+@contextmanager
+def _submitit_returning_errors() -> Iterator[None]:
+    """Make a submitit job that has no result return its error, and not raise it.
+
+    Hydra's plugin would give up at the first such job, while others still run. It offers no hook
+    between submitting and collecting, so the method that it calls is replaced for the while.
+    """
+    from submitit import Job
+    from submitit.core.utils import UncompletedJobError
+
+    original_results = Job.results
+
+    def results_or_error(self: Any) -> list[Any]:
+        try:
+            return original_results(self)
+        except UncompletedJobError as error:
+            return [error]
+
+    Job.results = results_or_error  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Job.results = original_results  # type: ignore[method-assign]
+
+
+def tune(composed: DictConfig, folder: SweepFolder, num_jobs: int, wants_gpu: bool) -> None:
+    """Fill in, in place, the launcher's settings that depend on the sweep or on the machines."""
+    settings = composed.hydra.launcher
+    kind = launcher_kind(composed)
+    typed_keys = set(map(key_of, raw_overrides(composed.hydra.overrides.hydra)))
+    with read_write(settings):
         if kind == "joblib":
-            _share_out_cores(launcher, jobs)
-            threading.Thread(target=_prepare_the_report, args=[folder], daemon=True).start()
-        elif kind == "ray" and wants_gpu and "hydra.launcher.ray.remote.num_gpus" not in typed:
-            _ask_for_a_gpu(launcher.ray)
-        elif kind == "submitit" and max(launcher.tasks_per_node, launcher.nodes) > 1:
+            _share_out_cores(settings, num_jobs)
+            threading.Thread(target=_import_report_libraries, args=[folder], daemon=True).start()
+        elif kind == "ray" and wants_gpu and "hydra.launcher.ray.remote.num_gpus" not in typed_keys:
+            _ask_ray_for_a_gpu(settings.ray)
+        elif kind == "submitit" and max(settings.tasks_per_node, settings.nodes) > 1:
             log.warning(
                 "hydra.launcher: one of a job's tasks trains, and the others are idle. To sweep a "
                 "run on several devices, start the sweep with torchrun or srun"
             )
 
 
-class Batches:
-    """Gives the overrides of jobs to launch, until all those named have had their turn.
-
-    One that is killed is marked as failed, and costs no other.
-    """
-
-    def __init__(self, kind: str, folder: SweepFolder, names: list[str]) -> None:
-        self._kind, self._folder = kind, folder
-        self._before = {name: folder.run(name).result() for name in names}
-        self.left = [names] if names else []
-
-    @contextmanager
-    def next(self) -> Iterator[tuple[list[list[str]], list[Any]]]:
-        """Also gives a list, for what the launcher returns."""
-        batch, folder, returned = self.left.pop(0), self._folder, list[Any]()
-        try:
-            with _waiting_for_all() if self._kind == "submitit" else nullcontext():
-                yield [_overrides(folder, name) for name in batch], returned
-        except BrokenExecutor:
-            self.left[:0] = _after_a_death(folder, batch, self._before)
-        for name, outcome in zip(batch, returned, strict=False):
-            if isinstance(outcome, Exception):
-                _fail(folder, name, f"it ended without a result. {str(outcome).splitlines()[0]}")
-
-
-def _overrides(folder: SweepFolder, name: str) -> list[str]:
-    """A job's config is in its order. A branch's is its parent's, which Hydra can't compose."""
-    launch = folder.run(name).launch()
-    own = [] if launch.command[:1] == ["branch"] else launch.overrides
-    return [*own, f"hydra.sweep.subdir={quoted(name)}"]
-
-
-def _fail(folder: SweepFolder, name: str, cause: str) -> None:
-    if not (result := folder.run(name).result()).over:
-        folder.run(name).write_failure(result, cause)
-
-
-def _after_a_death(
-    folder: SweepFolder, batch: Sequence[str], before: Mapping[str, Result]
-) -> list[list[str]]:
-    """A dead worker takes joblib's pool with it. Any job it may have had is tried alone."""
-    if len(batch) == 1:
-        _fail(folder, batch[0], "its worker died, perhaps for lack of memory")
-        return []
-    log.warning("a worker died. Starting the others again")
-    now = {name: folder.run(name).result() for name in batch}
-    suspects = [n for n in batch if now[n].status == "stopped" and now[n] is not NOT_RUN]
-    waiting = [n for n in batch if n not in suspects and now[n] == before[n]]
-    if len(waiting) == len(batch):
-        suspects, waiting = waiting[:1], waiting[1:]
-    return [*([name] for name in suspects), *([waiting] if waiting else [])]
-
-
-@contextmanager
-def _waiting_for_all() -> Iterator[None]:
-    """Hydra's plugin gives up at the first job that has no result, while others still run."""
-    from unittest.mock import patch
-
-    from submitit import Job
-    from submitit.core.utils import UncompletedJobError
-
-    results = Job.results
-
-    def or_the_error(job: Any) -> list[Any]:
-        try:
-            return results(job)
-        except UncompletedJobError as error:
-            return [error]
-
-    with patch.object(Job, "results", or_the_error):
-        yield
-
-
-def _share_out_cores(launcher: DictConfig, jobs: int) -> None:
+def _share_out_cores(settings: DictConfig, num_jobs: int) -> None:
     """joblib gives each worker an equal share of the threads, so start no worker without a job."""
     from joblib import cpu_count
 
-    # It replaces a worker whose memory has grown, which does no harm.
+    # joblib warns when it replaces a worker whose memory has grown, which does no harm.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs")
-    if launcher.batch_size == "auto":  # it would queue several jobs behind one worker
-        launcher.batch_size = "1"
-    if launcher.n_jobs == -1:  # at 1, joblib would run jobs in this process
-        launcher.n_jobs = max(2, min(cpu_count(), jobs))
+    if settings.batch_size == "auto":  # it would queue several jobs behind one worker
+        settings.batch_size = "1"
+    if settings.n_jobs == -1:
+        settings.n_jobs = max(2, min(cpu_count(), num_jobs))  # at 1, jobs would run in this process
 
 
-def _prepare_the_report(folder: SweepFolder) -> None:
-    """While this process waits, but only once the workers have started: they need every core."""
+def _import_report_libraries(folder: SweepFolder) -> None:
+    """Use the wait for the workers, but only once they have started, which takes every core."""
     while folder.scratch.exists() and not any(folder.path.glob("*/checkpoints")):
-        time.sleep(0.5)
+        time.sleep(_POLL_SECONDS)
     import_ahead()
 
 
-def _ask_for_a_gpu(settings: DictConfig) -> None:
-    """Ray packs jobs that ask for none onto a node by its cores, however few its GPUs."""
+def _ask_ray_for_a_gpu(settings: DictConfig) -> None:
+    """Ray packs jobs that ask for no GPU onto a node by its cores, however few its GPUs."""
     import ray
     from hydra_plugins.hydra_ray_launcher._launcher_util import start_ray
 
     if settings.init.get("address") and settings.remote.get("num_gpus") == 0:
         start_ray(settings.init)
-        settings.remote.num_gpus = int(ray.cluster_resources().get("GPU", 0) > 0)
+        cluster_has_gpus = ray.cluster_resources().get("GPU", 0) > 0
+        settings.remote.num_gpus = 1 if cluster_has_gpus else 0

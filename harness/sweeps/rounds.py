@@ -1,4 +1,7 @@
-"""Train a grid in rounds. What is dropped follows from the jobs' logs, so a restart agrees."""
+"""A grid trains in rounds, between which halving prunes it.
+
+What is pruned follows from the jobs' logs alone, so a restarted sweep decides the same.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
@@ -17,19 +21,73 @@ from harness.store.changes import config_hash, identity_keys
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
 from harness.store.tables import EVALS, ROUNDS, STEPS
-from harness.sweeps import halving
 from harness.sweeps.grid import Grid
-from harness.sweeps.halving import Standing
+from harness.sweeps.halving import (
+    LOSS_WINDOW,
+    MIN_FINALISTS,
+    Bracket,
+    Rung,
+    RungResult,
+    halving_rounds,
+    to_prune,
+)
 
 log = logging.getLogger(__name__)
 
-WINDOW = 0.1
-"""A training loss is the mean over this share of the run."""
-_RECIPE = tuple(
-    f"data.{key}"
-    for key in ("batch_size", "batch_ramp", "crop_pad", "flip", "mean", "std", "channels_last")
+Pauses = dict[str, Pause | None]
+"""The jobs of a round by name, with where each is to pause. None lets a job train to its end."""
+
+# Settings may differ in these data keys, and still have comparable validation losses.
+_COMPARABLE_DATA_KEYS = (
+    "data.batch_size",
+    "data.batch_ramp",
+    "data.crop_pad",
+    "data.flip",
+    "data.mean",
+    "data.std",
+    "data.channels_last",
 )
-"""The data keys that leave validation losses comparable."""
+# Settings must agree in these sections to have comparable training losses.
+_TRAINING_LOSS_SECTIONS = ("model", "data", "task", "hooks", "seed")
+
+
+def rounds(grid: Grid, folder: SweepFolder) -> Iterator[Pauses]:
+    """Yield the jobs of each round, for the caller to train. Without halving there is one round."""
+    names = grid.runnable
+    ratio = grid.jobs[names[0]].config["sweep"].get("halving") if names else None
+    brackets = _brackets(grid, folder, ratio) if ratio else []
+    has_rivals = any(len(bracket.survivors) > MIN_FINALISTS for bracket in brackets)
+    if ratio and not has_rivals:
+        log.warning(
+            "sweep.halving: nothing will be dropped. It takes more than %d settings that have the "
+            "same length, data and task",
+            MIN_FINALISTS,
+        )
+    entrants = _surviving_jobs(brackets)
+
+    for number, rungs in halving_rounds(brackets):
+        pauses: Pauses = {}
+        for bracket, rung in rungs.items():
+            pauses |= bracket.pauses(rung)
+        if pauses:
+            step = next(iter(rungs.values())).step
+            log.info("round %d: %d settings, up to update %s", number, len(pauses), f"{step:,}")
+            yield pauses
+        if not all(bracket.has_reached(rung) for bracket, rung in rungs.items()):
+            return
+
+    pruned = entrants - _surviving_jobs(brackets)
+    finalists = [name for name in names if name not in pruned]
+    if has_rivals and not all(folder.run(name).result().over for name in finalists):
+        log.info("the %d jobs that are left train to their end", len(finalists))
+    yield dict.fromkeys(finalists)
+
+
+class Score(NamedTuple):
+    """What a setting is ranked by: `values`, of which lower is better, and their description."""
+
+    values: tuple[float, ...]
+    description: str
 
 
 @dataclass(eq=False)
@@ -40,182 +98,207 @@ class Setting:
     plan: Plan
 
     @property
-    def loss(self) -> str:
-        """The loss on the validation set that is monitored."""
+    def first_run(self) -> RunFolder:
+        """The job with the lowest seed."""
+        return self.runs[0]
+
+    @property
+    def validation_loss(self) -> str:
+        """The name of the loss on the validation set that is monitored, such as `val_loss`."""
         monitor = self.plan.trainer.monitor or ""
-        sets = (f"val_{name}_" for name in self.plan.config["data"].get("extra_val") or ())
-        return max(filter(monitor.startswith, sets), key=len, default="val_") + "loss"
+        prefixes = [f"val_{name}_" for name in self.plan.config["data"].get("extra_val") or ()]
+        return max(filter(monitor.startswith, prefixes), key=len, default="val_") + "loss"
 
-    def prune(self, why: str) -> None:
+    def mark_pruned(self, reason: str) -> None:
+        """Record in each unfinished job's result that it was pruned, and why."""
+        total = self.plan.intervals.clock.total
         for run in self.runs:
-            if not (result := run.result()).over and (
-                result.status != "failed" or run is not self.runs[0]
-            ):
-                total = self.plan.intervals.clock.total
+            result = run.result()
+            keeps_its_error = result.status == "failed" and run is self.first_run
+            if not result.over and not keeps_its_error:
                 run.write_result(
-                    replace(result, status="pruned", pruned=why, error=None, total_steps=total)
+                    replace(result, status="pruned", pruned=reason, error=None, total_steps=total)
                 )
 
+    def training_score(self, step: int, window: int) -> Score | None:
+        """Return the mean loss of the `window` updates before `step`, if all of them are logged."""
+        first_step = step - window
+        rows = [row for row in STEPS.rows(self.first_run.path, step) if row["step"] >= first_step]
+        losses = [row["loss"] for row in rows if not row.get("skipped")]
+        if len(rows) < step - max(0, first_step) or not losses:
+            return None
+        mean = fmean(losses)
+        return Score((mean,), f"training loss, {mean:.4g},")
 
-def rounds(grid: Grid, folder: SweepFolder) -> Iterator[dict[str, Pause | None]]:
-    """The jobs of each round, with where each is to pause. Without halving there is one round."""
-    names = grid.runnable
-    ratio = next((grid.jobs[name].config["sweep"].get("halving") for name in names), None)
-    contests = _contests(grid, folder) if ratio else []
-    has_rivals = any(len(own) > halving.FEWEST_FINALISTS for own in contests)
-    if ratio and not has_rivals:
-        log.warning(
-            "sweep.halving: nothing will be dropped. It takes more than %d settings that have the "
-            "same length, data and task",
-            halving.FEWEST_FINALISTS,
-        )
-    entered = {run.path.name for own in contests for setting in own for run in setting.runs}
-    for number, share in enumerate((*halving.ROUNDS, 1), 1):
-        judged = [(own, _Round(own, share)) for own in contests]
-        judged = [(own, round_) for own, round_ in judged if round_.is_worth_it]
-        if not judged:
-            continue
-        if pauses := {name: pause for _, own in judged for name, pause in own.pauses().items()}:
-            log.info(
-                "round %d: %d settings, up to update %s",
-                number,
-                len(pauses),
-                f"{judged[0][1].step:,}",
-            )
-            yield pauses
-        if not all(own.is_complete() for _, own in judged):
-            return
-        for contest, own in judged:
-            for setting, why in own.losers(ratio or 1).items():
-                setting.prune(why)
-                contest.remove(setting)
-    left = {run.path.name for own in contests for setting in own for run in setting.runs}
-    last = [name for name in names if name in left or name not in entered]
-    if has_rivals and not all(folder.run(name).result().over for name in last):
-        log.info("the %d jobs that are left train to their end", len(last))
-    yield dict.fromkeys(last)
-
-
-def _contests(grid: Grid, folder: SweepFolder) -> list[list[Setting]]:
-    """Settings compete if they have the same length, data and task and, under `sweep.tune`,
-    differ only in that key."""
-    settings: dict[str, Setting] = {}
-    contests: dict[object, list[Setting]] = defaultdict(list)
-    for name, plan in sorted(grid.plans(grid.runnable).items(), key=lambda pair: pair[1].seed):
-        if (code := config_hash(plan.config | {"seed": None})) not in settings:
-            settings[code], tune = Setting([], plan), plan.config["sweep"].get("tune")
-            typed = (o for o in grid.jobs[name].launch.overrides if key_of(o) not in (tune, "seed"))
-            data = sorted(
-                (key, repr(value))
-                for key, value in identity_keys(plan.config).items()
-                if key.startswith(("data.", "task.")) and not key.startswith(_RECIPE)
-            )
-            contests[
-                repr([plan.branch_step, plan.intervals.clock.total, data, tune and sorted(typed)])
-            ].append(settings[code])
-        settings[code].runs.append(folder.run(name))
-    return list(contests.values())
-
-
-class _Round:
-    def __init__(self, settings: Sequence[Setting], share: float) -> None:
-        self.settings, self.is_last = list(settings), share == 1
-        clock = settings[0].plan.intervals.clock if settings else None
-        self.total = clock.total if clock else 0
-        self.since = settings[0].plan.branch_step if settings else 0
-        self.step = min(self.since + round(share * (self.total - self.since)), self.total - 1)
-        has_seeds = any(len(setting.runs) > 1 for setting in settings)
-        self.is_worth_it = (
-            len(settings) > halving.FEWEST_FINALISTS
-            and self.step > self.since
-            and (has_seeds or not self.is_last)
-        )
-        self._on_training = not self.is_last and self.is_worth_it and self._training_loss_is_fair()
-
-    def pauses(self) -> dict[str, Pause | None]:
-        found: dict[str, Pause | None] = {}
-        for setting in self.settings:
-            run, result = setting.runs[0], setting.runs[0].result()
-            unscored = result.step == self.step and self._scores(setting) is None
-            if not result.over and (result.step < self.step or unscored):
-                in_reach = setting.plan.intervals.stop_at >= self.step
-                found[run.path.name] = Pause(self.step, not self._on_training) if in_reach else None
-        return found
-
-    def is_complete(self) -> bool:
-        results = (setting.runs[0].result() for setting in self.settings)
-        return all(own.over or own.status == "failed" or own.step >= self.step for own in results)
-
-    def losers(self, ratio: float) -> dict[Setting, str]:
-        """One that has no score here, having been trained past it before, is not judged."""
-        found, standings, shown = {}, {}, {}
-        for setting in self.settings:
-            result = setting.runs[0].result()
-            if result.status in ("diverged", "failed") and result.step <= self.step:
-                found[setting] = f"at update {result.step:,}: its first seed {result.status}"
-            elif scored := self._scores(setting):
-                (shown[setting], score), curve = scored, setting.plan.scheduler().curve
-                standings[setting] = (
-                    Standing(score)
-                    if self.is_last
-                    else Standing.on(curve, self.total, self.step, score, self.since)
-                )
-        for setting, (place, among) in halving.losers(
-            standings, ratio, fewest=halving.FEWEST_FINALISTS
-        ).items():
-            rivals = "" if self.is_last else " at a like point of their schedules"
-            found[setting] = (
-                f"at update {self.step:,}: its {shown[setting]} ranked {place} of {among}{rivals}"
-            )
-        return found
-
-    def _scores(self, setting: Setting) -> tuple[str, tuple[float, ...]] | None:
-        """A phrase, and numbers of which lower is better. A loss tells more than an early score."""
-        run = setting.runs[0]
-        if self._on_training:
-            first = self.step - max(1, round(WINDOW * (self.total - self.since)))
-            logged = [row for row in STEPS.rows(run.path, self.step) if row["step"] >= first]
-            losses = [row["loss"] for row in logged if not row.get("skipped")]
-            if len(logged) < self.step - max(0, first) or not losses:
-                return None
-            return f"training loss, {fmean(losses):.4g},", (fmean(losses),)
-        rows = [
-            row
-            for table in (EVALS, ROUNDS)
-            for row in table.rows(run.path)
-            if row["step"] == self.step
-        ]
-        if not rows and self.is_last and run.result().status == "finished":
+    def validation_score(self, rung: Rung) -> Score | None:
+        """Return the score of the evaluation at a rung, if there was one."""
+        run = self.first_run
+        evaluations = [*EVALS.rows(run.path), *ROUNDS.rows(run.path)]
+        rows = [row for row in evaluations if row["step"] == rung.step]
+        if not rows and rung.is_last and run.result().status == "finished":
             rows = list(EVALS.rows(run.path))
         if not rows:
             return None
-        monitors = [
-            Monitor.parse("", run.result().monitor or "val_loss"),
-            Monitor(setting.loss, "min"),
-        ]
-        if self.is_last and monitors[0].metric not in rows[-1]:  # a hook adds it, at evaluations
-            return None
-        known = [
-            own for own in (monitors if self.is_last else monitors[::-1]) if own.metric in rows[-1]
-        ]
-        values = (rows[-1][own.metric] * (1 if own.mode == "min" else -1) for own in known)
-        numbers = tuple(math.inf if math.isnan(value) else value for value in values)
-        return (f"{known[0].metric}, {rows[-1][known[0].metric]:.4g},", numbers) if known else None
+        metrics = rows[-1]
 
-    def _training_loss_is_fair(self) -> bool:
-        """In the first epoch it is a loss on unseen data, if the settings all see the same."""
-        plans = [setting.plan for setting in self.settings]
-        rest = {
-            config_hash(
-                {
-                    k: v
-                    for k, v in identity_keys(plan.config).items()
-                    if k.startswith(("model", "data", "task", "hooks", "seed"))
-                }
-            )
-            for plan in plans
+        monitored = Monitor.parse("", run.result().monitor or "val_loss")
+        if rung.is_last and monitored.metric not in metrics:
+            return None  # a hook adds this metric, and hooks hear of no evaluation at a rung
+        loss = Monitor(self.validation_loss, "min")
+        # Early in a run, a loss tells more than a score such as accuracy.
+        preferred = [monitored, loss] if rung.is_last else [loss, monitored]
+        monitors = [monitor for monitor in preferred if monitor.metric in metrics]
+        if not monitors:
+            return None
+        values = tuple(_lower_is_better(metrics[each.metric], each.mode) for each in monitors)
+        deciding_metric = monitors[0].metric
+        return Score(values, f"{deciding_metric}, {metrics[deciding_metric]:.4g},")
+
+
+def _lower_is_better(value: float, mode: str) -> float:
+    if math.isnan(value):
+        return math.inf
+    return value if mode == "min" else -value
+
+
+class SweepBracket(Bracket[Setting]):
+    """A bracket whose settings are jobs in a sweep's folder. A rung keeps about 1/`ratio` of it."""
+
+    def __init__(self, settings: Sequence[Setting], ratio: float) -> None:
+        plan = settings[0].plan
+        super().__init__(settings, total=plan.intervals.clock.total, start=plan.branch_step)
+        self.ratio = ratio
+
+    def has_waiting_seeds(self) -> bool:
+        """Return whether some survivor has more than one seed."""
+        return any(len(setting.runs) > 1 for setting in self.survivors)
+
+    def pauses(self, rung: Rung) -> Pauses:
+        """Return the jobs that have still to train up to a rung, or to be evaluated there."""
+        by_training_loss = self._may_use_training_loss(rung)
+        pauses: Pauses = {}
+        for setting in self.survivors:
+            result = setting.first_run.result()
+            if result.over or result.step > rung.step:
+                continue
+            if result.step == rung.step and self._score(setting, rung, by_training_loss):
+                continue
+            stops_earlier = setting.plan.intervals.stop_at < rung.step
+            pause = Pause(rung.step, is_scored=not by_training_loss)
+            pauses[setting.first_run.path.name] = None if stops_earlier else pause
+        return pauses
+
+    def has_reached(self, rung: Rung) -> bool:
+        """Return whether every survivor has trained up to a rung, or else never will."""
+        results = (setting.first_run.result() for setting in self.survivors)
+        return all(
+            result.over or result.status == "failed" or result.step >= rung.step
+            for result in results
+        )
+
+    def judge(self, rung: Rung) -> list[Setting]:
+        """Mark as pruned the settings that failed or rank too low at a rung, and return them.
+
+        One that has no score here, because an earlier start trained it past the rung, is spared.
+        """
+        by_training_loss = self._may_use_training_loss(rung)
+        reasons = {}
+        scores = {}
+        for setting in self.survivors:
+            result = setting.first_run.result()
+            if result.status in ("diverged", "failed") and result.step <= rung.step:
+                reasons[setting] = f"at update {result.step:,}: its first seed {result.status}"
+                continue
+            score = self._score(setting, rung, by_training_loss)
+            if score:
+                scores[setting] = score
+
+        results = {
+            setting: self._rung_result(setting, rung, score) for setting, score in scores.items()
         }
-        is_averaged = any(key.startswith("hooks") for key in identity_keys(plans[0].config))
-        is_like_val = all(setting.loss == "val_loss" for setting in self.settings)
-        is_unseen = not plans[0].intervals.clock.epoch(self.step - 1)
-        return len(rest) == 1 and not is_averaged and is_like_val and is_unseen
+        outranked = to_prune(results, self.ratio, min_survivors=self.min_survivors)
+        which_rivals = "" if rung.is_last else " at a like point of their schedules"
+        for setting, (place, num_rivals) in outranked.items():
+            reasons[setting] = (
+                f"at update {rung.step:,}: its {scores[setting].description} "
+                f"ranked {place} of {num_rivals}{which_rivals}"
+            )
+        for setting, reason in reasons.items():
+            setting.mark_pruned(reason)
+        return list(reasons)
+
+    def _score(self, setting: Setting, rung: Rung, by_training_loss: bool) -> Score | None:
+        if by_training_loss:
+            window = max(1, round(LOSS_WINDOW * (self.total - self.start)))
+            return setting.training_score(rung.step, window)
+        return setting.validation_score(rung)
+
+    def _rung_result(self, setting: Setting, rung: Rung, score: Score) -> RungResult:
+        if rung.is_last:  # every schedule has run its course, so any comparison is fair
+            return RungResult(score.values)
+        curve = setting.plan.scheduler().curve
+        return RungResult.from_curve(curve, self.total, rung.step, score.values, self.start)
+
+    def _may_use_training_loss(self, rung: Rung) -> bool:
+        """Return whether the training loss can stand in for an evaluation at a rung.
+
+        In the first epoch it is a loss on unseen data, and fair if all settings see the same data.
+        """
+        plans = [setting.plan for setting in self.survivors]
+        if rung.is_last or plans[0].intervals.clock.epoch(rung.step - 1) > 0:
+            return False
+        if any(setting.validation_loss != "val_loss" for setting in self.survivors):
+            return False
+        # A hook may evaluate other weights than those that train, such as their average.
+        if any(key.startswith("hooks") for key in identity_keys(plans[0].config)):
+            return False
+        return len({_training_loss_hash(plan) for plan in plans}) == 1
+
+
+def _training_loss_hash(plan: Plan) -> str:
+    """Return a hash that is equal for jobs whose training losses measure the same thing."""
+    keys = identity_keys(plan.config)
+    return config_hash({key: keys[key] for key in keys if key.startswith(_TRAINING_LOSS_SECTIONS)})
+
+
+def _brackets(grid: Grid, folder: SweepFolder, ratio: float) -> list[SweepBracket]:
+    """Group a grid's jobs into settings, and the settings into brackets."""
+    plans = grid.valid_plans(grid.runnable)
+    settings: dict[str, Setting] = {}
+    rivals: dict[str, list[Setting]] = defaultdict(list)
+    for name in sorted(plans, key=lambda name: plans[name].seed):
+        plan = plans[name]
+        seedless_hash = config_hash(plan.config | {"seed": None})
+        if seedless_hash not in settings:
+            settings[seedless_hash] = Setting([], plan)
+            bracket_key = _bracket_key(plan, grid.jobs[name].launch.overrides)
+            rivals[bracket_key].append(settings[seedless_hash])
+        settings[seedless_hash].runs.append(folder.run(name))
+    return [SweepBracket(members, ratio) for members in rivals.values()]
+
+
+def _bracket_key(plan: Plan, overrides: Sequence[str]) -> str:
+    """Return text that is equal for settings that compete.
+
+    They must have the same length, data and task. Under `sweep.tune` they may differ only in the
+    tuned key.
+    """
+    data_and_task = sorted(
+        (key, repr(value))
+        for key, value in identity_keys(plan.config).items()
+        if key.startswith(("data.", "task.")) and not key.startswith(_COMPARABLE_DATA_KEYS)
+    )
+    parts: list[object] = [plan.branch_step, plan.intervals.clock.total, data_and_task]
+    tuned_key = plan.config["sweep"].get("tune")
+    if tuned_key:
+        untuned = [other for other in overrides if key_of(other) not in (tuned_key, "seed")]
+        parts.append(sorted(untuned))
+    return repr(parts)
+
+
+def _surviving_jobs(brackets: Sequence[SweepBracket]) -> set[str]:
+    names: set[str] = set()
+    for bracket in brackets:
+        for setting in bracket.survivors:
+            names.update(run.path.name for run in setting.runs)
+    return names

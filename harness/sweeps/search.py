@@ -1,66 +1,93 @@
-"""Let another of Hydra's sweepers, such as Optuna's, choose the jobs."""
+"""In a search, one of Hydra's sweeper plugins, such as Optuna's, chooses the jobs."""
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from harness.config.overrides import as_typed, key_of
+from harness.config.app import App
+from harness.config.overrides import key_of, raw_overrides
 from harness.config.plan import Plan
-from harness.config.resolve import resolved
+from harness.config.resolve import resolve_config
 from harness.errors import InputError
+from harness.monitor import Monitor
 from harness.report.rows import objective
 from harness.store.folder import RunFolder
-from harness.sweeps.jobs import Order
-from harness.sweeps.sweep import Sweep
+from harness.sweeps.hydra_sweep import HydraSweep
+from harness.sweeps.jobs import Assignment, Jobs
+from harness.sweeps.sweep import Sweep, SweepContext, SweepResult
+
+_DIRECTIONS = {"min": "minimize", "max": "maximize"}
 
 
-def search(sweep: Sweep) -> None:
-    """Each job returns its objective, whose direction is that of `trainer.monitor`."""
-    hydra, base = sweep.composed.hydra, sweep.app.job(sweep.composed)
-    plan = Plan(
-        base.config, set_by_user={*base.launch.chosen, *(hydra.sweeper.get("params") or ())}
-    )
+def search(hydra_sweep: HydraSweep, context: SweepContext) -> SweepResult:
+    """Train the trials that the sweeper asks for, to optimize `trainer.monitor`, and report."""
+    sweep = Sweep(hydra_sweep.folder, context)
+    hydra = hydra_sweep.composed.hydra
+    with sweep.report_on_failure():
+        monitor = _check_search(hydra_sweep)
+        _name_trials_as_jobs(hydra_sweep)
+        if "direction" in hydra.sweeper:
+            with read_write(hydra):
+                hydra.sweeper.direction = _DIRECTIONS[monitor.mode]
+        sweeper = Plugins.instance().instantiate_sweeper(
+            config=hydra_sweep.composed,
+            hydra_context=hydra_sweep.hydra_context,
+            task_function=partial(_run_trial, hydra_sweep.app, sweep.jobs, monitor),
+        )
+        with sweep.hold_folder(), sweep.relay_signals():
+            sweeper.sweep(raw_overrides(hydra.overrides.task))
+    return sweep.finish()
+
+
+def _check_search(sweep: HydraSweep) -> Monitor:
+    """Refuse what would make every trial fail, and return the metric to optimize."""
+    base = sweep.app.job(sweep.composed)
+    searched_keys = sweep.composed.hydra.sweeper.get("params") or ()
+    plan = Plan(base.config, set_by_user={*base.launch.chosen, *searched_keys})
     monitor = plan.monitor(plan.task())
-    direction = {"min": "minimize", "max": "maximize"}[monitor.mode]
+    direction = _DIRECTIONS[monitor.mode]
     for override in sweep.launch.overrides:
         if key_of(override) == "hydra.sweeper.direction" and not override.endswith(direction):
             raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
     if plan.config["sweep"].get("halving"):
         raise InputError("sweep.halving", "is for a grid, and this sweeper chooses its own jobs")
     plan.scheduler()
-    folder, jobs = sweep.folder, sweep.jobs()
+    return monitor
+
+
+def _name_trials_as_jobs(sweep: HydraSweep) -> None:
+    """Make Hydra name each trial's folder as a grid's job would be named, and not by a number."""
+    folder = sweep.folder
+    typed = sweep.launch.overrides
 
     def job_folder(*, _root_: DictConfig) -> str:
-        swept = (
-            o for o in as_typed(_root_.hydra.overrides.task) if o not in sweep.launch.overrides
-        )
-        return folder.job_name(resolved(_root_), swept)
-
-    def trial(task: DictConfig) -> float:
-        current, config = HydraConfig.get(), resolved(task)
-        run, overrides = (
-            RunFolder(Path(current.runtime.output_dir)),
-            as_typed(current.overrides.task),
-        )
-        if not run.exists():
-            run.create(config, sweep.app.launch(overrides, [*overrides, "--run"]))
-        jobs.give(run.path.name, Order(config))
-        value = objective(jobs(task), config["sweep"]["rank_by"])
-        worst = math.inf if monitor.mode == "min" else -math.inf
-        return worst if math.isnan(value) else value  # NaN would end the search
+        overrides = raw_overrides(_root_.hydra.overrides.task)
+        swept = [override for override in overrides if override not in typed]
+        return folder.job_name(resolve_config(_root_), swept)
 
     OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+    hydra = sweep.composed.hydra
     with read_write(hydra):
+        # The backslash keeps the interpolation unresolved until a trial is composed.
         hydra.overrides.hydra.append("hydra.sweep.subdir='\\${job_folder:}'")
-        if "direction" in hydra.sweeper:
-            hydra.sweeper.direction = direction
-    sweeper = Plugins.instance().instantiate_sweeper(
-        config=sweep.composed, hydra_context=sweep.context, task_function=trial
-    )
-    with sweep.held(), sweep.supervising(jobs):
-        sweeper.sweep(as_typed(hydra.overrides.task))
+
+
+def _run_trial(app: App, jobs: Jobs, monitor: Monitor, composed: DictConfig) -> float:
+    """Train the trial that Hydra has composed, and return its objective."""
+    hydra = HydraConfig.get()
+    config = resolve_config(composed)
+    run = RunFolder(Path(hydra.runtime.output_dir))
+    if not run.exists():
+        overrides = raw_overrides(hydra.overrides.task)
+        run.create(config, app.launch(overrides, [*overrides, "--run"]))
+    jobs.assign(run.path.name, Assignment(config))
+    value = objective(jobs.run(run.path.name), config["sweep"]["rank_by"])
+    if math.isnan(value):  # NaN would end the search, so the trial gets the worst value instead
+        return math.inf if monitor.mode == "min" else -math.inf
+    return value

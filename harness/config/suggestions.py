@@ -1,4 +1,4 @@
-"""What other tools call our keys and options, for the hint in a refusal."""
+"""An unknown key or option is refused here, with a suggestion of the one that was meant."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from collections.abc import Collection
 from harness.errors import InputError, suggest
 
 # Options that come with a plugin of Hydra's, and the extra that installs it.
-_EXTRAS = {
+_PLUGIN_EXTRAS = {
     "hydra/launcher/ray": "ray",
     "hydra/launcher/ray_aws": "ray",
     "hydra/launcher/submitit_local": "slurm",
     "hydra/launcher/submitit_slurm": "slurm",
     "hydra/sweeper/optuna": "optuna",
 }
-_KEYS = {
+
+# For each of our keys, what other tools call it, in lower case.
+_KEY_ALIASES = {
     "scheduler.warmup_steps": "warmup num_warmup_steps warm_up_steps lr_warmup_steps warmup_iters "
     "warmup_updates warmup_epochs warmup_ratio warmup_t pct_start t_warmup",
     "scheduler.decay_steps": (
@@ -54,13 +56,16 @@ _KEYS = {
     "data.path": "root data_dir",
     "hooks.progress.seconds": "verbosity_interval",
 }
-_UNITS = {
+
+# How to write a value here, by the ending of the name that another tool gives its key.
+_UNIT_HINTS = {
     "epochs": "Epochs are written like 10ep.",
     "ratio": "A share of the run is written like 5%.",
     "pct_start": "A share of the run is written like 30%.",
 }
 
-_SCHEDULERS = {
+# For each of our schedulers, what other tools call it, in lower case and without separators.
+_SCHEDULER_ALIASES = {
     "cosine": "cosineannealinglr cosineannealing cosinewithwarmup warmupcosine cosinedecay",
     "cosine_restarts": "cosineannealingwarmrestarts cosinewithrestarts sgdr",
     "linear": "linearlr linearwithwarmup warmuplinear",
@@ -75,39 +80,77 @@ _SCHEDULERS = {
     "torch": "cycliclr cyclic lambdalr",
 }
 
+# A hint of this many characters is a list of keys that is too long to help.
+_MAX_HINT_LENGTH = 300
+
 
 def unknown_key(key: str, known: Collection[str]) -> InputError:
-    """A refusal that offers the nearest of the `known` dotted keys."""
-    section, _, name = key.lower().rpartition(".")
+    """Return the refusal of a dotted key, which offers the nearest of the `known` dotted keys."""
     if key == "data.path":
-        return InputError(
-            key, "this data takes none. Choose data=image_folder, arrays, text, jsonl or tokens"
-        )
-    same = [k for k, names in _KEYS.items() if name in names.split() and k in known]
-    same += [k for k in known if k.rpartition(".")[2] == name]
-    if same:
-        unit = next((f" {text}" for end, text in _UNITS.items() if name.endswith(end)), "")
-        if same[0] == "scheduler.final_ratio":
-            unit = " It is a share of the peak."
-        return InputError(key, f"unknown key. Did you mean {same[0]}?{unit}")
-    if section.startswith("hooks.") and not any(k.startswith(f"{section}.") for k in known):
-        return InputError(key, f"there is no such hook. To add a built-in one: hooks={section[6:]}")
-    start = f"{section}." if any(k.startswith(f"{section}.") for k in known) else ""
-    beside = [k.removeprefix(start) for k in known if k.startswith(start) and not k.endswith("_")]
-    if not start and not section:
-        beside = sorted({k.partition(".")[0] for k in known})
-    hint = suggest(key.removeprefix(start), beside).replace("mean ", f"mean {start}")
-    return InputError(key, "unknown key." + (f" {hint}" if len(hint) < 300 else ""))
+        cause = "this data takes none. Choose data=image_folder, arrays, text, jsonl or tokens"
+        return InputError(key, cause)
+    section, _, name = key.lower().rpartition(".")
+    equivalent = _equivalent_key(name, known)
+    if equivalent:
+        hint = _unit_hint(name, equivalent)
+        return InputError(key, f"unknown key. Did you mean {equivalent}? {hint}".rstrip())
+
+    section_exists = any(other.startswith(f"{section}.") for other in known)
+    if section.startswith("hooks.") and not section_exists:
+        hook = section.removeprefix("hooks.")
+        return InputError(key, f"there is no such hook. To add a built-in one: hooks={hook}")
+
+    prefix = f"{section}." if section_exists else ""
+    if section or section_exists:
+        candidates = [
+            other.removeprefix(prefix)
+            for other in known
+            if other.startswith(prefix) and not other.endswith("_")  # such as _target_
+        ]
+    else:
+        candidates = sorted({other.partition(".")[0] for other in known})
+    hint = suggest(key.removeprefix(prefix), candidates).replace("mean ", f"mean {prefix}")
+    if len(hint) >= _MAX_HINT_LENGTH:
+        return InputError(key, "unknown key.")
+    return InputError(key, f"unknown key. {hint}")
+
+
+def _equivalent_key(name: str, known: Collection[str]) -> str | None:
+    """Return the known key that other tools call `name`, or else one that ends in `name`."""
+    for key, aliases in _KEY_ALIASES.items():
+        if name in aliases.split() and key in known:
+            return key
+    for key in known:
+        if key.rpartition(".")[2] == name:
+            return key
+    return None
+
+
+def _unit_hint(typed_name: str, suggested_key: str) -> str:
+    """Return a sentence on how the suggested key's value is written, if that differs."""
+    if suggested_key == "scheduler.final_ratio":
+        return "It is a share of the peak."
+    for ending, hint in _UNIT_HINTS.items():
+        if typed_name.endswith(ending):
+            return hint
+    return ""
 
 
 def unknown_option(group: str, name: str, options: Collection[str]) -> InputError:
-    if extra := _EXTRAS.get(f"{group}/{name}"):
+    """Return the refusal of `group=name`, which offers the nearest of the group's `options`."""
+    extra = _PLUGIN_EXTRAS.get(f"{group}/{name}")
+    if extra:
         return InputError(group, f"needs Hydra's {name} plugin: pip install 'lr-harness[{extra}]'")
-    plain = name.lower().replace("_", "").replace("-", "")
-    same = [
-        k for k, names in _SCHEDULERS.items() if group == "scheduler" and plain in names.split()
-    ]
-    hint = f"Did you mean {same[0]}?" if same else suggest(name, options)
+    equivalent = _equivalent_scheduler(name) if group == "scheduler" else None
+    hint = f"Did you mean {equivalent}?" if equivalent else suggest(name, options)
     if hint.startswith("Choose"):
         hint += f" One of your own is {group}/{name}.yaml, in the folder that --config-dir names."
     return InputError(group, f"there is no option {name}. {hint}")
+
+
+def _equivalent_scheduler(name: str) -> str | None:
+    simplified = name.lower().replace("_", "").replace("-", "")
+    for option, aliases in _SCHEDULER_ALIASES.items():
+        if simplified in aliases.split():
+            return option
+    return None

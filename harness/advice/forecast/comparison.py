@@ -1,0 +1,117 @@
+"""`compare_schedules` does the work of the `forecast` command: it fits, forecasts and ranks."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.advice.forecast.candidates import Candidates
+from harness.advice.forecast.forecaster import Forecast, Forecaster
+from harness.config.overrides import key_of
+from harness.errors import InputError
+from harness.store.folder import check_output
+from harness.system.files import atomic_write
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The forecasts of some schedules, and the fit that they came from."""
+
+    forecaster: Forecaster
+    ranked: dict[str, Forecast]
+    """The forecasts by label, in order of final loss. Those that can't be trusted come last."""
+    nearest_option: str | None
+    """The overrides of the ordinary schedule that is nearest the optimised one, if there is one."""
+    train_arguments: Sequence[str]
+    """The arguments that train the optimised schedule, if there is one."""
+
+
+def compare_schedules(
+    sources: list[str],
+    overrides: list[str],
+    flags: Mapping[str, str | None],
+    *,
+    metric: str | None = None,
+    csv_file: Path | None = None,
+    plot_file: Path | None = None,
+    optimized_file: Path | None = None,
+) -> Comparison:
+    """Fit the runs and logs in `sources`, and forecast each schedule that `overrides` describe.
+
+    `flags` are Hydra's config flags. The curves are written to `csv_file` and drawn in `plot_file`.
+    With `optimized_file`, the best rates for the run's length are found and written there too.
+    """
+    forecaster = Forecaster(sources, metric)
+    candidates = Candidates(forecaster, flags, overrides)
+    outputs = {"--csv": csv_file, "--plot": plot_file, "--optimize": optimized_file}
+    _check_outputs(outputs, _input_files(sources, overrides))
+
+    names_a_schedule = any(key_of(override).startswith("scheduler") for override in overrides)
+    requested = candidates.forecasts() if names_a_schedule or not optimized_file else {}
+    optimized: dict[str, Forecast] = {}
+    nearest_option = None
+    train_arguments: Sequence[str] = []
+    if optimized_file:
+        optimized, train_arguments = candidates.optimized(optimized_file)
+        nearest_option = list(optimized)[1]  # it follows the optimised schedule itself
+    ranked = _rank(optimized | requested)
+
+    if csv_file:
+        _write_csv(requested or {"optimised": optimized["optimised"]}, csv_file)
+    if plot_file:
+        from harness.advice.forecast.figure import draw
+
+        draw(forecaster, ranked, plot_file)
+    return Comparison(forecaster, ranked, nearest_option, train_arguments)
+
+
+def _rank(forecasts: Mapping[str, Forecast]) -> dict[str, Forecast]:
+    def merit(label: str) -> tuple[bool, float]:
+        return not forecasts[label].trusted, forecasts[label].loss[-1]
+
+    return {label: forecasts[label] for label in sorted(forecasts, key=merit)}
+
+
+def _input_files(sources: Sequence[str], overrides: Sequence[str]) -> set[Path]:
+    """Return every path that may be read: the sources, their halves and any rates files."""
+    names = list(sources)
+    for source in sources:
+        names += source.split("+")
+    for override in overrides:
+        if key_of(override).endswith(".file"):
+            values = override.partition("=")[2].split(",")
+            names += [value.strip("'") for value in values]
+    return {Path(name).expanduser().resolve() for name in names}
+
+
+def _check_outputs(outputs: Mapping[str, Path | None], inputs: set[Path]) -> None:
+    """Refuse an output, given by its flag, that would overwrite an input or another output."""
+    taken = set(inputs)
+    for flag, file in outputs.items():
+        if not file:
+            continue
+        check_output(flag, file)
+        if file.resolve() in taken:
+            cause = f"{file} is read or written by this command already. Choose another name"
+            raise InputError(flag, cause)
+        taken.add(file.resolve())
+
+
+def _write_csv(forecasts: Mapping[str, Forecast], file: Path) -> None:
+    """Several forecasts are stacked, with a `schedule` column that tells them apart."""
+    is_stacked = len(forecasts) > 1
+    header = ["step", "lr", "loss", "low", "high"]
+    if is_stacked:
+        header.append("schedule")
+    with atomic_write(file) as out:
+        writer = csv.writer(out, lineterminator="\n")
+        writer.writerow(header)
+        for label, forecast in forecasts.items():
+            arrays = (forecast.steps, forecast.lr, forecast.loss, forecast.low, forecast.high)
+            columns = [array.tolist() for array in arrays]
+            if is_stacked:
+                # A spreadsheet would take a cell that starts with one of these for a formula.
+                columns.append([label.lstrip("+~-=@")] * len(forecast.steps))
+            writer.writerows(zip(*columns, strict=True))

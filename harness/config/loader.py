@@ -1,0 +1,135 @@
+"""These config loaders compose what Hydra's own would, with less repeated work."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from datetime import datetime
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.default_element import ResultDefault
+from omegaconf import DictConfig, OmegaConf
+
+from harness.config.overrides import is_hydra_key, key_of, parse
+from harness.config.repository import Repository, SharedResult
+
+BaseConfigs = dict[tuple[str, ...], DictConfig]
+"""The configs that a sweep's jobs start from, by the overrides that choose their options."""
+
+_bases_by_sweep: dict[str, BaseConfigs] = {}
+"""This belongs to the process, since a launcher pickles its loader anew for each job."""
+
+_merged: dict[Hashable, DictConfig] = {}
+"""The latest merges of option files, before any override, by the files' content. Oldest first."""
+_MAX_MERGED = 16
+
+
+class Loader(ConfigLoaderImpl):
+    """A Hydra config loader that neither parses nor merges the same option files twice."""
+
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.repository = Repository(search_path)
+
+    def chooses_option(self, override: str) -> bool:
+        """Return whether an override picks from a config group, as `scheduler=noam` does."""
+        group = key_of(override).partition("@")[0]
+        return self.repository.group_exists(group)
+
+    def base_config(
+        self,
+        overrides: Sequence[str],
+        compose: Callable[[list[str]], DictConfig],
+        bases: BaseConfigs,
+    ) -> tuple[DictConfig, list[str]]:
+        """Return a config with the options that `overrides` choose, and the overrides left over.
+
+        Composing takes longer than a small job trains. So `compose` is called once for each choice
+        of options, its result is kept in `bases`, and the caller gets a copy to change.
+        """
+        options = tuple(filter(self.chooses_option, overrides))
+        if options not in bases:
+            bases[options] = compose(list(options))
+        remaining = [override for override in overrides if override not in options]
+        return copy.deepcopy(bases[options]), remaining
+
+    def apply_overrides(self, overrides: Sequence[str], config: DictConfig) -> None:
+        """Apply overrides that set, add or delete keys to `config`, in place."""
+        self._apply_overrides_to_config(parse(overrides), config)
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        """Hydra calls this to merge the chosen options, before it applies the other overrides."""
+        key = _merge_key(defaults, repo)
+        merged = _merged.pop(key, None)
+        if merged is None:
+            _unshare_options(defaults, repo)
+            merged = super()._compose_config_from_defaults_list(defaults, repo)
+        if key is None:
+            return merged
+        _merged[key] = merged
+        if len(_merged) > _MAX_MERGED:
+            del _merged[next(iter(_merged))]
+        config = copy.deepcopy(merged)
+        _refresh_timestamps(config)
+        return config
+
+
+def _merge_key(defaults: list[ResultDefault], repo: IConfigRepository) -> Hashable:
+    """Return what identifies a merge's result, or None if some option's content is unknown."""
+    parts = []
+    for default in defaults:
+        option = repo.load_config(str(default.config_path))
+        if not isinstance(option, SharedResult):
+            return None
+        parts.append((option.content_key, default.package, default.primary))
+    return tuple(parts)
+
+
+def _unshare_options(defaults: list[ResultDefault], repo: IConfigRepository) -> None:
+    """Give this composition its own copy of each option, since merging takes them apart."""
+    for default in defaults:
+        option = repo.load_config(str(default.config_path))
+        if isinstance(option, SharedResult):
+            option.config = copy.deepcopy(option.config)
+
+
+def _refresh_timestamps(config: DictConfig) -> None:
+    """Merging evaluates some `${now:...}`, and a config remembers them. Make them the present."""
+    timestamps = OmegaConf.get_cache(config).get("now", {})
+    for arguments in timestamps:
+        timestamps[arguments] = datetime.now().strftime(*arguments)
+
+
+class LauncherLoader(Loader):
+    """The loader for a Hydra launcher, which asks for each job's config again before running it.
+
+    `sweep_id` names one start of a sweep. Jobs with the same id share their base configs.
+    """
+
+    def __init__(self, search_path: ConfigSearchPath, sweep_id: str) -> None:
+        super().__init__(search_path)
+        self.sweep_id = sweep_id
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        """Return the config of the job that has these overrides."""
+        compose = super().load_sweep_config
+        hydra = master_config.hydra
+        if "hydra.searchpath" in str(hydra.overrides) or hydra.searchpath:
+            # `chooses_option` can't see the groups that these folders add.
+            return compose(master_config, sweep_overrides)
+        config, remaining = self.base_config(
+            sweep_overrides,
+            lambda options: compose(master_config, options),
+            _bases_by_sweep.setdefault(self.sweep_id, {}),
+        )
+        self.apply_overrides(remaining, config)
+        config.hydra.overrides.task = [
+            override for override in sweep_overrides if not is_hydra_key(key_of(override))
+        ]
+        return config
