@@ -1,3 +1,5 @@
+"""`preview`, `--help` and what else the command line shows."""
+
 import os
 import pty
 from contextlib import suppress
@@ -9,21 +11,22 @@ from tests.support import TINY, finish, spawn, table
 
 
 def test_landmarks_are_listed_under_a_chart(cli):
-    said = cli("preview", "experiment=cifar10_explicit")
-    rows = [line.split() for line in said.out.splitlines()]
+    output = cli("preview", "experiment=cifar10_explicit")
+    rows = [line.split() for line in output.out.splitlines()]
     for expected in (
         ["0", "0", "0.01", "first"],
         ["39,200", "200", "0.01", "phase", "3"],
         ["78,399", "399", "0.001", "last"],
     ):
         assert expected in rows
-    assert any("\u2801" <= character <= "\u28ff" for character in said.out) and not said.err
+    assert any("\u2801" <= character <= "\u28ff" for character in output.out)  # Braille
+    assert not output.err
 
 
 @pytest.mark.parametrize(("final_ratio", "row"), [(1, 0), (0, -1)])
 def test_the_chart_draws_a_hold_at_the_peak_and_at_zero(cli, final_ratio, row):
-    said = cli("preview", "scheduler.decay_steps=50%", f"scheduler.final_ratio={final_ratio}")
-    rows = [line.split(" |") for line in said.out.splitlines() if " |" in line]
+    output = cli("preview", "scheduler.decay_steps=50%", f"scheduler.final_ratio={final_ratio}")
+    rows = [line.split(" |") for line in output.out.splitlines() if " |" in line]
     label, dots = rows[row]
     assert float(label) == 0.003 * final_ratio
     assert set(dots[-10:]) == {"⠉" if final_ratio else "⣀"}
@@ -58,16 +61,10 @@ def test_plateau_says_what_it_depends_on(cli):
 
 def test_data_is_needed_only_for_epochs(cli):
     cli("preview", "data=image_folder")
-    assert (
-        "--steps-per-epoch"
-        in cli("preview", "data=image_folder", "trainer.duration=2ep", status=2).err
-    )
-    assert (
-        "13"
-        in cli(
-            "preview", "data=image_folder", "trainer.duration=2ep", "--steps-per-epoch=7"
-        ).out.splitlines()[-1]
-    )
+    in_epochs = ["preview", "data=image_folder", "trainer.duration=2ep"]
+    assert "--steps-per-epoch" in cli(*in_epochs, status=2).err
+    last_landmark = cli(*in_epochs, "--steps-per-epoch=7").out.splitlines()[-1]
+    assert "13" in last_landmark
 
 
 def test_several_schedules_overlay(cli):
@@ -80,18 +77,17 @@ def test_several_schedules_overlay(cli):
         "--plot=out.svg",
     )
     rows = table("out.csv")
-    assert [row["schedule"] for row in rows] == ["scheduler=linear"] * 10 + [
-        "scheduler=one_cycle"
-    ] * 10
+    labels = [row["schedule"] for row in rows]
+    assert labels == ["scheduler=linear"] * 10 + ["scheduler=one_cycle"] * 10
     assert (rows[5]["lr"], rows[5]["beta1"], rows[10]["beta1"]) == ("0.0015", "", "0.95")
     assert "scheduler=one_cycle" in Path("out.svg").read_text()
 
 
 def test_help_fits_one_screen(cli):
     lines = cli("--help").out.splitlines()
-    assert (
-        len(lines) <= 30 and max(map(len, lines)) <= 100 and any("noam" in line for line in lines)
-    )
+    assert len(lines) <= 30
+    assert max(map(len, lines)) <= 100
+    assert any("noam" in line for line in lines)
 
 
 def test_hydras_own_flags_work(cli):
@@ -101,14 +97,16 @@ def test_hydras_own_flags_work(cli):
 
 
 def test_a_terminal_gets_a_bar():
-    ours, theirs = pty.openpty()
-    process = spawn(*TINY, stdout=theirs, env={**os.environ, "TERM": "xterm"})
-    os.close(theirs)
+    reader, writer = pty.openpty()
+    process = spawn(*TINY, stdout=writer, env={**os.environ, "TERM": "xterm"})
+    os.close(writer)
     shown = b""
-    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # noqa: PTH123
+    with open(reader, "rb", buffering=0) as terminal, suppress(OSError):  # noqa: PTH123
         while chunk := terminal.read(4096):
             shown += chunk
-    assert process.wait() == 0 and "━".encode() in shown and b"left" in shown
+    assert process.wait() == 0
+    assert "━".encode() in shown
+    assert b"left" in shown
 
 
 def test_the_chart_survives_an_ascii_locale():

@@ -1,4 +1,6 @@
 # ruff: noqa: E501  (a table: one case a line)
+"""Bad input gets one message that says what to write, and it gets that quickly."""
+
 from pathlib import Path
 
 import pytest
@@ -111,9 +113,9 @@ CASES = {
 
 @pytest.mark.parametrize("typed", CASES, ids=lambda typed: typed[:60])
 def test_bad_input_gets_one_message_and_leaves_nothing(cli, typed):
-    said = cli(*typed.split(), status=2)
-    assert said.err.startswith("error: ") and said.err.count("\n") == 1
-    assert CASES[typed] in said.err
+    output = cli(*typed.split(), status=2)
+    assert output.err.startswith("error: ") and output.err.count("\n") == 1
+    assert CASES[typed] in output.err
     assert [path for path in Path().rglob("*") if path.is_file()] == []
 
 
@@ -139,15 +141,11 @@ def test_a_traceback_is_there_for_the_asking(cli, monkeypatch):
 
 
 def test_deep_nesting_is_refused(cli):
-    nested = (
-        "{_target_:harness.schedules.Repeat,schedule:" * 25
-        + "{_target_:harness.schedules.Linear}"
-        + "}" * 25
-    )
-    assert (
-        "nest at most 20 deep"
-        in cli("preview", "scheduler=repeat", f"+scheduler.schedule={nested}", status=2).err
-    )
+    nested = "{_target_:harness.schedules.Linear}"
+    for _ in range(25):
+        nested = "{_target_:harness.schedules.Repeat,schedule:" + nested + "}"
+    output = cli("preview", "scheduler=repeat", f"+scheduler.schedule={nested}", status=2)
+    assert "nest at most 20 deep" in output.err
 
 
 def test_rules_with_commas_need_no_quotes(cli):
@@ -174,7 +172,7 @@ def test_rules_with_commas_need_no_quotes(cli):
 )
 def test_quick_commands_never_import_torch(monkeypatch, typed, status):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    imported = {
-        line.split("|")[-1].strip() for line in finish(spawn(*typed.split()), status).splitlines()
-    }
-    assert "harness.errors" in imported and not imported & {"torch", "matplotlib"}
+    import_log = finish(spawn(*typed.split()), status)
+    imported = {line.split("|")[-1].strip() for line in import_log.splitlines()}
+    assert "harness.errors" in imported
+    assert not imported & {"torch", "matplotlib"}

@@ -14,15 +14,16 @@ import torch
 from tests.support import column, finish, spawn
 
 
-def own(group, content):
+def write_option(group, content):
+    """Write an option file of the user's, and return the arguments that choose it."""
     Path("conf", group).mkdir(parents=True, exist_ok=True)
     Path("conf", group, "mine.yaml").write_text(content)
     return f"{group}=mine", "--config-dir=conf"
 
 
 def test_a_partial_optimizer_works_as_it_is(train):
-    theirs = own("optimizer", "_target_: torch.optim.AdamW\n_partial_: true\nlr: 0.003\n")
-    assert column(train("theirs", *theirs), "loss") == column(train("ours"), "loss")
+    option = write_option("optimizer", "_target_: torch.optim.AdamW\n_partial_: true\nlr: 0.003\n")
+    assert column(train("theirs", *option), "loss") == column(train("ours"), "loss")
 
 
 @pytest.mark.parametrize(
@@ -36,10 +37,10 @@ def test_a_partial_optimizer_works_as_it_is(train):
     ],
 )
 def test_the_lines_that_a_refusal_gives_work(train, group, content, rates):
-    theirs = own(group, content.format("torch.optim.lr_scheduler"))
-    train("run", *theirs, status=2)
-    own(group, dedent(train.said.err.partition(":\n")[2]))
-    assert column(train("run", *theirs, "trainer.duration=3"), "lr") == pytest.approx(rates)
+    option = write_option(group, content.format("torch.optim.lr_scheduler"))
+    train("run", *option, status=2)
+    write_option(group, dedent(train.said.err.partition(":\n")[2]))
+    assert column(train("run", *option, "trainer.duration=3"), "lr") == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_the_lines_that_a_refusal_gives_work(train, group, content, rates):
     ],
 )
 def test_a_class_that_has_an_option_of_its_own_is_pointed_to_it(cli, content, name):
-    assert f"Use scheduler={name}" in cli(*own("scheduler", content), status=2).err
+    assert f"Use scheduler={name}" in cli(*write_option("scheduler", content), status=2).err
 
 
 COSINE = [(1 + math.cos(math.pi * k / 4)) / 2 for k in range(4)]
@@ -70,31 +71,32 @@ COSINE = [(1 + math.cos(math.pi * k / 4)) / 2 for k in range(4)]
     ],
 )
 def test_other_libraries_schedulers_are_replayed(cli, factory, arguments, rates):
-    given = [f"+scheduler.factory.{own}" for own in arguments.split()]
-    given += [f"scheduler.factory._target_={factory}", "optimizer.lr=1", "trainer.duration=4"]
-    cli("preview", "scheduler=torch", *given, "--csv=out.csv")
+    overrides = [f"+scheduler.factory.{argument}" for argument in arguments.split()]
+    overrides += [f"scheduler.factory._target_={factory}", "optimizer.lr=1", "trainer.duration=4"]
+    cli("preview", "scheduler=torch", *overrides, "--csv=out.csv")
     assert column(".", "lr", "out.csv") == pytest.approx(rates)
 
 
 def test_a_misspelt_class_is_named(cli):
-    said = cli("model=custom", "model._target_=tests.user_code.Frozzen", status=2).err
-    assert "tests.user_code has no Frozzen. Did you mean Frozen?" in said
+    error = cli("model=custom", "model._target_=tests.user_code.Frozzen", status=2).err
+    assert "tests.user_code has no Frozzen. Did you mean Frozen?" in error
 
 
+# In the first three, each key holds several copies of the one before. The last is just very long.
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 3}]\n" for i in range(8))
 REFERENCES = "a0: x\n" + "".join(f"a{i + 1}: {f'${{a{i}}}' * 10}\n" for i in range(9))
 RELATIVE = "a0: [x]\n" + "".join(f"a{i + 1}:\n" + f"- ${{..a{i}}}\n" * 10 for i in range(9))
 CHAIN = "".join(f"a{i}: ${{a{i + 1}}}\n" for i in range(999)) + "a999: 1\n"
 
 
-def capped():
+def cap_memory_and_time():
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
     resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 @pytest.mark.parametrize(
-    ("content", "overrides", "said"),
+    ("content", "overrides", "message"),
     [
         ("a: &a [*a]", [], "mine.yaml: the alias *a lies inside"),
         (ALIASES, [], "mine.yaml: its aliases copy more than the limit"),
@@ -111,12 +113,13 @@ def capped():
     ],
     ids=range(12),
 )
-def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(content, overrides, said):
+def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(content, overrides, message):
     os.mkfifo("endless")
     Path("huge").touch()
     os.truncate("huge", 2**34)
-    arguments = [*own("experiment", content), *overrides]
-    assert said in finish(spawn(*arguments, preexec_fn=capped, stdin=subprocess.DEVNULL), 2)
+    arguments = [*write_option("experiment", content), *overrides]
+    process = spawn(*arguments, preexec_fn=cap_memory_and_time, stdin=subprocess.DEVNULL)
+    assert message in finish(process, 2)
 
 
 class WarmupPlateauDecay(torch.optim.lr_scheduler.LRScheduler):

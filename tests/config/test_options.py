@@ -1,3 +1,5 @@
+"""The shipped options work, and a user's option files are read as people save them."""
+
 from pathlib import Path
 
 import pytest
@@ -37,21 +39,14 @@ def test_every_image_model_trains(cli, model):
 
 @pytest.mark.parametrize("optimizer", options("optimizer"))
 def test_every_optimizer_learns(train, optimizer):
-    losses = column(
-        train(
-            "run",
-            f"optimizer={optimizer}",
-            *["optimizer.lr=0.003"] * optimizer.endswith("finetune"),
-            "model.width=64",
-            "model.depth=2",
-            "trainer.duration=60",
-        ),
-        "loss",
-    )
+    overrides = [f"optimizer={optimizer}"]
+    if optimizer.endswith("finetune"):  # its own rate is too low to show in so short a run
+        overrides.append("optimizer.lr=0.003")
+    run = train("run", *overrides, "model.width=64", "model.depth=2", "trainer.duration=60")
+    losses = column(run, "loss")
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
-    assert last("run")["optimizer"]["param_groups"][0].get("fused") is (
-        optimizer.startswith("adam") or None
-    )
+    expected_fused = True if optimizer.startswith("adam") else None
+    assert last(run)["optimizer"]["param_groups"][0].get("fused") is expected_fused
 
 
 def test_any_torch_optimizer_plugs_in(train):
@@ -84,12 +79,12 @@ def test_the_cifar_recipe_is_the_papers():
         "flip": True,
         "val_fraction": 0,
         "limit": None,
+        "mean": [0.4914, 0.4822, 0.4465],
+        "std": [0.2023, 0.1994, 0.2010],
     }
-    assert (
-        config["data"].items()
-        >= {**recipe, "mean": [0.4914, 0.4822, 0.4465], "std": [0.2023, 0.1994, 0.2010]}.items()
-    )
-    assert (config["model"]["depth"], config["optimizer"]["_target_"]) == (20, "torch.optim.SGD")
+    assert config["data"].items() >= recipe.items()
+    assert config["model"]["depth"] == 20
+    assert config["optimizer"]["_target_"] == "torch.optim.SGD"
 
 
 def test_the_short_recipe_keeps_the_phases_shares(cli):
@@ -104,24 +99,20 @@ def test_models_have_their_published_sizes(kind, parameters):
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_gpt_cannot_see_ahead(norm):
-    model, tokens = (
-        GPT((6,), 9, width=8, norm=norm),
-        torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 8, 8, 8]]),
-    )
-    first, second = model(tokens)
-    assert torch.allclose(first[:3], second[:3], atol=1e-6) and not torch.allclose(
-        first[3], second[3], atol=1e-3
-    )
+    model = GPT((6,), 9, width=8, norm=norm)
+    first, second = model(torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 8, 8, 8]]))
+    assert torch.allclose(first[:3], second[:3], atol=1e-6)
+    assert not torch.allclose(first[3], second[3], atol=1e-3)
 
 
-def preview_own(cli, content, *more, status=0):
-    Path("conf/experiment").mkdir(parents=True)
-    Path("conf/experiment/mine.yaml").write_bytes(
-        content if isinstance(content, bytes) else content.encode()
-    )
-    return cli(
-        "preview", "--config-dir=conf", "experiment=mine", "--csv=out.csv", *more, status=status
-    )
+def preview_experiment(cli, content, *overrides, status=0):
+    """Save text or bytes as an experiment of the user's, and preview it into out.csv."""
+    if isinstance(content, str):
+        content = content.encode()
+    Path("conf/experiment").mkdir(parents=True, exist_ok=True)
+    Path("conf/experiment/mine.yaml").write_bytes(content)
+    arguments = ["preview", "--config-dir=conf", "experiment=mine", "--csv=out.csv", *overrides]
+    return cli(*arguments, status=status)
 
 
 @pytest.mark.parametrize(
@@ -137,12 +128,12 @@ def preview_own(cli, content, *more, status=0):
     ],
 )
 def test_an_experiment_as_people_save_it(cli, content):
-    preview_own(cli, content)
+    preview_experiment(cli, content)
     assert column(".", "lr", "out.csv") == [0.01, 0.005]
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (EXPERIMENT.encode("utf-16"), "mine.yaml: is not UTF-8"),
         (EXPERIMENT.replace("  lr", "\tlr"), "mine.yaml: line 5: YAML is indented with spaces"),
@@ -160,12 +151,10 @@ def test_an_experiment_as_people_save_it(cli, content):
     ],
     ids=range(9),
 )
-def test_a_faulty_experiment_is_refused_by_name(cli, content, said):
-    assert said in preview_own(cli, content, status=2).err
+def test_a_faulty_experiment_is_refused_by_name(cli, content, message):
+    assert message in preview_experiment(cli, content, status=2).err
 
 
 def test_an_experiments_rate_is_not_ignored_either(cli):
-    assert (
-        "optimizer.lr: has no effect"
-        in preview_own(cli, EXPERIMENT, "scheduler=noam", status=2).err
-    )
+    output = preview_experiment(cli, EXPERIMENT, "scheduler=noam", status=2)
+    assert "optimizer.lr: has no effect" in output.err

@@ -1,7 +1,9 @@
+"""Sweeps from the command line: shared prefixes, failures, restarts and launchers."""
+
 import shlex
 import signal
 from concurrent.futures import BrokenExecutor
-from operator import eq
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import yaml
 from harness.config.app import App
 from harness.hooks.scheduler import Scheduler
 from harness.sweeps.forks import fork_steps
-from harness.sweeps.sweep import Sweep
+from harness.sweeps.launchers import HydraLauncher
 from tests.support import (
     NOISY,
     TINY,
@@ -40,42 +42,48 @@ def computed(folder="sweep"):
     return sum(result(job)["computed_steps"] for job in jobs(folder))
 
 
+def checkpoint_contents(run):
+    """Return each checkpoint of a run, without the count of the updates that it computed itself."""
+    return [plain(torch.load(path) | {"cost": 0}) for path in checkpoints(run)]
+
+
 @pytest.fixture
 def sweep(cli):
-    return lambda *overrides, status=0: cli(
-        "-m", *overrides, "hydra.sweep.dir=sweep", status=status
-    )
+    """Sweep over some overrides, in the folder `sweep`."""
+
+    def run(*overrides, status=0):
+        return cli("-m", *overrides, "hydra.sweep.dir=sweep", status=status)
+
+    return run
 
 
 @pytest.fixture
 def assert_each_as_alone(cli):
+    """Train each job of the sweep again as a single run, and check that nothing differs."""
+
     def check(interrupted=False):
         for job in jobs():
             alone = Path("alone", job.name)
-            cli(
-                *yaml.safe_load((job / "launch.json").read_text())["command"],
-                f"hydra.run.dir={alone}",
-            )
+            command = yaml.safe_load((job / "launch.json").read_text())["command"]
+            cli(*command, f"hydra.run.dir={alone}")
             assert_same_run(job, alone)
             assert scalars(job, "loss") == scalars(alone, "loss")
-            ours, theirs = (
-                [plain(torch.load(path) | {"cost": 0}) for path in checkpoints(run)]
-                for run in (job, alone)
-            )
-            assert interrupted or ours == theirs  # a signal adds a checkpoint
+            if not interrupted:  # a signal adds a checkpoint
+                assert checkpoint_contents(job) == checkpoint_contents(alone)
 
     return check
 
 
 def test_cooldowns_share_all_that_comes_before(sweep, assert_each_as_alone):
-    said = sweep(
+    output = sweep(
         *WSD,
         "trainer.duration=50",
         "scheduler.shape=linear,cosine,sqrt",
         "scheduler.final_ratio=0,0.1",
     )
     assert computed() == 41 + 6 * 9  # the cooldown's first update is still at the peak
-    assert "95 updates were computed for 300" in said.out and not Path("sweep/.shared").exists()
+    assert "95 updates were computed for 300" in output.out
+    assert not Path("sweep/.shared").exists()
     assert_each_as_alone()
 
 
@@ -97,10 +105,8 @@ def test_parallel_jobs_share_too(assert_each_as_alone):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (
-            ["scheduler=constant", "trainer.duration=13,20"],
-            21,
-        ),  # all but the shorter one's last update
+        # All but the shorter one's last update is shared.
+        (["scheduler=constant", "trainer.duration=13,20"], 21),
         (["scheduler=constant", "trainer.duration=20,40", "trainer.eval_every=25%"], 56),
         (
             [
@@ -124,44 +130,44 @@ def test_only_what_is_sure_to_be_equal_is_shared(sweep, assert_each_as_alone, ov
 
 
 def test_forks_are_where_any_two_jobs_part_and_each_job_is_walked_once(monkeypatch):
-    app, calls, values = App(), [], Scheduler.values
-    points = [
-        [
-            "scheduler=wsd",
-            f"scheduler.cooldown_steps={c}",
-            f"trainer.duration={d}",
-            "scheduler.warmup_steps=3",
-        ]
-        for c in (5, 9, 30)
-        for d in (40, 60)
-    ]
+    app = App()
+    axes = ["scheduler.cooldown_steps=5,9,30", "trainer.duration=40,60"]
+    points = app.points(["scheduler=wsd", "scheduler.warmup_steps=3", *axes])
     plans = dict(enumerate(job.plan() for job in app.jobs(app.compose([]), points)))
-    rates = {
-        i: [plan.scheduler().curve(k) for k in range(plan.intervals.stop_at)]
-        for i, plan in plans.items()
-    }
-    monkeypatch.setattr(Scheduler, "values", lambda *args: calls.append(1) or values(*args))
-    assert fork_steps(plans) == {
-        i: sorted({[*map(eq, own, rates[j])].index(False) for j in rates if j != i})
-        for i, own in rates.items()
-    }
-    assert len(calls) <= 300
+
+    def first_difference(a, b):
+        curve_a = plans[a].scheduler().curve
+        curve_b = plans[b].scheduler().curve
+        return next(step for step in count() if curve_a(step) != curve_b(step))
+
+    expected = {}
+    for job in plans:
+        expected[job] = sorted({first_difference(job, other) for other in plans if other != job})
+
+    lookups = []
+    scheduled_values = Scheduler.values
+
+    def counted_values(scheduler, step):
+        lookups.append(step)
+        return scheduled_values(scheduler, step)
+
+    monkeypatch.setattr(Scheduler, "values", counted_values)
+    assert fork_steps(plans) == expected
+    assert len(lookups) <= 300
 
 
 def test_failed_jobs_stop_no_other_and_are_reported(sweep):
-    said = sweep(*TINY, "seed=0,1,2,3", hook("Fail", seeds="[0,2]"), status=1)
+    output = sweep(*TINY, "seed=0,1,2,3", hook("Fail", seeds="[0,2]"), status=1)
     assert [result(job)["status"] for job in jobs()] == ["failed", "finished"] * 2
-    for text in (said.out, Path("sweep/report.html").read_text()):
+    for text in (output.out, Path("sweep/report.html").read_text()):
         assert "seed 0 is unlucky" in text and "seed 2 is unlucky" in text
 
 
 def test_a_refused_job_fails_alone_and_a_diverged_one_is_a_result(sweep):
     sweep(*TINY, "optimizer=sgd", "optimizer.lr=0.1,1e30")
     assert [row["status"] for row in table("sweep/report.csv")] == ["finished", "diverged"]
-    assert (
-        "optimizer.lr: must be at least 0"
-        in sweep(*TINY, "optimizer=sgd", "optimizer.lr=0.1,-1", status=1).out
-    )
+    output = sweep(*TINY, "optimizer=sgd", "optimizer.lr=0.1,-1", status=1)
+    assert "optimizer.lr: must be at least 0" in output.out
 
 
 def test_a_widened_grid_runs_only_its_new_points(sweep):
@@ -169,20 +175,20 @@ def test_a_widened_grid_runs_only_its_new_points(sweep):
     stamps = [(job / "steps.csv").stat().st_mtime_ns for job in jobs()]
     old = jobs()
     assert "6 jobs, 4 of them to run" in sweep(*TINY, "seed=1,0", "optimizer.lr=1e-1,0.03,0.01").out
-    assert [(job / "steps.csv").stat().st_mtime_ns for job in old] == stamps and len(jobs()) == 6
+    assert [(job / "steps.csv").stat().st_mtime_ns for job in old] == stamps
+    assert len(jobs()) == 6
 
 
 def test_an_interrupted_sweep_reports_and_continues(cli, sweep, assert_each_as_alone):
     sweep(*TINY, "seed=0", hook("Signal", step=7, name="SIGTERM"))
     Path("armed").touch()
-    said = sweep(*TINY, "seed=0,1,2", hook("Signal", step=7, name="SIGTERM"), status=143)
+    output = sweep(*TINY, "seed=0,1,2", hook("Signal", step=7, name="SIGTERM"), status=143)
     assert table("sweep/report.csv")[0]["status"] == "1 finished, 1 stopped, 1 not run"
-    again = cli(*shlex.split(said.out.splitlines()[-1])[3:])
-    assert (
-        "3 jobs, 2 of them to run" in again.out
-        and "resuming at step 8" in again.out
-        and computed() == 60
-    )
+    suggested_command = shlex.split(output.out.splitlines()[-1])
+    again = cli(*suggested_command[3:])  # without `python -m harness`
+    assert "3 jobs, 2 of them to run" in again.out
+    assert "resuming at step 8" in again.out
+    assert computed() == 60
     assert_each_as_alone()
 
 
@@ -207,7 +213,9 @@ def test_workers_end_with_their_parent_and_the_sweep_resumes(cli, assert_each_as
     finally:
         parent.send_signal(number)
     finish(parent, -9 if number == signal.SIGKILL else 143)
-    wait_for(lambda: not any(alive(path.name[5:]) for path in Path().glob("held-*")))
+    wait_for(
+        lambda: not any(alive(path.name.removeprefix("held-")) for path in Path().glob("held-*"))
+    )
     assert Path("sweep/report.csv").exists() == (number == signal.SIGTERM)
     Path("hold").unlink()
     cli("resume", "sweep", "hydra/launcher=basic")
@@ -230,14 +238,14 @@ def test_a_dead_worker_does_not_cost_failed_jobs_their_retry(sweep):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("harness.run.lifecycle.Run.train", lambda *args: 1 / 0)
         sweep(*grid, status=1)
-    send = Sweep._launcher
+    launch_batch = HydraLauncher._launch_batch
 
     def dies_once(*args):
-        patch.setattr(Sweep, "_launcher", send)
+        patch.setattr(HydraLauncher, "_launch_batch", launch_batch)
         raise BrokenExecutor
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sweep, "_launcher", dies_once)
+        patch.setattr(HydraLauncher, "_launch_batch", dies_once)
         sweep(*grid)
     assert [result(job)["status"] for job in jobs()] == ["finished"] * 3
 
@@ -256,16 +264,12 @@ def test_optuna_searches_in_the_monitors_direction_and_survives_bad_trials(sweep
         "optimizer.lr=choice(1e30,0.05)",
         "optimizer.momentum=interval(0,0.9)",
     )
-    rows, found = (
-        table("sweep/report.csv"),
-        yaml.safe_load(Path("sweep/optimization_results.yaml").read_text()),
-    )
-    assert {row["status"] for row in rows} == {"finished", "diverged"} and len(rows) == 6
-    assert (
-        found["best_value"]
-        == float(rows[0]["val_accuracy"])
-        == max(result(job)["metrics"].get("val_accuracy", 0) for job in jobs())
-    )
+    rows = table("sweep/report.csv")
+    assert len(rows) == 6
+    assert {row["status"] for row in rows} == {"finished", "diverged"}
+    best = max(result(job)["metrics"].get("val_accuracy", 0) for job in jobs())
+    optimum = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert optimum["best_value"] == float(rows[0]["val_accuracy"]) == best
 
 
 def test_submitits_local_executor_gives_the_same_folders(assert_each_as_alone):
@@ -278,7 +282,8 @@ def test_submitits_local_executor_gives_the_same_folders(assert_each_as_alone):
             "hydra.sweep.dir=sweep",
         )
     )
-    assert computed() == 43 and len(table("sweep/report.csv")) == 2
+    assert computed() == 43
+    assert len(table("sweep/report.csv")) == 2
     assert_each_as_alone()
 
 
@@ -300,3 +305,14 @@ def test_a_swept_key_of_ones_own_reaches_others_by_interpolation(sweep):
     sweep(*TINY, "+rate=0.01,0.02", "optimizer.lr=${rate}")
     assert [table(job / "steps.csv")[0]["lr"] for job in jobs()] == ["0.01", "0.02"]
     assert next(iter(table("sweep/report.csv"))).keys() >= {"rate", "val_accuracy"}
+
+
+def test_ctrl_c_outside_training_still_prints_the_report(sweep, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    sweep(*TINY, "seed=0")
+    monkeypatch.setattr(HydraLauncher, "launch", interrupt)
+    assert sweep(*TINY, "seed=0,1", status=130).out.count("Report: ") == 1
+    monkeypatch.setattr(App, "jobs", interrupt)
+    assert sweep(*TINY, "seed=0,1,2", status=130).out.count("Report: ") == 1
