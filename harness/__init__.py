@@ -32,7 +32,7 @@ __all__ = [
     "load_model",
 ]
 
-_LAZY = {
+_MODULE_OF = {
     "Engine": "harness.engine.loop",
     "Forecast": "harness.advice.forecast.forecaster",
     "Forecaster": "harness.advice.forecast.forecaster",
@@ -44,6 +44,7 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    """Import a name that needs torch when it is first used."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(_MODULE_OF[name]), name)

@@ -1,4 +1,4 @@
-"""Train and load from Python, with no config."""
+"""Train and load models from Python, with no config."""
 
 from __future__ import annotations
 
@@ -37,44 +37,44 @@ def fit(
     hooks: Mapping[str, Hook | None] | None = None,
     seed: int = 0,
 ) -> Result:
-    """Train `model` in place, continuing from `folder` if it holds this run already.
+    """Train `model` in place, and return how the run ended.
 
-    `hooks` adds to `progress` and `tensorboard`; None under either name removes it. After a signal
-    the state is saved and the signal is raised again.
+    Logs and checkpoints go into `folder`. If that holds this run already, training goes on from
+    its last checkpoint. `hooks` adds to `progress` and `tensorboard`; None under either name
+    removes it. After a signal the state is saved and the signal is raised again.
     """
-    check_type("hooks", hooks or {}, Mapping, "{'name': MyHook()}")
-    named = {"progress": Progress(), "tensorboard": TensorBoard(), **(hooks or {})}
-    active = {name: hook for name, hook in named.items() if hook is not None}
-    for name, hook in active.items():
-        check_type(f"hooks.{name}", hook, Hook, "MyHook(), whose class extends harness.Hook")
-    given = {
+    all_hooks = _with_default_hooks(hooks or {})
+    objects = {
         "trainer": check_type("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
         "scheduler": check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
         "data": check_type("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
         "task": check_type("task", task, Task, "harness.tasks.Classification()"),
         "model": check_type("model", model, nn.Module),
         "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),
-        "hooks": active,
+        "hooks": all_hooks,
     }
-    plan, host = Plan({"seed": seed}, given=given), RunContext()
+    plan = Plan({"seed": seed}, objects=objects)
+    # The scheduler gives each parameter group its scales, which the description must have.
     scheduler = plan.scheduler()
     with prefix_keys("scheduler"):
-        scheduler.attach(optimizer)  # first, since a group is described by its scales
-    plan.config = describe_arguments({"seed": plan.seed, **given})
+        scheduler.attach(optimizer)
+    plan.config = describe_arguments({"seed": plan.seed, **objects})
+
     path = Path(folder).expanduser().absolute()
     if is_srun_task():
         join_srun_tasks(path)
-    result, _ = train(plan, path, Launch(), host)
-    if host.stop.number:
-        signal.raise_signal(host.stop.number)
-    return result
+    context = RunContext()
+    outcome = train(plan, path, Launch(), context)
+    if context.stop.number:
+        signal.raise_signal(context.stop.number)
+    return outcome.result
 
 
 def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None = None) -> nn.Module:
-    """The model of a checkpoint, or of a run folder's last or best one: on the CPU, in eval mode.
+    """Return the model of a checkpoint, or of a run folder's last or best one, in eval mode.
 
-    It is built from the run's config, which names code to run. With `into`, the weights go into
-    that module and nothing else is run.
+    It is built on the CPU from the run's config, which names code to run. With `into`, the weights
+    go into that module and nothing else is run.
     """
     saved = SavedCheckpoint.find(Path(path).expanduser(), best)
     if into is not None:
@@ -82,4 +82,15 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
         return into.eval()
     if "_target_" not in saved.checkpoint.config["model"]:
         raise InputError(path, "was trained by harness.fit: pass its model as `into`")
-    return saved.built()[0].eval()
+    model, _ = saved.build_model()
+    return model.eval()
+
+
+def _with_default_hooks(hooks: Mapping[str, Hook | None]) -> dict[str, Hook]:
+    check_type("hooks", hooks, Mapping, "{'name': MyHook()}")
+    example = "MyHook(), whose class extends harness.Hook"
+    checked = {}
+    for name, hook in {"progress": Progress(), "tensorboard": TensorBoard(), **hooks}.items():
+        if hook is not None:
+            checked[name] = check_type(f"hooks.{name}", hook, Hook, example)
+    return checked

@@ -1,8 +1,9 @@
-"""Run the range test on a config, and write its curve."""
+"""Run the learning-rate range test on a config, and write its curve."""
 
 from __future__ import annotations
 
 import csv
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,56 +16,88 @@ from harness.system.files import atomic_write
 from harness.system.process import is_first_rank, load_torch
 from harness.system.signals import StopRequest
 
+_SMOOTHING_WINDOWS = 60
+"""The smoothing's width is the test's length divided by this."""
+
 
 def find_lr(config: Config, start: float, end: float, steps: int, folder: Path) -> float | str:
-    """The suggested peak, or why there is none."""
+    """Train at a rate that grows from `start` to `end`, and write the losses into `folder`.
+
+    Returns the suggested peak rate, or a sentence on why there is none.
+    """
     rates = [start * (end / start) ** (k / (steps - 1)) for k in range(steps)]
-    # One update longer than is run, so that it never evaluates or saves.
-    lengths = {"duration": steps + 1, "eval_every": steps + 1}
-    never = dict.fromkeys(("stop_at", "checkpoint_every", "checkpoint_minutes", "keep_at"))
-    test = {
-        "trainer": config["trainer"] | lengths | never,
+    curve = _train(Plan(_range_test_config(config, rates)), steps, folder)
+    smooth_losses = smoothed(curve.losses, max(2, steps // _SMOOTHING_WINDOWS))
+    peak = suggest_peak(curve.rates, curve.losses, smooth_losses, steps)
+    if is_first_rank():
+        _write_table(curve, smooth_losses, folder / "find_lr.csv")
+        _draw(curve, smooth_losses, peak, folder / "find_lr.png")
+    return peak
+
+
+def _range_test_config(config: Config, rates: list[float]) -> Config:
+    """Return the user's config with these rates, one batch size, and no evaluations or saves."""
+    never_reached = len(rates) + 1
+    trainer = config["trainer"] | {
+        "duration": never_reached,
+        "eval_every": never_reached,
+        "stop_at": None,
+        "checkpoint_every": None,
+        "checkpoint_minutes": None,
+        "keep_at": None,
+    }
+    return config | {
+        "trainer": trainer,
         "scheduler": {"_target_": "harness.schedules.Explicit", "rates": rates},
         "data": {key: value for key, value in config["data"].items() if key != "batch_ramp"},
         "hooks": config["hooks"] | {"tensorboard": None},
     }
-    seen = _trained(Plan(config | test), steps, folder)
-    smooth = smoothed(seen.losses, max(2, steps // 60))
-    peak = suggest_peak(seen.rates, seen.losses, smooth, steps)
-    if is_first_rank():
-        _write(seen, smooth, peak, folder)
-    return peak
 
 
-def _trained(plan: Plan, steps: int, folder: Path) -> UntilDivergence:
+def _train(plan: Plan, steps: int, folder: Path) -> UntilDivergence:
+    """Train until the loss blows up, and return the hook that has recorded the rates and losses."""
     check_plan(plan)
     load_torch()
     from harness.engine.loop import Diverged
     from harness.run.components import build_components
+    from harness.run.training import build_training
 
-    seen = UntilDivergence()
-    with build_components(plan) as parts:
-        engine = parts.engine(folder, lambda: None, StopRequest(), range_test=seen)
-        parts.start(engine)
+    recorder = UntilDivergence()
+    with build_components(plan) as components:
+        training = build_training(
+            components,
+            folder,
+            save=lambda: None,
+            stop=StopRequest(),
+            built_in_hooks={"range_test": recorder},
+        )
+        training.start()
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(BlownUp, Diverged):
-            engine.fit(steps)
-    return seen
+            training.engine.fit(steps)
+    return recorder
 
 
-def _write(seen: UntilDivergence, smooth: list[float], peak: float | str, folder: Path) -> None:
-    with atomic_write(folder / "find_lr.csv") as file:
-        rows = zip(seen.rates, seen.losses, smooth, strict=True)
-        csv.writer(file, lineterminator="\n").writerows([("lr", "loss", "smoothed_loss"), *rows])
-    with picture(folder / "find_lr.png", 6.5, 3.6) as figure:
+def _write_table(curve: UntilDivergence, smooth_losses: Sequence[float], path: Path) -> None:
+    with atomic_write(path) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["lr", "loss", "smoothed_loss"])
+        writer.writerows(zip(curve.rates, curve.losses, smooth_losses, strict=True))
+
+
+def _draw(
+    curve: UntilDivergence, smooth_losses: Sequence[float], peak: float | str, path: Path
+) -> None:
+    with picture(path, 6.5, 3.6) as figure:
         axes = figure.subplots()
-        axes.plot(seen.rates, seen.losses, color="0.8", linewidth=0.8, label="loss")
-        axes.plot(seen.rates, smooth, color=COLOURS[0], label="smoothed")
+        axes.plot(curve.rates, curve.losses, color="0.8", linewidth=0.8, label="loss")
+        axes.plot(curve.rates, smooth_losses, color=COLOURS[0], label="smoothed")
         if not isinstance(peak, str):
             axes.axvline(peak, color=COLOURS[1], linestyle="--", label=f"suggested peak, {peak:g}")
-        if smooth and (fall := smooth[0] - min(smooth)) > 0:
-            axes.set_ylim(min(seen.losses) - 0.05 * fall, smooth[0] + 0.4 * fall)
-        if smooth:
+        if smooth_losses:
+            fall = smooth_losses[0] - min(smooth_losses)
+            if fall > 0:  # show the valley, and not all of the blow-up after it
+                axes.set_ylim(min(curve.losses) - 0.05 * fall, smooth_losses[0] + 0.4 * fall)
             log_scale(axes, "x")
         axes.set(xlabel="learning rate", ylabel="training loss")
         axes.legend(loc="lower left")

@@ -1,8 +1,10 @@
-"""Plain data that stands for the arguments of `fit`, so that a change is noticed on resume."""
+"""Describe the arguments of `fit` as plain data, which serves as the run's config.
+
+A later call is compared with it, so that a changed setting is noticed on resume.
+"""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -11,6 +13,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from harness.checks.optimizer import argument_names
 from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
@@ -19,11 +22,14 @@ from harness.schedules import Schedule
 from harness.schedules.fields import numeric_fields
 from harness.store.schema import REPORTS_ONLY
 
-_FINGERPRINTED = ("train", "val", "test")
-_CHOICE_OF_KERNEL = ("fused", "foreach", "capturable")
+_DATASET_FIELDS = ("train", "val", "test")
+"""These are compared by their fingerprint instead."""
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")
+"""These may change with the device, and don't change the update."""
 
 
 def describe_arguments(value: Any) -> Any:
+    """Return plain data for `value`. An object becomes its class's name and its settings."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Path):
@@ -34,43 +40,52 @@ def describe_arguments(value: Any) -> Any:
         return [describe_arguments(item) for item in value]
     if isinstance(value, partial):
         return {**describe_arguments(value.func), **describe_arguments(value.keywords)}
-    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):  # NumPy's or torch's scalar
         return float(value)
     name = getattr(value, "__name__", type(value).__name__)
     return {"class": name, **describe_arguments(_settings(value))}
 
 
 def _settings(value: Any) -> Mapping[str, Any]:
-    """Those that can be told from state. Of any other object only the class is known."""
+    """Return an object's settings, where they can be told from its state, and otherwise none."""
     if isinstance(value, Schedule | Trainer | Source | Task) and is_dataclass(value):
-        own = {
-            f.name: getattr(value, f.name) for f in fields(value) if f.name not in _FINGERPRINTED
-        }
-        if isinstance(value, Source) and value.extra_val:
-            own["extra_val"] = list(value.extra_val)
-        return own | getattr(value, "_harness_settings", {})
+        return _dataclass_settings(value)
     if isinstance(value, Hook) and value.reports_only:
         return {REPORTS_ONLY: True}
     if isinstance(value, Hook) and type(value).__module__.startswith("harness."):
         return {key: item for key, item in vars(value).items() if not key.startswith("_")}
-    if not isinstance(value, Optimizer):
-        return {}
-    arguments = {"beta1", "beta2", *inspect.signature(type(value)).parameters}
-    shared = _options(value.defaults, arguments)
+    if isinstance(value, Optimizer):
+        return _optimizer_settings(value)
+    return {}
+
+
+def _dataclass_settings(value: Any) -> dict[str, Any]:
+    settings = {}
+    for field in fields(value):
+        if field.name not in _DATASET_FIELDS:
+            settings[field.name] = getattr(value, field.name)
+    if isinstance(value, Source) and value.extra_val:
+        settings["extra_val"] = list(value.extra_val)  # the names of the sets
+    return settings
+
+
+def _optimizer_settings(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the optimizer's defaults, and under `groups` how each group differs from them."""
+    names = {"beta1", "beta2", *argument_names(optimizer)}
+    defaults = _plain_options(optimizer.defaults, names)
     groups = {}
-    for i, group in enumerate(value.param_groups):
-        # A scheduled field changes as the run goes on, and its scale does not.
-        scales = {key: item for key, item in group.items() if key.endswith("_scale")}
-        own = _options(group, {key for key in arguments if f"{key}_scale" not in scales})
-        groups[i] = {key: item for key, item in own.items() if item != shared.get(key)}
-        groups[i] |= {key: item for key, item in scales.items() if item != 1}
+    for index, group in enumerate(optimizer.param_groups):
+        # A scheduled setting changes as the run goes on, and its scale does not.
+        scales = {key: value for key, value in group.items() if key.endswith("_scale")}
+        unscheduled = _plain_options(group, {n for n in names if f"{n}_scale" not in scales})
+        groups[index] = {k: value for k, value in unscheduled.items() if value != defaults.get(k)}
+        groups[index].update({key: scale for key, scale in scales.items() if scale != 1})
     # False counts as absent, so that a flag that a later torch adds is no change.
-    return {**{key: item for key, item in shared.items() if item is not False}, "groups": groups}
+    settings = {key: value for key, value in defaults.items() if value is not False}
+    return {**settings, "groups": groups}
 
 
-def _options(group: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
-    flags = {key: item for key, item in group.items() if isinstance(item, bool | str)}
-    found = {**flags, **numeric_fields(group)}
-    return {
-        key: item for key, item in found.items() if key in keys and key not in _CHOICE_OF_KERNEL
-    }
+def _plain_options(group: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {k: v for k, v in group.items() if isinstance(v, bool | str)}
+    options.update(numeric_fields(group))
+    return {k: value for k, value in options.items() if k in names and k not in _KERNEL_CHOICES}

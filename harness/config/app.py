@@ -32,12 +32,13 @@ from harness.config.hydra_errors import reword_hydra_errors
 from harness.config.limits import check_interpolations
 from harness.config.loader import BaseConfigs, Loader
 from harness.config.overrides import is_hydra_key, key_of, raw_overrides, split_hydra_overrides
-from harness.config.plan import Plan, with_later_keys
+from harness.config.plan import Plan
 from harness.config.resolve import resolve_config, to_omegaconf
 from harness.config.run_name import new_run_name
 from harness.config.yaml_source import YamlFolder
 from harness.errors import InputError
 from harness.schedules.fields import numeric_fields
+from harness.store.migrate import upgrade_config
 from harness.store.schema import Config, Launch
 from harness.store.settings import flatten
 
@@ -179,7 +180,7 @@ class App:
         An override that chooses an option, such as `scheduler=wsd`, replaces that whole section.
         """
         options = list(filter(self.loader.chooses_option, overrides))
-        config = to_omegaconf(with_later_keys(stored))
+        config = to_omegaconf(upgrade_config(stored))
         if options:
             fresh = self.job(self.compose(options)).config
             with open_dict(config):

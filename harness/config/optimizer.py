@@ -1,13 +1,14 @@
-"""From the `optimizer` section to an optimizer."""
+"""Build an optimizer, with its parameter groups, from a config's `optimizer` section."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from harness.config.instantiate import instantiate_as, locate_target, signature_parameters
 from harness.engine.train_state import TrainState
@@ -18,58 +19,87 @@ from harness.optim.layers import depths
 log = logging.getLogger(__name__)
 
 
-def build_optimizer(
-    node: Mapping[str, Any], train_state: TrainState
-) -> tuple[torch.optim.Optimizer, dict[Tensor, str]]:
-    """It, and the group that each frozen parameter will join if it is thawed."""
-    model, named = train_state.model, _to_train(train_state)
-    kind = locate_target(node, "optimizer")
-    accepted = signature_parameters(kind)
-    settings = list(accepted)[1:]
-    for key in node.keys() & accepted.keys():
-        if isinstance(accepted[key].default, bool):
-            check_bool(f"optimizer.{key}", node[key])
+class BuiltOptimizer(NamedTuple):
+    """An optimizer, and what it will need when a frozen parameter is thawed."""
+
+    optimizer: Optimizer
+    pending_groups: Mapping[Tensor, str]
+    """For each frozen parameter, the name of the group that it will join."""
+
+
+def build_optimizer(section: Mapping[str, Any], state: TrainState) -> BuiltOptimizer:
+    """Return the optimizer that `section` describes, over the model's and the task's parameters."""
+    named = _parameters_to_train(state)
+    factory = locate_target(section, "optimizer")
+    arguments = signature_parameters(factory)
+    for key, value in section.items():
+        if key in arguments and isinstance(arguments[key].default, bool):
+            check_bool(f"optimizer.{key}", value)
+
+    group_settings = list(arguments)[1:]  # the first argument takes the parameters
     with prefix_keys("optimizer"):
-        groups, homes = parameter_groups(named, node.get("groups"), settings)
-    options = {key: value for key, value in node.items() if key != "groups"}
-    # A factory that names this argument, as timm's does, applies it by itself.
-    is_ours = options.get("layer_decay") is None or "layer_decay" not in accepted
-    if is_ours and (decay := options.pop("layer_decay", None)):
-        groups, homes = split_by_depth(groups, homes, layers := depths(model), decay)
-        log.info(
-            "layer_decay: %d layers, from the head at the full rate to the first at %.3g of it",
-            *(1 + max(layers.values()), decay ** max(layers.values())),
-        )
-    options["lr"] = 1.0 if options.get("lr") is None else options["lr"]
+        groups, pending_groups = parameter_groups(named, section.get("groups"), group_settings)
+    options = {key: value for key, value in section.items() if key != "groups"}
+
+    # A factory that names `layer_decay`, as timm's does, applies it by itself.
+    if options.get("layer_decay") is None or "layer_decay" not in arguments:
+        decay = options.pop("layer_decay", None)
+        if decay:
+            layer_depths = depths(state.model)
+            groups, pending_groups = split_by_depth(groups, pending_groups, layer_depths, decay)
+            _log_layer_decay(max(layer_depths.values()), decay)
+
+    if options.get("lr") is None:  # the schedule states its own rates, and overwrites this
+        options["lr"] = 1.0
     if options.get("betas"):
-        options["betas"] = tuple(map(float, options["betas"]))
-    sparse = any(
-        getattr(module, "sparse", False) is True
-        for root in (model, train_state.held)
-        for module in root.modules()
-    )
-    real = all(map(_is_fusable, [*homes, *(p for group in groups for p in group["params"])]))
-    # Not SGD: fused, its momentum is uninitialised memory if the first update overflows, and it
-    # fails on a parameter whose first gradient comes late.
-    adam = kind in (torch.optim.Adam, torch.optim.AdamW)
-    fusable = adam and real and not sparse and not options.get("foreach")
-    return instantiate_as(
-        torch.optim.Optimizer, options, "optimizer", groups, fused=fusable or None
-    ), homes
+        options["betas"] = tuple(float(beta) for beta in options["betas"])
+
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    parameters.extend(pending_groups)
+    fused = True if _can_fuse(factory, options, parameters, state) else None
+    optimizer = instantiate_as(Optimizer, options, "optimizer", groups, fused=fused)
+    return BuiltOptimizer(optimizer, pending_groups)
 
 
-def _to_train(train_state: TrainState) -> dict[str, Tensor]:
-    """The model's parameters and the task's, but for a module that the task holds in eval mode."""
-    own = set(train_state.model.parameters())
-    resting = (module for module in train_state.held.modules() if not module.training)
-    teachers = {p for module in resting for p in module.parameters(recurse=False)} - own
-    named = {n: p for n, p in train_state.parameters(aliases=True).items() if p not in teachers}
-    if held := [name for name, p in named.items() if p not in own and p.requires_grad]:
-        log.info("training the task's parameters too: %s", join_names(held))
+def _parameters_to_train(state: TrainState) -> dict[str, Tensor]:
+    """Return the model's parameters and the task's, but not a teacher's: a module in eval mode."""
+    in_model = set(state.model.parameters())
+    teachers: set[Tensor] = set()
+    for module in state.task_modules.modules():
+        if not module.training:
+            teachers.update(module.parameters(recurse=False))
+    teachers -= in_model
+
+    named = {name: p for name, p in state.parameters(aliases=True).items() if p not in teachers}
+    of_the_task = [name for name, p in named.items() if p not in in_model and p.requires_grad]
+    if of_the_task:
+        log.info("training the task's parameters too: %s", join_names(of_the_task))
     return named
 
 
-def _is_fusable(parameter: Tensor) -> bool:
+def _log_layer_decay(deepest: int, decay: float) -> None:
+    log.info(
+        "layer_decay: %d layers, from the head at the full rate to the first at %.3g of it",
+        deepest + 1,
+        decay**deepest,
+    )
+
+
+def _can_fuse(
+    factory: object, options: Mapping[str, Any], parameters: Iterable[Tensor], state: TrainState
+) -> bool:
+    """Return whether torch's fused kernel is safe to use, where the config does not say."""
+    # Not SGD: fused, its momentum is uninitialised memory if the first update overflows, and it
+    # fails on a parameter whose first gradient comes late.
+    if factory not in (torch.optim.Adam, torch.optim.AdamW) or options.get("foreach"):
+        return False
+    modules = [*state.model.modules(), *state.task_modules.modules()]
+    if any(getattr(module, "sparse", False) is True for module in modules):
+        return False
+    return all(_is_real_and_dense(parameter) for parameter in parameters)
+
+
+def _is_real_and_dense(parameter: Tensor) -> bool:
     """The fused kernel takes real numbers, and reads them as one block of memory."""
-    dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
-    return dense and not parameter.is_complex()
+    is_dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
+    return is_dense and not parameter.is_complex()

@@ -1,4 +1,4 @@
-"""A run before it is built. Whatever can be refused without torch is, before it loads."""
+"""A run before it is built. Whatever can be refused without torch is, before torch loads."""
 
 from __future__ import annotations
 
@@ -13,45 +13,30 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.instantiate import instantiate_as, locate_target
-from harness.config.other_frameworks import refuse_foreign
-from harness.config.suggestions import unknown_key
+from harness.config.sections import check_sections, optimizer_numbers
 from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
 from harness.engine.trainer import Intervals, Trainer
-from harness.errors import (
-    InputError,
-    as_input_error,
-    check_bool,
-    check_choice,
-    check_float,
-    check_int,
-    prefix_keys,
-)
+from harness.errors import InputError, as_input_error, check_int, prefix_keys
 from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
-from harness.schedules import Frame, Noam, Plateau, Schedule
-from harness.schedules.fields import numeric_fields, peaks
+from harness.schedules import Curve, Frame, Noam, Plateau, Schedule
+from harness.schedules.fields import peaks
 from harness.store.schema import Config, DataInfo
 from harness.store.settings import flatten, is_location
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-    from torch.optim import Optimizer
+    from torch import nn
 
+    from harness.config.optimizer import BuiltOptimizer
     from harness.engine.train_state import TrainState
     from harness.models.pretrained import Pretrained
 
 T = TypeVar("T")
 
-SWEEP_DEFAULTS = {
-    "share_prefixes": True,
-    "rank_by": "last",
-    "tune": None,
-    "halving": None,
-    "pilots": None,
-}
-_OPTIONAL = (
+_LARGEST_SEED = 2**63
+_OMITTED_WHEN_NULL = (
     "task.scores",
     "task.class_weights",
     "data.val_limit",
@@ -61,232 +46,223 @@ _OPTIONAL = (
     "scheduler.cooldown_start",
     "scheduler.interpolate",
 )
-"""Not passed when null, since a user's class under the same option need not take them."""
+"""A user's class that is given as the `_target_` of one of our options need not take these."""
 
 
 class Plan:
-    """A run's settings, and the way to each of its objects: from the config, or as given."""
+    """A run's settings, and a way to build each of its objects.
+
+    The objects are instantiated from the config or, under `harness.fit`, are the user's own.
+    """
 
     def __init__(
         self,
         config: Config,
         units: Clock | None = None,
         set_by_user: Collection[str] = (),
-        given: Mapping[str, Any] | None = None,
+        objects: Mapping[str, Any] | None = None,
     ) -> None:
-        """`units` stands in for the data's size, which is otherwise looked up when first needed.
-
-        `set_by_user` are the keys that a schedule may not override. `given` are the objects passed
-        to `fit`, by section: the config then only describes them.
         """
-        self.config, self.given = config, given or {}
-        self._units, self.set_by_user = units, set_by_user
-        if not given:
-            _check_sections(config)
-        self.seed = check_int("seed", config.get("seed"), 0, 2**63)
-        self.trainer: Trainer = self.given.get("trainer") or instantiate_as(
-            Trainer, {**config["trainer"], "_target_": "harness.Trainer"}, "trainer"
-        )
-
-    def _part(self, key: str, kind: type[T], **offered: Any) -> T:
-        if self.given:
-            return cast(T, self.given[key])
-        items = self.config[key].items()
-        node = {k: v for k, v in items if v is not None or f"{key}.{k}" not in _OPTIONAL}
-        return instantiate_as(kind, node, key, **offered)
+        Args:
+            units: Stands in for the data's size, which is otherwise looked up when first needed.
+            set_by_user: The keys that the user chose, which a schedule may not override.
+            objects: What was passed to `fit`, by section. The config then only describes them.
+        """
+        self.config = config
+        self.set_by_user = set_by_user
+        self.objects = objects or {}
+        self._units = units
+        if not self.objects:
+            check_sections(config)
+        self.seed = check_int("seed", config.get("seed"), 0, _LARGEST_SEED)
+        self.trainer = self._build_trainer()
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self._part("scheduler", Schedule)
+        """The schedule as it is configured, before it is fitted to the run's length."""
+        return self._build("scheduler", Schedule)
 
     @cached_property
     def source(self) -> Source:
-        if not self.given and any(k.endswith("._target_") for k, _ in flatten(self.config["data"])):
+        """The data, before it is loaded."""
+        if not self.objects and _has_nested_target(self.config["data"]):
             from harness.engine.randomness import reseed
 
             reseed("data")  # a user's dataset may draw random numbers as it is built
-        return self._part("data", Source)
+        return self._build("data", Source)
 
     @cached_property
     def units(self) -> Clock:
-        if not (units := self._units):
+        """A clock with no length yet, which converts epochs, samples and tokens to updates."""
+        units = self._units
+        if units is None:
             source = self.source
             with as_input_error("data"):
                 units = source.units()
-        legs = tuple(Segment(*leg) for leg in self.parent.get("legs") or ())
-        return dataclasses.replace(
-            units, since=self.branch_step if legs else 0, past=BatchSchedule(legs) if legs else None
-        )
+        inherited = tuple(Segment(*fields) for fields in self.parent.get("legs") or ())
+        if not inherited:
+            return dataclasses.replace(units, since=0, past=None)
+        return dataclasses.replace(units, since=self.branch_step, past=BatchSchedule(inherited))
 
     @property
     def parent(self) -> Config:
-        """What a branch records of the run that it left. Empty for any other run."""
+        """What a branch records of the run that it left. It is empty for any other run."""
         return self.config.get("parent") or {}
 
     @property
     def branch_step(self) -> int:
+        """The update at which this run left its parent, or 0 if it is no branch."""
         return int(self.parent.get("step", 0))
 
     @cached_property
     def intervals(self) -> Intervals:
+        """The trainer's lengths and periods, in updates."""
         units = self.units
         with prefix_keys("trainer"):
             return self.trainer.intervals(units)
 
     @cached_property
     def frame(self) -> Frame:
-        if self.given:
-            fields, width = peaks(self.given["optimizer"]), None
+        """What a schedule needs to know of the run: its clock, peak rate and model's width."""
+        width = None
+        if self.objects:
+            settings = peaks(self.objects["optimizer"])
         else:
-            fields, width = _numbers(self.config["optimizer"]), self.config["model"].get("width")
+            settings = optimizer_numbers(self.config["optimizer"])
+            width = self.config["model"].get("width")
         clock = self.units.with_duration("trainer.duration", self.trainer.duration)
-        width = None if width is None else check_int("model.width", width)
-        return Frame(clock, fields.get("lr", 1.0), width=width, optimizer=fields)
-
-    @cached_property
-    def _fitted(self) -> Scheduler:
-        """Fitting can be slow: a torch class is replayed, and a rates file is read."""
-        schedule, frame = self.schedule, self.frame
-        with as_input_error("scheduler"):
-            return Scheduler(schedule, frame)
+        if width is not None:
+            width = check_int("model.width", width)
+        return Frame(clock, settings.get("lr", 1.0), width=width, optimizer=settings)
 
     def scheduler(self) -> Scheduler:
-        """A fresh scheduler."""
-        scheduler = copy.copy(self._fitted)
-        curve, fields = scheduler.curve, self.frame.optimizer
-        if "lr" not in fields and not curve.absolute:
-            raise InputError("optimizer.lr", "is required: it is this schedule's peak")
-        if "lr" in fields and curve.absolute and "optimizer.lr" in self.set_by_user:
-            own = (
-                "scheduler.base_lr or scheduler.peak"
-                if isinstance(self.schedule, Noam)
-                else "scheduler.peak"
-            )
-            instead = f"Set {own}" if hasattr(self.schedule, "peak") else "Change those"
-            raise InputError(
-                "optimizer.lr",
-                "has no effect, since this schedule states its own rates. "
-                f"{instead}, and leave optimizer.lr unset or null",
-            )
-        for name in curve.fields.keys() - (self.schedule.fields or {}).keys():
-            if f"optimizer.{name}" in self.set_by_user:
-                raise InputError(
-                    f"optimizer.{name}",
-                    "has no effect: the schedule sets it (see its cycle_momentum)",
-                )
-        if not self.given:
+        """Return a new hook that assigns the schedule's values, if that fits the optimizer."""
+        scheduler = copy.copy(self._fitted_scheduler)
+        self._refuse_ineffective_optimizer_keys(scheduler.curve)
+        if not self.objects:
             groups = self.config["optimizer"].get("groups")
-            scheduler.check_groups(["default", *(groups if isinstance(groups, Mapping) else ())])
+            group_names = list(groups) if isinstance(groups, Mapping) else []
+            scheduler.check_groups(["default", *group_names])
         return scheduler
 
     def hooks(self) -> dict[str, Hook]:
-        if self.given:
-            return dict(self.given["hooks"])
-        nodes = self.config["hooks"].items()
-        return {
-            name: instantiate_as(Hook, node, f"hooks.{name}")
-            for name, node in nodes
-            if node is not None
-        }
+        """Return the configured hooks, by name. One that is null is switched off."""
+        if self.objects:
+            return dict(self.objects["hooks"])
+        hooks = {}
+        for name, section in self.config["hooks"].items():
+            if section is not None:
+                hooks[name] = instantiate_as(Hook, section, f"hooks.{name}")
+        return hooks
 
     def task(self) -> Task:
-        return self._part("task", Task)
+        """Return the task."""
+        return self._build("task", Task)
 
-    def pretrained(self, kept: Path | None) -> Pretrained | None:
-        """The model's option, if it is one that starts from published weights.
+    def pretrained(self, base_folder: Path | None) -> Pretrained | None:
+        """Return the model's option, if it is one that starts from published weights.
 
-        `kept` is the `base/` folder of a run whose saved weights are about to be loaded.
+        `base_folder` is the `base/` of a run whose saved weights are about to be loaded.
         """
-        node = self.config.get("model", {})
-        if not str(node.get("_target_")).startswith("harness.models."):
+        section = self.config.get("model", {})
+        if not str(section.get("_target_")).startswith("harness.models."):
             return None
         from harness.models import from_torchvision
         from harness.models.pretrained import Pretrained
 
-        kind = locate_target(node, "model")
-        if kind is from_torchvision and node.get("pretrained"):
-            node = node | {"_target_": "harness.models.torchvision.Torchvision"}
-        elif not (isinstance(kind, type) and issubclass(kind, Pretrained)):
+        factory = locate_target(section, "model")
+        if factory is from_torchvision and section.get("pretrained"):
+            section = section | {"_target_": "harness.models.torchvision.Torchvision"}
+        elif not (isinstance(factory, type) and issubclass(factory, Pretrained)):
             return None
-        option = instantiate_as(Pretrained, node, "model")
-        option.kept = kept
+        option = instantiate_as(Pretrained, section, "model")
+        option.kept = base_folder
         return option
 
     def model(self, info: DataInfo, pretrained: Pretrained | None) -> nn.Module:
+        """Return the model, on the CPU, with the shapes of the data that `info` describes."""
         from torch import nn
 
         if pretrained:
             with as_input_error("model"):
                 return pretrained.build(info)
-        offered = {"input_shape": info.input_shape, "num_classes": info.num_classes}
-        return self._part("model", nn.Module, **offered)
+        return self._build(
+            "model", nn.Module, input_shape=info.input_shape, num_classes=info.num_classes
+        )
 
-    def optimizer(self, train_state: TrainState) -> tuple[Optimizer, Mapping[Tensor, str]]:
-        """It, and the group that each frozen parameter will join. The user's own takes in none."""
-        from harness.config.optimizer import build_optimizer
+    def optimizer(self, state: TrainState) -> BuiltOptimizer:
+        """Return the optimizer. Nothing is ever added to one that was passed to `fit`."""
+        from harness.config.optimizer import BuiltOptimizer, build_optimizer
 
-        if self.given:
-            return self.given["optimizer"], {}
-        return build_optimizer(self.config["optimizer"], train_state)
+        if self.objects:
+            return BuiltOptimizer(self.objects["optimizer"], pending_groups={})
+        return build_optimizer(self.config["optimizer"], state)
 
     def monitor(self, task: Task) -> Monitor:
-        stated = [self.schedule.stated] if isinstance(self.schedule, Plateau) else []
-        own = self.trainer.monitor or task.monitor
-        return Monitor.parse("trainer.monitor", own, [task.monitor, *stated])
+        """Return the metric that chooses the best checkpoint, and which way it is better."""
+        others: list[object] = [task.monitor]  # either may state the metric's direction
+        if isinstance(self.schedule, Plateau):
+            others.append(self.schedule.stated)
+        return Monitor.parse("trainer.monitor", self.trainer.monitor or task.monitor, others)
 
     def files(self) -> dict[str, str]:
-        """A checksum for each key that names a rates file."""
-        return {
-            key: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
-            for key, file in flatten(self.config["scheduler"], "scheduler")
-            if is_location(key) and file is not None and Path(file).is_file()
-        }
+        """Return a checksum for each key that names a rates file."""
+        checksums = {}
+        for key, value in flatten(self.config["scheduler"], "scheduler"):
+            if is_location(key) and value is not None and Path(value).is_file():
+                checksums[key] = hashlib.sha256(Path(value).read_bytes()).hexdigest()[:8]
+        return checksums
+
+    def _build(self, key: str, expected_type: type[T], **defaults: Any) -> T:
+        """Return a section's object. `defaults` are for arguments that it takes and leaves null."""
+        if self.objects:
+            return cast(T, self.objects[key])
+        section = {}
+        for name, value in self.config[key].items():
+            if value is not None or f"{key}.{name}" not in _OMITTED_WHEN_NULL:
+                section[name] = value
+        return instantiate_as(expected_type, section, key, **defaults)
+
+    def _build_trainer(self) -> Trainer:
+        if self.objects:
+            return cast(Trainer, self.objects["trainer"])
+        section = {**self.config["trainer"], "_target_": "harness.Trainer"}
+        return instantiate_as(Trainer, section, "trainer")
+
+    @cached_property
+    def _fitted_scheduler(self) -> Scheduler:
+        """Fitting can be slow: a torch class is replayed, and a rates file is read."""
+        schedule = self.schedule
+        frame = self.frame
+        with as_input_error("scheduler"):
+            return Scheduler(schedule, frame)
+
+    def _refuse_ineffective_optimizer_keys(self, curve: Curve) -> None:
+        """Refuse a missing rate, and a user's optimizer key that the schedule overrides."""
+        has_rate = "lr" in self.frame.optimizer
+        if not has_rate and not curve.absolute:
+            raise InputError("optimizer.lr", "is required: it is this schedule's peak")
+        if has_rate and curve.absolute and "optimizer.lr" in self.set_by_user:
+            raise InputError(
+                "optimizer.lr",
+                "has no effect, since this schedule states its own rates. "
+                f"{_how_to_set_rates(self.schedule)}, and leave optimizer.lr unset or null",
+            )
+        # A field that the user has scheduled takes the optimizer's value as its peak.
+        scheduled_by_user = self.schedule.fields or {}
+        for name in curve.fields:
+            if name not in scheduled_by_user and f"optimizer.{name}" in self.set_by_user:
+                cause = "has no effect: the schedule sets it (see its cycle_momentum)"
+                raise InputError(f"optimizer.{name}", cause)
 
 
-def with_later_keys(stored: Config) -> Config:
-    """With null for the keys that an earlier version lacked, so that an override can set them."""
-    later = {f.name: None for f in dataclasses.fields(Trainer) if f.default is None}
-    found = stored | {"trainer": later | stored["trainer"]}
-    if "sweep" in stored:
-        found["sweep"] = SWEEP_DEFAULTS | stored["sweep"]
-    if str(stored["data"].get("_target_")).startswith("harness."):
-        found["data"] = {"batch_ramp": None} | stored["data"]
-    if stored["scheduler"].get("_target_") == "harness.schedules.WSD":
-        found["scheduler"] = {"cooldown_start": None} | stored["scheduler"]
-    return found
+def _has_nested_target(section: Config) -> bool:
+    return any(key.endswith("._target_") for key, _ in flatten(section))
 
 
-def _check_sections(config: Config) -> None:
-    for key in ("scheduler", "optimizer", "model", "data", "task"):
-        if isinstance(config.get(key), Mapping):
-            refuse_foreign(key, config[key])
-    if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
-        raise InputError(
-            "model",
-            "has no _target_. A run that harness.fit began is continued by its script, "
-            "and opened by harness.load_model(folder, into=model)",
-        )
-    for key in ("trainer", "scheduler", "optimizer", "model", "data", "task", "hooks", "sweep"):
-        if not isinstance(config.get(key), Mapping):
-            raise InputError(key, f"must be a mapping of settings, not {config.get(key)!r}")
-    for key in config["sweep"].keys() - SWEEP_DEFAULTS.keys():
-        raise unknown_key(f"sweep.{key}", [f"sweep.{known}" for known in SWEEP_DEFAULTS])
-    check_bool("sweep.share_prefixes", config["sweep"].get("share_prefixes"))
-    if config["sweep"].get("halving") is not None:
-        check_float("sweep.halving", config["sweep"]["halving"], 1, strict=True)
-    check_choice("sweep.rank_by", config["sweep"].get("rank_by"), ("last", "best"))
-
-
-def _numbers(optimizer: Config) -> dict[str, float]:
-    """The section's numeric settings, checked before torch would."""
-    for key in ("lr", "momentum", "weight_decay", "eps"):
-        if optimizer.get(key) is not None:
-            check_float(f"optimizer.{key}", optimizer[key])
-    if optimizer.get("layer_decay") is not None:
-        check_float("optimizer.layer_decay", optimizer["layer_decay"], 1e-6, 1)
-    if (betas := optimizer.get("betas")) is not None:
-        if not isinstance(betas, list) or len(betas) < 2:
-            raise InputError("optimizer.betas", f"must be a list such as [0.9,0.999], not {betas}")
-        for beta in betas:
-            check_float("optimizer.betas", beta, 0, 1)
-    return numeric_fields({**optimizer, "layer_decay": None})
+def _how_to_set_rates(schedule: Schedule) -> str:
+    if isinstance(schedule, Noam):
+        return "Set scheduler.base_lr or scheduler.peak"
+    if hasattr(schedule, "peak"):
+        return "Set scheduler.peak"
+    return "Change those"

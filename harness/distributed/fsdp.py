@@ -3,195 +3,185 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from harness.config.plan import Plan
-from harness.engine.hook import Hook
-from harness.engine.train_state import TrainState
-from harness.engine.world import World
-from harness.errors import FullKeyError, join_names
-from harness.hooks import ScheduleFreeWeights, WeightAverage
-from harness.models.pretrained import Pretrained
+from harness.distributed.world import DistributedWorld
+from harness.engine.exchange import GradientExchange
+from harness.errors import FullKeyError
 from harness.system.nested import map_nested
+from harness.system.tensors import local_shard
 
-_BY_ELEMENT = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
-)
+_END_OF_PASS = 0
+"""The position that ranks compare as a forward pass ends. Blocks are numbered from 1."""
+_HASH_RANGE = 2**62
+"""A hash and its negative must both fit a 64-bit integer."""
 
 
-class Shards:
-    """Each block is gathered for its own pass, and the rest of the model for the whole of one."""
+def cannot_shard(what: str) -> FullKeyError:
+    """Return the error that refuses `trainer.shard` together with `what`."""
+    return FullKeyError("trainer.shard", f"can't be used with {what}")
 
-    def __init__(self, model: nn.Module, world: World) -> None:
-        _check_model(model)
-        self.model, self.world = model, world
+
+class ShardedExchange(GradientExchange):
+    """Shards a model, in place. FSDP2 then exchanges the gradients during each backward pass.
+
+    Each block's weights are gathered for its own part of a pass, and the rest of the model's for
+    all of the pass. So every pass is a collective, which all ranks must make alike.
+    """
+
+    needs_equal_passes = True
+
+    def __init__(self, model: nn.Module, world: DistributedWorld) -> None:
+        """The model is on the CPU, and only this rank's shards of it go to the device."""
+        self.model = model
+        self.world = world
         self.mesh = init_device_mesh(world.device.type, (world.size,))
-        self._whole: dict[Tensor, None] = {}
-        self._last: tuple[Any, Any] = ((), {})
-        self._is_uneven, self._alone = False, ""
-        self._places: dict[Tensor, int] = {}
-        self._reached: set[int] = set()
-        for number, unit in enumerate([*_blocks(model), model], 1):
-            unit.register_forward_hook(_without_views)
-            # Without this the root would stay gathered after an evaluation.
-            fully_shard(unit, mesh=self.mesh, reshard_after_forward=True)
-            unit.register_forward_pre_hook(self._note_gathered)
-            if unit is not model:
-                unit.register_forward_pre_hook(partial(self._agree, number), prepend=True)
-        model.register_forward_pre_hook(self._before_a_pass, prepend=True, with_kwargs=True)
-        model.register_forward_hook(self._after_a_pass, always_call=True)
+        self._unsharded: dict[Tensor, None] = {}
+        """The gathered parameters that FSDP has made so far, as an ordered set."""
+        self._numbers: dict[Tensor, int] = {}
+        """A number for each trainable one, which is the same on all ranks."""
+        self._got_gradients: set[int] = set()
+        """The numbers of those that got a gradient since the last forward pass."""
+        self._last_inputs: tuple[Any, Any] = ((), {})
+        self._passes_may_differ = False
+        self._forbidden_for = ""
 
-    def gathered(self) -> Iterable[Tensor]:
-        return self._whole
+        for number, block in enumerate(_find_blocks(model), start=1):
+            self._shard(block)
+            block.register_forward_pre_hook(partial(self._check_same_path, number), prepend=True)
+        self._shard(model)
+        model.register_forward_pre_hook(self._before_pass, prepend=True, with_kwargs=True)
+        model.register_forward_hook(self._after_pass, always_call=True)
+
+    def gradient_receivers(self, parameters: Sequence[Tensor]) -> Iterable[Tensor]:
+        """Return the gathered parameters, which get their gradients before those are reduced."""
+        return self._unsharded
+
+    def gradient_norm(self, gradients: Sequence[Tensor], order: int) -> Tensor:
+        """Return the norm of the whole gradient, from the norm of each rank's shards."""
+        zero = torch.zeros((), device=self.world.device)  # in case there are no gradients
+        shards = [local_shard(gradient) for gradient in gradients]
+        local_norm = nn.utils.get_total_norm([*shards, zero], order)
+        return self.world.all_reduce_sum(local_norm.float() ** order) ** (1 / order)
 
     @contextmanager
-    def keeping_step(self) -> Iterator[None]:
-        """A rank that is done repeats its last pass, for as long as another announces one."""
-        self._is_uneven = True
+    def unequal_passes(self) -> Iterator[None]:
+        """Let the ranks make different numbers of forward passes, as they do in an evaluation.
+
+        Inside, a rank announces each pass. One that is done repeats its last pass for as long as
+        another announces one, since that other needs its shards.
+        """
+        self._passes_may_differ = True
         try:
             yield
         finally:
-            self._is_uneven = False
-        while self.world.all_reduce_max(0)[0]:
-            self.model(*self._last[0], **self._last[1])
+            self._passes_may_differ = False
+        args, kwargs = self._last_inputs
+        while self.world.any(False):
+            self.model(*args, **kwargs)
 
-    def check(
-        self, train_state: TrainState, optimizer: optim.Optimizer, hooks: Mapping[str, Hook]
-    ) -> None:
-        for name, hook in hooks.items():
-            if isinstance(hook, WeightAverage | ScheduleFreeWeights):
-                refuse(f"hooks.{name}, which evaluates a copy of the model")
-        if type(optimizer) not in _BY_ELEMENT:
-            known = ", ".join(kind.__name__ for kind in _BY_ELEMENT)
-            refuse(
-                f"the optimizer {type(optimizer).__name__}. These work on shards: torch's {known}"
-            )
-        named = train_state.parameters().items()
-        if own := [name for name, p in named if p.requires_grad and not isinstance(p, DTensor)]:
-            refuse(
-                f"a task that has parameters to train ({join_names(own)}). Move them into the model"
-            )
-
-    def guard(
-        self, listeners: Mapping[str, dict[str, Callable[..., Any]]], hooks: Mapping[str, Hook]
-    ) -> None:
-        """A hook of rank 0 alone would wait for the others for ever, if it ran the model."""
-        for methods in listeners.values():
-            for name, method in methods.items():
-                if hooks[name].reports_only or not hooks[name].every_rank:
-                    methods[name] = partial(self._call_alone, name, method)
-
-    def _call_alone(self, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
-        self._alone = name
+    @contextmanager
+    def forbid_passes(self, culprit: str) -> Iterator[None]:
+        """Refuse any forward pass inside, and name `culprit` as what can't be used with shards."""
+        self._forbidden_for = culprit
         try:
-            return method(*arguments)
+            yield
         finally:
-            self._alone = ""
+            self._forbidden_for = ""
 
-    def _before_a_pass(self, model: nn.Module, arguments: Any, named: Any) -> None:
-        if self._alone:
-            refuse(f"hooks.{self._alone}, which calls the model on rank 0 alone")
-        self._last = (arguments, named)
-        if self._is_uneven:
-            self.world.all_reduce_max(1)
-        reached, self._reached = frozenset(self._reached), set()
-        self._agree(hash(reached) % 2**62)
+    def _shard(self, module: nn.Module) -> None:
+        module.register_forward_hook(_clone_views)
+        # Without `reshard_after_forward`, the root would stay gathered after an evaluation.
+        fully_shard(module, mesh=self.mesh, reshard_after_forward=True)
+        module.register_forward_pre_hook(self._note_unsharded)
 
-    def _agree(self, step: int, *_: object) -> None:
-        """FSDP pairs the ranks' calls by their order alone, so it would mix up blocks or gradients
-        of one size if the ranks took different paths."""
-        highest, lowest = self.world.all_reduce_max(step, -step)
-        if highest != -lowest:
-            refuse(
+    def _before_pass(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._forbidden_for:
+            raise cannot_shard(self._forbidden_for)
+        self._last_inputs = (args, kwargs)
+        if self._passes_may_differ:
+            self.world.any(True)  # the announcement that `unequal_passes` waits for
+        # The last backward pass must have reached the same parameters on every rank.
+        reached = hash(frozenset(self._got_gradients)) % _HASH_RANGE
+        self._got_gradients = set()
+        self._check_same_path(reached)
+
+    def _after_pass(self, model: nn.Module, args: Any, output: Any) -> None:
+        if self._forbidden_for:
+            return
+        if output is not None:
+            self._check_same_path(_END_OF_PASS)
+            return
+        # The pass raised, which leaves weights gathered. The trials before training go on after it.
+        if hasattr(model, "reset_iter_state"):  # only later versions of torch have it
+            model.reset_iter_state()  # type: ignore[operator]
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _check_same_path(self, position: int, *hook_arguments: object) -> None:
+        """Refuse the model unless every rank is at the same `position` in it.
+
+        FSDP pairs the ranks' collectives by their order alone. If the ranks took different paths,
+        it would mix up blocks or gradients of the same size.
+        """
+        highest, negated_lowest = self.world.all_reduce_max(position, -position)
+        if highest != -negated_lowest:
+            raise cannot_shard(
                 "a model whose ranks run or train different layers in one pass, as with LayerDrop "
                 "or an expert that gets no tokens"
             )
 
-    def _after_a_pass(self, model: nn.Module, arguments: Any, output: Any) -> None:
-        """The trials before training go on after a pass that raised, which leaves it gathered."""
-        if output is None and not self._alone:
-            getattr(model, "reset_iter_state", lambda: None)()
-            for unit in model.modules():
-                if isinstance(unit, FSDPModule):
-                    unit.reshard()
-        elif not self._alone:
-            self._agree(0)
+    def _note_unsharded(self, module: nn.Module, args: Any) -> None:
+        for parameter in module.parameters():
+            if isinstance(parameter, DTensor):  # it belongs to a block that is not gathered now
+                continue
+            self._unsharded[parameter] = None
+            if parameter.requires_grad and parameter not in self._numbers:
+                self._numbers[parameter] = len(self._numbers)
+                parameter.register_post_accumulate_grad_hook(self._note_gradient)
 
-    def _note_gathered(self, unit: nn.Module, arguments: Any) -> None:
-        whole = [p for p in unit.parameters() if not isinstance(p, DTensor)]
-        self._whole |= dict.fromkeys(whole)
-        for parameter in whole:
-            if parameter.requires_grad and parameter not in self._places:
-                self._places[parameter] = len(self._places)
-                parameter.register_post_accumulate_grad_hook(self._note_reached)
-
-    def _note_reached(self, parameter: Tensor) -> None:
-        self._reached.add(self._places[parameter])
+    def _note_gradient(self, parameter: Tensor) -> None:
+        self._got_gradients.add(self._numbers[parameter])
 
 
-def _without_views(unit: nn.Module, arguments: Any, output: Any) -> Any:
-    """FSDP hooks a unit's output to gather its weights for the backward pass. If that output is a
-    view, as a linear layer's often is, an in-place operation on it drops the hook."""
-    return map_nested(
-        output, Tensor.clone, lambda v: isinstance(v, Tensor) and v.requires_grad and v._is_view()
-    )
+def _clone_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """Replace each view in a module's output by a copy.
+
+    FSDP hooks the output, to gather the module's weights for the backward pass. If that output is
+    a view, as a linear layer's often is, an in-place operation on it drops the hook.
+    """
+
+    def is_trained_view(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and value._is_view()
+
+    return map_nested(output, Tensor.clone, is_trained_view)
 
 
-def refuse(what: str) -> NoReturn:
-    raise FullKeyError("trainer.shard", f"can't be used with {what}")
-
-
-def check_plan_for_shards(plan: Plan, option: Pretrained | None) -> None:
-    if plan.given:
-        refuse("harness.fit, whose optimizer is built before the model is sharded. Use a config")
-    if plan.trainer.precision == "fp16":
-        refuse("trainer.precision=fp16. Use bf16")
-    if plan.trainer.compile:
-        refuse("trainer.compile")
-    if option and option.stores_frozen_once:
-        refuse("model.lora")
-
-
-def _check_model(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            refuse(f"the lazy parameter {name}. Give its layer a size")
-        if not parameter.ndim:
-            refuse(
-                f"the parameter {name}, which has no dimension to divide. Give it the shape (1,)"
-            )
-    for name, module in model.named_modules():
-        if getattr(module, "sparse", False) is True or getattr(module, "max_norm", None):
-            refuse(f"the embedding {name}, which is sparse or has a max_norm")
-    if isinstance(model, torch.jit.ScriptModule) or hasattr(model, "_orig_mod"):
-        refuse("a model that is compiled already")
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost members of its lists that have layers of their own, and share no weight."""
-    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+def _find_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the modules to shard one by one, such as the layers of a transformer."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     tied = {parameter for parameter, count in uses.items() if count > 1}
+    return list(_blocks_within(model, tied))
 
-    def within(module: nn.Module) -> Iterator[nn.Module]:
-        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-        for child in module.children():
-            own = set(child.parameters())
-            is_layered = [*child.children()] and not isinstance(
-                child, nn.ModuleList | nn.ModuleDict
-            )
-            if is_list and is_layered and own and own.isdisjoint(tied):
-                yield child
-            else:
-                yield from within(child)
 
-    return list(within(model))
+def _blocks_within(module: nn.Module, tied: Collection[Tensor]) -> Iterator[nn.Module]:
+    """Yield the outermost members of lists that have layers of their own and no tied weight."""
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        parameters = set(child.parameters())
+        has_layers = bool(list(child.children()))
+        is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_list and has_layers and is_called and parameters and parameters.isdisjoint(tied):
+            yield child
+        else:
+            yield from _blocks_within(child, tied)

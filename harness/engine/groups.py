@@ -1,11 +1,9 @@
-"""Which parameters the optimizer holds, as hooks thaw them and add groups."""
+"""Keep track of which parameters the optimizer holds, as hooks thaw them and add groups."""
 
 from __future__ import annotations
 
-import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,163 +15,227 @@ from harness.store.schema import State
 
 log = logging.getLogger(__name__)
 
+Group = dict[str, Any]
+"""One of an optimizer's `param_groups`."""
 
-class Groups:
-    """Sees to it that a parameter with a gradient is trained, or named in a warning."""
+
+class ParameterGroups:
+    """Sees to it that each parameter that gets a gradient is trained, or is named in a warning."""
 
     def __init__(
-        self, optimizer: Optimizer, train_state: TrainState, homes: Mapping[Tensor, str]
+        self,
+        optimizer: Optimizer,
+        train_state: TrainState,
+        pending_groups: Mapping[Tensor, str],
+        argument_names: Collection[str],
     ) -> None:
-        """`homes` names the group that each frozen parameter joins with its first gradient."""
-        self.optimizer, self.train_state, self.homes = optimizer, train_state, homes
-        self.on_new_group: Callable[[], None] = lambda: None
-        self.news_level = logging.INFO
+        """
+        Args:
+            pending_groups: For each frozen parameter, the name of the group that it joins when
+                it gets its first gradient.
+            argument_names: The arguments of the optimizer's class. They tell a group's settings,
+                such as `betas`, from any state that the optimizer keeps in the group.
+        """
+        self.optimizer = optimizer
+        self.train_state = train_state
+        self.parameters: list[Tensor] = []
+        """Every parameter of the model and the task, whether it is trained or not."""
+        self.not_in_optimizer: dict[str, Tensor] = {}
+        self.to_clip: list[Tensor] = []
+        """The parameters whose gradients count towards the norm: all but those of a teacher."""
+        self.on_change: list[Callable[[], None]] = []
+        """Functions to call when groups were added or have changed their size."""
+        self.thaw_log_level = logging.INFO
+
+        self._pending_groups = pending_groups
+        self._setting_names = {"lr", "name", *argument_names} - {"params"}
+        self._sizes: list[int] = []
+        self._initial_settings: list[Group] = []
+        self._warned_of: set[str] = set()
         # Loading adds this default, and a later group must be the same with or without a resume.
         optimizer.defaults.setdefault("differentiable", False)
-        self._sizes: list[int] = []
-        self._named: set[str] = set()
-        self._configured: list[dict[str, Any]] = []
         self.refresh()
 
     def refresh(self) -> None:
-        """Take note of the groups that hooks have added or changed."""
+        """Take note of any groups that hooks have added or resized. It is cheap if none have."""
         groups = self.optimizer.param_groups
-        if (sizes := [len(group["params"]) for group in groups]) == self._sizes:
+        sizes = [len(group["params"]) for group in groups]
+        if sizes == self._sizes:
             return
-        self._sizes, known = sizes, set(self.train_state.parameters().values())
-        inside = dict.fromkeys(p for group in groups for p in group["params"])
-        for parameter in (p for p in inside if p not in known):
-            self.train_state.loose[f"optimizer.{len(self.train_state.loose)}"] = parameter
-        named = self.train_state.parameters()
-        self.parameters = list(named.values())
-        self.outside = {name: p for name, p in named.items() if p not in inside}
-        teachers = set(self.outside.values()) - set(self.train_state.model.parameters())
-        self.clipped = [p for p in self.parameters if p not in teachers]
-        self._configured += map(_tunable, groups[len(self._configured) :])
-        self.on_new_group()
+        self._sizes = sizes
 
-    def take_in(self) -> None:
-        """After a backward pass."""
-        new = [n for n, p in self.outside.items() if p.grad is not None and n not in self._named]
-        if not new:
+        self._name_unknown_parameters()
+        named = self.train_state.parameters()
+        optimized = {parameter for group in groups for parameter in group["params"]}
+        self.parameters = list(named.values())
+        self.not_in_optimizer = {name: p for name, p in named.items() if p not in optimized}
+        # A module that the task holds and the optimizer does not is a teacher.
+        teachers = set(self.not_in_optimizer.values()) - set(self.train_state.model.parameters())
+        self.to_clip = [parameter for parameter in self.parameters if parameter not in teachers]
+
+        for group in groups[len(self._initial_settings) :]:
+            self._initial_settings.append(_unscheduled_settings(group))
+        for notify in self.on_change:
+            notify()
+
+    def add_unfrozen_parameters(self) -> None:
+        """Give the optimizer any parameter that has just got its first gradient.
+
+        A parameter that no group waits for is named in a warning instead.
+        """
+        unfrozen = {}
+        for name, parameter in self.not_in_optimizer.items():
+            if parameter.grad is not None and name not in self._warned_of:
+                unfrozen[name] = parameter
+        if not unfrozen:
             return
-        joining = {name: self.outside[name] for name in new if self.outside[name] in self.homes}
-        self._warn_of([name for name in new if name not in joining])
+
+        joining = {name: p for name, p in unfrozen.items() if p in self._pending_groups}
+        self._warn_not_trained([name for name in unfrozen if name not in joining])
         for name, parameter in joining.items():
-            home, groups = self.homes[parameter], self.optimizer.param_groups
-            if group := next((group for group in groups if group.get("name") == home), None):
-                group["params"].append(parameter)
-                group["members"].append(name)
-            else:
-                self.optimizer.add_param_group(
-                    {"name": home, "params": [parameter], "members": [name]}
-                )
+            self._add_to_pending_group(name, parameter)
         if joining:
-            log.log(self.news_level, "thawed, and trained from here on: %s", join_names(joining))
+            names = join_names(joining)
+            log.log(self.thaw_log_level, "thawed, and trained from here on: %s", names)
         self.refresh()
 
-    def look_for_strays(self) -> None:
-        """Parameters that were added to the model after the start, and to no group."""
+    def warn_unoptimized(self) -> None:
+        """Name the parameters that were added to the model during the run, and to no group."""
         known = set(self.parameters)
-        named = self.train_state.parameters().items()
-        self._warn_of([n for n, p in named if p not in known and p.grad is not None])
+        named = self.train_state.parameters()
+        added = [name for name, p in named.items() if p not in known and p.grad is not None]
+        self._warn_not_trained(added)
 
-    @contextmanager
-    def ignoring_repeats(self) -> Iterator[None]:
-        """A hook that adds a group as it starts would add it again on resume."""
-        optimizer: Any = self.optimizer
-        add = optimizer.add_param_group
-
-        def add_once(group: dict[str, Any]) -> None:
-            given = [group["params"]] if isinstance(group["params"], Tensor) else [*group["params"]]
-            tensors = {item[1] if isinstance(item, tuple) else item for item in given}
-            if all(tensors != set(own["params"]) for own in optimizer.param_groups):
-                add({**group, "params": given})
-
-        optimizer.add_param_group = add_once
-        try:
-            yield
-        finally:
-            del optimizer.add_param_group
-
-    def members(self) -> list[list[str | int | None]]:
+    def member_names(self) -> list[list[Any]]:
+        """Return the names of each group's parameters, with None for one that has no name."""
         self.refresh()
         names = {parameter: name for name, parameter in self.train_state.parameters().items()}
-        return [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
+        members = []
+        for group in self.optimizer.param_groups:
+            members.append([names.get(parameter) for parameter in group["params"]])
+        return members
 
-    def tuned(self) -> list[dict[str, Any]]:
-        """The settings that hooks have changed, each as it was configured and as it is."""
-        pairs = zip(self._configured, map(_tunable, self.optimizer.param_groups), strict=False)
-        return [
-            {k: [old[k], v] for k, v in now.items() if old.get(k, v) != v} for old, now in pairs
-        ]
+    def changed_settings(self) -> list[dict[str, Any]]:
+        """Return, for each group, the settings that hooks have changed, as [initial, current]."""
+        changes = []
+        for initial, group in zip(
+            self._initial_settings, self.optimizer.param_groups, strict=False
+        ):
+            changed = {}
+            for key, value in _unscheduled_settings(group).items():
+                if key in initial and initial[key] != value:
+                    changed[key] = [initial[key], value]
+            changes.append(changed)
+        return changes
 
-    def load(self, state: State) -> None:
-        """Take the members, moments and counters from `state`. Settings stay as configured,
-        but for those that a hook had changed from the same value."""
-        optimizer, saved, configured = self.optimizer, state.optimizer, []
-        for i, (members, old) in enumerate(zip(state.groups, saved["param_groups"], strict=True)):
-            if late := i >= len(optimizer.param_groups):
-                optimizer.add_param_group({"params": self._found(members)})
-            elif None not in members:
-                optimizer.param_groups[i]["params"][:] = self._found(members)
-            by_a_hook = late and old.get("name") != "default"
-            configured.append({} if by_a_hook else _settings(optimizer, optimizer.param_groups[i]))
-            if late and state.flags is None:  # format 1 did not record what was frozen
-                for parameter in optimizer.param_groups[i]["params"]:
-                    parameter.requires_grad_()
-        for own, tuned in zip(configured, state.tuned, strict=False):
-            own.update({key: now for key, (old, now) in tuned.items() if own.get(key) == old})
-        groups = [old | own for old, own in zip(saved["param_groups"], configured, strict=True)]
-        optimizer.load_state_dict({**saved, "param_groups": groups})
-        for group, old, own in zip(optimizer.param_groups, groups, configured, strict=True):
-            group.update(own)  # loading copied them, and a tensor rate must stay the same object
-            for parameter, index in zip(group["params"], old["params"], strict=True):
-                _keep_precision(optimizer.state.get(parameter, {}), saved["state"].get(index, {}))
-        self._sizes = []
+    def load_state(self, state: State) -> None:
+        """Take the groups' members, and the optimizer's moments and counters, from a saved state.
 
-    def _found(self, members: Sequence[str | int | None]) -> list[Tensor]:
-        """Format 1 gives places in `model.parameters()`, and later ones names."""
-        known: dict[Any, Tensor] = dict(enumerate(self.train_state.model.parameters()))
-        known |= self.train_state.parameters()
-        for member in (member for member in members if member not in known):
-            cause = f"the checkpoint trains {member}, which is in neither the model nor the task"
-            raise FullKeyError("optimizer", cause)
-        return [known[member] for member in members]
+        Settings stay as they are configured now, since a branch may change them. One that a hook
+        had changed is restored, unless its configured value has changed too.
+        """
+        saved_groups = state.optimizer["param_groups"]
+        settings = []
+        for index, (members, saved) in enumerate(zip(state.groups, saved_groups, strict=True)):
+            settings.append(self._restore_members(index, members, saved))
+        for configured, changed in zip(settings, state.tuned, strict=False):
+            for key, (initial, current) in changed.items():
+                if configured.get(key) == initial:
+                    configured[key] = current
 
-    def _warn_of(self, names: Sequence[str]) -> None:
-        if names := [name for name in names if name not in self._named]:
-            self._named.update(names)
-            log.warning(
-                "not trained, for the optimizer doesn't hold them, though they get gradients: %s. "
-                "Add them to it, or freeze them",
-                join_names(names),
-            )
+        merged = [saved | kept for saved, kept in zip(saved_groups, settings, strict=True)]
+        self.optimizer.load_state_dict({**state.optimizer, "param_groups": merged})
+
+        groups = self.optimizer.param_groups
+        for group, saved, configured in zip(groups, saved_groups, settings, strict=True):
+            # Loading made copies, and a rate that is a tensor must stay the same object.
+            group.update(configured)
+            for parameter, index in zip(group["params"], saved["params"], strict=True):
+                loaded = self.optimizer.state.get(parameter, {})
+                _restore_dtypes(loaded, state.optimizer["state"].get(index, {}))
+        self._sizes = []  # so that the next `refresh` looks again
+
+    def _restore_members(self, index: int, members: Sequence[Any], saved: Group) -> Group:
+        """Give group number `index` its saved members, and return the settings that it keeps."""
+        groups = self.optimizer.param_groups
+        if index >= len(groups):
+            self.optimizer.add_param_group({"params": self._parameters_named(members)})
+            if saved.get("name") != "default":
+                return {}  # a hook added this group, so nothing is configured for it
+        elif None not in members:
+            groups[index]["params"][:] = self._parameters_named(members)
+
+        settings = {}
+        for key, value in groups[index].items():
+            if key in self._setting_names or key.endswith("_scale"):
+                settings[key] = value
+        return settings
+
+    def _parameters_named(self, names: Sequence[Any]) -> list[Tensor]:
+        named = self.train_state.parameters()
+        for name in names:
+            if name not in named:
+                cause = f"the checkpoint trains {name}, which is in neither the model nor the task"
+                raise FullKeyError("optimizer", cause)
+        return [named[name] for name in names]
+
+    def _name_unknown_parameters(self) -> None:
+        """A parameter that only the optimizer holds, such as a hook's, is saved under a number."""
+        known = set(self.train_state.parameters().values())
+        extra = self.train_state.extra_parameters
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter not in known:
+                    extra[f"optimizer.{len(extra)}"] = parameter
+                    known.add(parameter)
+
+    def _add_to_pending_group(self, name: str, parameter: Tensor) -> None:
+        group_name = self._pending_groups[parameter]
+        for group in self.optimizer.param_groups:
+            if group.get("name") == group_name:
+                group["params"].append(parameter)
+                group["members"].append(name)
+                return
+        new_group = {"name": group_name, "params": [parameter], "members": [name]}
+        self.optimizer.add_param_group(new_group)
+
+    def _warn_not_trained(self, names: Sequence[str]) -> None:
+        new_names = [name for name in names if name not in self._warned_of]
+        if not new_names:
+            return
+        self._warned_of.update(new_names)
+        log.warning(
+            "not trained, for the optimizer doesn't hold them, though they get gradients: %s. "
+            "Add them to it, or freeze them",
+            join_names(new_names),
+        )
 
 
-def _settings(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {"lr", "name", *inspect.signature(type(optimizer)).parameters} - {"params"}
-    return {key: value for key, value in group.items() if key in keys or key.endswith("_scale")}
+def _unscheduled_settings(group: Group) -> Group:
+    """Return the group's plain settings that no schedule assigns."""
+    # A scheduled setting has a scale beside it: `momentum_scale`, or `beta1_scale` for `betas`.
+    scheduled = {"lr"}
+    for key in group:
+        if key.endswith("_scale"):
+            scheduled.add(key)
+            scheduled.add(key.removesuffix("_scale").rstrip("12"))
+
+    settings: Group = {}
+    for key, value in group.items():
+        if key in scheduled or key.rstrip("s") in scheduled:
+            continue
+        if isinstance(value, float):
+            settings[key] = float(value)  # NumPy's floats can't be loaded from a checkpoint
+        elif isinstance(value, bool | int | tuple):
+            settings[key] = value
+    return settings
 
 
-def _tunable(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The plain settings that no schedule assigns."""
-    scheduled = {
-        "lr",
-        *(key.removesuffix("_scale").rstrip("12") for key in group if key.endswith("_scale")),
-    }
-    return {
-        key: float(value) if isinstance(value, float) else value
-        for key, value in group.items()
-        if isinstance(value, bool | int | float | tuple)
-        and not {key, key.rstrip("s")} & scheduled
-        and not key.endswith("_scale")
-    }
-
-
-def _keep_precision(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """torch casts state to its parameter's type, which rounds the moments of half weights."""
-    for key, value in saved.items():
-        now = loaded.get(key)
-        if isinstance(value, Tensor) and isinstance(now, Tensor) and key != "step":
-            loaded[key] = now if now.dtype == value.dtype else value.to(now.device)
+def _restore_dtypes(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """Undo torch's cast of a state to its parameter's type, which rounds half weights' moments."""
+    for key, saved_value in saved.items():
+        value = loaded.get(key)
+        if key == "step" or not (isinstance(saved_value, Tensor) and isinstance(value, Tensor)):
+            continue
+        if value.dtype != saved_value.dtype:
+            loaded[key] = saved_value.to(value.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,21 +13,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness.engine.evaluate import all_finite, score
-from harness.engine.feed import BatchSplit, Feed, Stateful, Update, validation_sets
-from harness.engine.groups import Groups
+from harness.engine.evaluation import Evaluator
+from harness.engine.exchange import GradientExchange
+from harness.engine.feed import BatchSplit, Feed, Update, validation_sets
+from harness.engine.hook import Hook, Listeners
 from harness.engine.randomness import reseed
-from harness.engine.records import average_parts, hold_values, make_plain, plain_metrics
+from harness.engine.records import (
+    Record,
+    average_losses,
+    fetch_values,
+    plain_metrics,
+    snapshot_tensors,
+)
+from harness.engine.skip_step import SkipStep
+from harness.engine.step import Objective, Step
+from harness.engine.task import set_engine_step
+from harness.engine.train_state import TrainState
 from harness.engine.trainer import Intervals, Trainer
-from harness.engine.update import Updater
-from harness.engine.veto import Veto
 from harness.engine.world import World
 from harness.errors import RunError
 from harness.monitor import Monitor
 from harness.store.schema import Config, Cost, Evaluations, State
 from harness.system.signals import StopRequest
+from harness.system.tensors import local_shard
 
-_LOG_SECONDS = 0.25
+_SECONDS_BETWEEN_LOGS = 0.25
 
 
 class Diverged(RunError):
@@ -36,13 +46,21 @@ class Diverged(RunError):
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """Runs updates and tells hooks about them. `step`, the updates completed, is the only clock."""
+    """The engine runs the updates, and calls the hooks at each event.
 
-    groups: Groups
+    Every event gets it as an argument. `engine.step`, the number of updates completed, is the
+    run's only clock.
+    """
+
+    train_state: TrainState
+    objectives: Sequence[Objective]
+    """The losses to minimise in each update, each with its optimizer. The first is the main one."""
+    exchange: GradientExchange
     feed: Feed
-    hooks: Mapping[str, Stateful]
-    listeners: Mapping[str, Mapping[str, Callable[..., Any]]]
-    """The hooks' methods that this rank calls, by event and hook."""
+    batch_split: BatchSplit
+    evaluator: Evaluator
+    hooks: Mapping[str, Hook]
+    listeners: Listeners
     trainer: Trainer
     intervals: Intervals
     monitor: Monitor
@@ -51,99 +69,128 @@ class Engine:
     folder: Path
     config: Config
     save: Callable[[], None]
+    """Writes a checkpoint. Every rank calls it."""
     stop: StopRequest
 
     def __post_init__(self) -> None:
-        self.train_state, self.optimizer = self.groups.train_state, self.groups.optimizer
-        self.model, self.task, self.clock = (
-            self.train_state.model,
-            self.train_state.task,
-            self.intervals.clock,
-        )
-        micro, is_sharded = self.trainer.micro_batch_size, bool(self.train_state.shards)
-        self.batch_split = BatchSplit(self.world.rank, self.world.size, micro, is_sharded)
-        veto = Veto(self.train_state, self.world, partial(self._emit, "on_gradients"))
-        is_heard = self.world.all_reduce_max(len(self.listeners["on_gradients"]))[0]
-        self.updater = Updater(self.groups, self.trainer, self.world, veto if is_heard else None)
-        self.groups.on_new_group = partial(self._emit, "after_new_groups")
-        self.train_state.set_step(0)
-        self.step, self.evaluations, self.cost = 0, Evaluations(), Cost()
-        self.record: dict[str, Any] = {}
+        self.model = self.train_state.model
+        self.task = self.train_state.task
+        self.groups = self.objectives[0].groups
+        self.optimizer = self.groups.optimizer
+        self.clock = self.intervals.clock
+
+        self.step = 0
+        self.record: Record = {}
+        """The current update's row of steps.csv."""
+        self.evaluations = Evaluations()
+        self.cost = Cost()
         self.signal = 0
-        """The signal that every rank has agreed to stop for."""
-        self._position: Callable[[], Any] | None = None
-        self._pending: list[dict[str, Any]] = []
-        self._evaluated: tuple[int, nn.Module] | None = None
+        """The signal that every rank has agreed to stop for, or 0."""
+
+        self._skip = SkipStep(self.train_state, self.world, partial(self.emit, "on_gradients"))
+        has_gradient_hooks = self.world.any(bool(self.listeners["on_gradients"]))
+        self.train_step = Step(
+            self.objectives,
+            self.train_state,
+            self.trainer,
+            self.world,
+            self.exchange,
+            self._skip if has_gradient_hooks else None,
+        )
+        self.groups.on_change.append(partial(self.emit, "after_new_groups"))
+        set_engine_step(self.task, 0)
+
+        self._read_position: Callable[[], Any] | None = None
+        self._unlogged: list[Record] = []
+        self._evaluated_model = self.model
+        self._evaluated_at: int | None = None
         self._started_hooks: set[str] = set()
+        self._started_at = self._logged_at = self._saved_at = time.perf_counter()
 
     def fit(self, until: int) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
-        with self._fitting() as updates:
+        with self._training() as updates:
             while self.step < until and not (self.evaluations.stopped_early or self.signal):
-                pieces, self._position = next(updates)
+                micro_batches, self._read_position = next(updates)
                 reseed(self.seed, self.step, self.world.rank, device=self.world.device)
                 self.record = {"step": self.step, "epoch": self.clock.epoch(self.step)}
+
                 if self.clock.starts_epoch(self.step):
-                    self._emit("on_epoch_start")
-                self._emit("on_step_start")
-                self.updater(pieces, self.record)
+                    self.emit("on_epoch_start")
+                self.emit("on_step_start")
+                self.train_step(micro_batches, self.record)
                 self._count_update()
-                self._emit("on_step_end")
+                self.emit("on_step_end")
                 if self.clock.starts_epoch(self.step):
-                    self._emit("on_epoch_end")
-                overdue = self._keep_time()
-                improved = False
+                    self.emit("on_epoch_end")
+
+                save_is_overdue = self._check_signals_and_timers()
+                is_best = False
                 if self.finished or self.intervals.evaluates(self.step):
-                    improved = self._evaluate()
-                pausing = self.signal or self.step == self.intervals.stop_at
-                scheduled = overdue or self.intervals.saves(self.step)
-                if self.finished or pausing or improved or scheduled:
+                    is_best = self._evaluate()
+                is_stopping = self.finished or self.signal or self.step == self.intervals.stop_at
+                if is_stopping or is_best or save_is_overdue or self.intervals.saves(self.step):
                     self.check_and_save()
 
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.clock.total or self.evaluations.stopped_early
+    # What hooks may call.
 
     def stop_early(self) -> None:
         """End the run after this update, as finished. Every rank must call it alike."""
         self.evaluations.stopped_early = True
 
     def gradient_norm(self) -> Tensor:
-        """The l2 norm of the whole gradient, which is the same on every rank."""
-        return self.updater.gradient_norm()
+        """Return the l2 norm of the whole gradient, which is the same on every rank."""
+        return self.train_step.gradient_norm(self.groups)
 
     def skip_update(self) -> None:
-        """In `on_gradients`: keep the weights, buffers and optimizer state. The clock goes on."""
-        if not (self.updater.veto and self.updater.veto.cast()):
-            raise RunError("engine.skip_update() can be called only in a hook's on_gradients")
+        """Leave the current update out. Only `on_gradients` may call it.
+
+        The weights, buffers and optimizer state stay as they were, and the clock goes on.
+        """
+        self._skip.request()
+
+    # What the run calls.
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its end, or a hook has ended it."""
+        return self.step >= self.clock.total or self.evaluations.stopped_early
+
+    def emit(self, event: str, *arguments: object) -> None:
+        """Call each hook that listens for `event`."""
+        for listener in self.listeners[event].values():
+            listener(self, *arguments)
+            snapshot_tensors(self.record)
 
     def check_and_save(self) -> None:
-        self._check()
+        """Save a checkpoint, unless the run has diverged, which raises Diverged."""
+        self._check_health()
         self.save()
         self._saved_at = time.perf_counter()
 
     def score(self, split: str) -> dict[str, float]:
-        model = self.evaluated_model()
-        reseed(self.seed, split, device=self.world.device)
-        with closing(self.feed.evaluate(split, self.batch_split)) as batches:
-            means = score(self.train_state, model, batches, self.trainer, self.world)
-        return {f"{split}_{name}": value for name, value in means.items()}
+        """Return the evaluated model's metrics on one split."""
+        return self.evaluator.score_split(self.evaluated_model(), split)
 
     def validate(self) -> dict[str, float]:
-        """The metrics of every validation set. No hook hears of them, and nothing is logged."""
-        scored = map(self.score, validation_sets(self.feed))
-        return {name: value for own in scored for name, value in own.items()}
+        """Return the metrics of every validation set. Nothing is logged, and no hook is told."""
+        metrics: dict[str, float] = {}
+        for split in validation_sets(self.feed):
+            metrics.update(self.score(split))
+        return metrics
 
     def evaluated_model(self) -> nn.Module:
-        """The model that metrics describe: the trained one, unless a hook swaps in another."""
-        if self._evaluated is None or self._evaluated[0] != self.step:
+        """Return the model that metrics describe: the trained one, unless a hook swaps it."""
+        if self._evaluated_at != self.step:
             model = self.model
             for swap in self.listeners["model_to_evaluate"].values():
                 model = swap(self, model)
-            self._evaluated = (self.step, model)
-        return self._evaluated[1]
+            self._evaluated_model = model
+            self._evaluated_at = self.step
+        return self._evaluated_model
 
-    def state(self) -> State:
+    def state(self, other_ranks: Sequence[dict[str, Any]] = ()) -> State:
+        """Return all that a resume needs. `other_ranks` are the task's states on ranks 1 and up."""
         evaluated = self.evaluated_model()
         return State(
             step=self.step,
@@ -151,130 +198,165 @@ class Engine:
             model=self.model.state_dict(),
             evaluated_model=None if evaluated is self.model else evaluated.state_dict(),
             optimizer=self.optimizer.state_dict(),
-            groups=self.groups.members(),
-            scaler=self.updater.scaler.state_dict(),
-            skipped_steps=self.updater.skipped,
-            hooks={name: own for name, hook in self.hooks.items() if (own := hook.state_dict())},
+            groups=self.groups.member_names(),
+            scaler=self.train_step.scaler.state_dict(),
+            skipped_steps=self.train_step.skipped_steps,
+            hooks=self._hook_states(),
             rng={"seed": self.seed},
-            data_position=self._position() if self._position else None,
+            data_position=self._data_position(),
             progress=self.evaluations,
             cost=self.cost,
             flags=self.train_state.flags(),
-            task=self.train_state.task_state(),
-            tuned=self.groups.tuned(),
+            task=self.train_state.save_task(other_ranks),
+            tuned=self.groups.changed_settings(),
             started_hooks=sorted(self._started_hooks),
         )
 
     def load_state(self, state: State) -> None:
-        if state.flags:  # first, since a change of mode may rewrite weights
-            self.train_state.set_flags(state.flags)
+        """Go on from what `state()` returned."""
+        assert state.flags is not None, "a stored state goes through harness.store.migrate first"
+        self.train_state.set_flags(state.flags)  # first, since a change of mode may rewrite weights
         self.model.load_state_dict(state.model)
-        self.train_state.load_task_state(state.task, self.world.rank)
-        self.train_state.set_step(state.step)
-        self.updater.load_state(state)
+        self.train_state.load_task(state.task, self.world.rank)
+        set_engine_step(self.task, state.step)
+        self.groups.load_state(state)
+        self.train_step.load_state(state)
         for name, hook in self.hooks.items():
             if name in state.hooks:
                 hook.load_state_dict(state.hooks[name])
-        position = state.data_position
-        self.step, self._position = state.step, lambda: position
-        self.evaluations, self.cost, self.record = state.progress, state.cost, {"lr": state.lr}
-        self._evaluated, self._started_hooks = None, set(state.started_hooks)
+
+        self.step = state.step
+        self.record = {"lr": state.lr}
+        self.evaluations = state.progress
+        self.cost = state.cost
+        self._set_data_position(state.data_position)
+        self._evaluated_model = self.model
+        self._evaluated_at = None
+        self._started_hooks = set(state.started_hooks)
+
+    # The parts of the loop.
 
     @contextmanager
-    def _fitting(self) -> Iterator[Iterator[Update]]:
+    def _training(self) -> Iterator[Iterator[Update]]:
+        """Start the hooks and open the training data, and close both however the loop ends."""
         self._logged_at = self._saved_at = time.perf_counter()
         self._started_at = self._saved_at - self.cost.elapsed
-        with ExitStack() as ending:
+        with ExitStack() as cleanup:
             for name in self.hooks:
-                self._start(name)
-                if end := self.listeners["on_fit_end"].get(name):
-                    ending.callback(end, self)
-            position = self._position() if self._position else None
+                self._start_hook(name)
+                if name in self.listeners["on_fit_end"]:
+                    cleanup.callback(self.listeners["on_fit_end"][name], self)
             updates = self.feed.train(
-                self.step, position, self.batch_split, self.clock.batch_schedule
+                self.step, self._data_position(), self.batch_split, self.clock.batch_schedule
             )
             try:
-                yield ending.enter_context(closing(updates))
+                yield cleanup.enter_context(closing(updates))
             except Exception:
-                if self.world.size == 1:  # NaN weights make some models raise: name the true cause
+                # NaN weights make some models raise, and logging then names that as the cause.
+                # With other ranks it can't be done, since they may not have raised.
+                if self.world.size == 1:
                     self._log()
                 raise
             self._log()
-            position = self._position() if self._position else None
-            self._position = lambda: position
+            self._set_data_position(self._data_position())  # while the stream is still open
 
-    def _start(self, name: str) -> None:
-        """What a hook freezes or adds as it starts, it does once, however often resumed."""
-        if start := self.listeners["on_fit_start"].get(name):
-            flags = self.train_state.flags() if name in self._started_hooks else None
-            with self.groups.ignoring_repeats():
-                start(self)
-            if flags:
-                self.train_state.set_flags(flags)
-            if getattr(self.hooks[name], "every_rank", True):  # the others only report
-                self._started_hooks.add(name)
-
-    def _emit(self, event: str, *details: object) -> None:
-        for listener in self.listeners[event].values():
-            listener(self, *details)
-            hold_values(self.record)
+    def _start_hook(self, name: str) -> None:
+        """Call a hook's `on_fit_start`. What it freezes counts once, however often it resumes."""
+        if name not in self.listeners["on_fit_start"]:
+            return
+        flags = self.train_state.flags() if name in self._started_hooks else None
+        self.listeners["on_fit_start"][name](self)
+        if flags:
+            self.train_state.set_flags(flags)
+        if self.hooks[name].every_rank:  # a hook of rank 0 alone only reports
+            self._started_hooks.add(name)
 
     def _count_update(self) -> None:
         self.step += 1
+        set_engine_step(self.task, self.step)
         self.cost.computed_steps += 1
-        self.train_state.set_step(self.step)
-        self.record["elapsed"] = self.cost.elapsed = time.perf_counter() - self._started_at
-        self._pending.append(self.record)
+        self.cost.elapsed = time.perf_counter() - self._started_at
+        self.record["elapsed"] = self.cost.elapsed
+        self._unlogged.append(self.record)
 
-    def _keep_time(self) -> bool:
-        """Agree with the other ranks on signals and timers. Returns whether a save is overdue."""
-        now, minutes = time.perf_counter(), self.trainer.checkpoint_minutes or math.inf
-        self.signal, log, save = self.world.all_reduce_max(
+    def _check_signals_and_timers(self) -> bool:
+        """Log if it is time to, and return whether a save is overdue. All ranks decide alike."""
+        now = time.perf_counter()
+        seconds_between_saves = 60 * (self.trainer.checkpoint_minutes or math.inf)
+        self.signal, log_is_due, save_is_overdue = self.world.all_reduce_max(
             self.stop.number,
-            now - self._logged_at > _LOG_SECONDS,
-            now - self._saved_at > 60 * minutes,
+            now - self._logged_at > _SECONDS_BETWEEN_LOGS,
+            now - self._saved_at > seconds_between_saves,
         )
-        if log:
+        if log_is_due:
             self._log()
-        return bool(save)
+        return bool(save_is_overdue)
 
     def _log(self) -> None:
-        """Fetch the pending records from the device, all in one go."""
-        records, self._pending, self._logged_at = self._pending, [], time.perf_counter()
+        """Fetch the waiting records from the device, and hand them to the hooks.
+
+        Only here is a loss read. So a run may be a few updates past one that is not finite, and
+        is then set back to that update.
+        """
+        records = self._unlogged
+        self._unlogged = []
+        self._logged_at = time.perf_counter()
         if not records:
             return
-        make_plain(records, self.world.device)
+        fetch_values(records, self.world.device)
         if self.world.size > 1:
-            average_parts(records, self.updater.parts, self.world)
-        for i, record in enumerate(records):
-            if not (math.isfinite(record["loss"]) or (self.updater.veto and record.get("skipped"))):
-                self._emit("on_log", records[: i + 1])
-                self.cost.computed_steps -= len(records) - i - 1
-                self.step, self.record = record["step"] + 1, record
+            average_losses(records, self.train_step.loss_names, self.world)
+
+        for count, record in enumerate(records, start=1):
+            was_skipped = self.train_step.skip and record.get("skipped")
+            if not math.isfinite(record["loss"]) and not was_skipped:
+                self.emit("on_log", records[:count])
+                self.cost.computed_steps -= len(records) - count
+                self.step = record["step"] + 1
+                self.record = record
                 raise self._diverged(f"the loss is {record['loss']} at")
-        self._emit("on_log", records)
-
-    def _check(self) -> None:
-        self._log()
-        self.groups.look_for_strays()
-        if self.world.all_reduce_max(not all_finite(self.groups.parameters))[0]:
-            raise self._diverged("the weights are not finite after")
-
-    def _diverged(self, what: str) -> Diverged:
-        return Diverged(
-            f"{what} step {self.step - 1}, at rate {self.record.get('lr', math.nan):.4g}"
-        )
+        self.emit("on_log", records)
 
     def _evaluate(self) -> bool:
-        """Returns whether this is the best evaluation so far."""
-        self._check()
-        found, name = self.evaluations, self.monitor.metric
-        found.metrics = self.validate()
-        self._emit("on_eval_end", found.metrics)
-        found.metrics = self.world.gather(plain_metrics(found.metrics))[0]
-        value = self.monitor.among("trainer.monitor", found.metrics)
-        improved = self.monitor.better(value, found.best["value"] if found.best else None)
-        if improved:
-            found.best = {"step": self.step, "metric": name, "value": value}
-        self._emit("after_eval_end", found.metrics)
-        return improved
+        """Score the validation sets and tell the hooks. Returns whether this is the best so far."""
+        self._check_health()
+        evaluations = self.evaluations
+        evaluations.metrics = self.validate()
+        self.emit("on_eval_end", evaluations.metrics)
+        evaluations.metrics = self.world.gather(plain_metrics(evaluations.metrics))[0]
+
+        value = self.monitor.among("trainer.monitor", evaluations.metrics)
+        best_value = evaluations.best["value"] if evaluations.best else None
+        is_best = self.monitor.better(value, best_value)
+        if is_best:
+            evaluations.best = {"step": self.step, "metric": self.monitor.metric, "value": value}
+        self.emit("after_eval_end", evaluations.metrics)
+        return is_best
+
+    def _check_health(self) -> None:
+        """Raise Diverged if a loss so far, or a weight, is not finite."""
+        self._log()
+        self.groups.warn_unoptimized()
+        if self.world.any(not _all_finite(self.groups.parameters)):
+            raise self._diverged("the weights are not finite after")
+
+    def _diverged(self, symptom: str) -> Diverged:
+        rate = self.record.get("lr", math.nan)
+        return Diverged(f"{symptom} step {self.step - 1}, at rate {rate:.4g}")
+
+    def _hook_states(self) -> dict[str, dict[str, Any]]:
+        states = {name: hook.state_dict() for name, hook in self.hooks.items()}
+        return {name: state for name, state in states.items() if state}
+
+    def _data_position(self) -> Any:
+        """Return where a stream has got to, which is too slow to work out at every update."""
+        return self._read_position() if self._read_position else None
+
+    def _set_data_position(self, position: Any) -> None:
+        self._read_position = lambda: position
+
+
+def _all_finite(parameters: Iterable[Tensor]) -> bool:
+    weights = [local_shard(p) for p in parameters if p.is_floating_point() or p.is_complex()]
+    nonempty = [weight for weight in weights if weight.numel()]  # a rank's shard may be empty
+    return math.isfinite(nn.utils.get_total_norm(nonempty, math.inf))

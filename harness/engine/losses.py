@@ -1,4 +1,4 @@
-"""A task's losses, and the weight that each piece of a batch has in the whole."""
+"""A task's losses, and the weight that each micro-batch has in the whole batch's loss."""
 
 from __future__ import annotations
 
@@ -10,81 +10,98 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engine.feed import MicroBatch
 from harness.engine.task import Count, Task
 from harness.engine.world import World
 from harness.errors import FullKeyError
 
-_COLUMNS = ("step", "epoch", "lr", "elapsed", "grad_norm", "grad_norm_l1")
+_RESERVED_COLUMNS = ("step", "epoch", "lr", "elapsed", "grad_norm", "grad_norm_l1")
 
 
 def named_losses(returned: Any) -> dict[str, Tensor]:
-    """What `Task.loss` returned, as `loss` and its parts."""
-    if isinstance(returned, Tensor) and not returned.ndim:
+    """Check what `Task.loss` returned, and give it as scalar tensors: `loss` and its parts."""
+    if isinstance(returned, Tensor) and returned.ndim == 0:
         return {"loss": returned}
-    named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-    if not isinstance(named.get("loss"), Tensor):
+
+    losses = returned if isinstance(returned, Mapping) else {"loss": returned}
+    if not isinstance(losses.get("loss"), Tensor):
         raise FullKeyError("task", "`loss` must return a tensor, or a mapping with one as 'loss'")
-    for name, value in named.items():
-        if name in _COLUMNS:
+    scalars = {}
+    for name, value in losses.items():
+        if name in _RESERVED_COLUMNS:
             raise FullKeyError("task", f"a part of the loss can't be called {name}: a column is")
         if not isinstance(value, Tensor | int | float) or torch.as_tensor(value).numel() != 1:
             raise FullKeyError("task", f"`loss` must give one number as {name!r}: take the mean")
-    device = named["loss"].device
-    return {n: torch.as_tensor(v, device=device).reshape(()) for n, v in named.items()}
+        scalars[name] = torch.as_tensor(value, device=losses["loss"].device).reshape(())
+    return scalars
 
 
-def checked(count: Any) -> Count | None:
-    """A count as a Python number, unless reading it would wait for a device."""
+def check_count(count: Any) -> Count | None:
+    """Return a task's count as a Python number, unless reading it would wait for a device."""
     if count is None or (isinstance(count, Tensor) and not count.is_cpu):
         return count
     try:
-        if 0 <= (number := float(count)) < math.inf:
-            return number
+        number = float(count)
     except (TypeError, ValueError, RuntimeError):
-        pass
-    raise FullKeyError("task", f"a count must be one number, at least 0, not {count!r:.80}")
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise FullKeyError("task", f"a count must be one number, at least 0, not {count!r:.80}")
+    return number
 
 
-def count_of(task: Task, batch: Any) -> Count | None:
-    method = task.loss_count  # a subclass may use the name for an attribute
-    return checked(method(batch)) if callable(method) else None
+def loss_weights(task: Task, micro_batches: Sequence[MicroBatch], world: World) -> Sequence[Count]:
+    """Return the factor by which to multiply each micro-batch's mean loss.
 
-
-def weights(task: Task, pieces: Sequence[tuple[Any, float]], world: World) -> Sequence[Count]:
-    """Each piece's share of all that the batch counts, times the number of ranks."""
-    counts: list[Any] = [count_of(task, batch) for batch, _ in pieces]
+    It is the micro-batch's share of all that the whole batch counts, on all ranks. That is
+    multiplied by the number of ranks, because their gradients are then averaged.
+    """
+    counts: list[Any] = [check_count(task.loss_count(batch)) for batch, _ in micro_batches]
     if any(count is None for count in counts):
-        return [share * world.size for _, share in pieces]
-    # A piece with no share of the examples only keeps its rank in step.
-    counts = [
-        count if share else count * 0 for count, (_, share) in zip(counts, pieces, strict=True)
-    ]
+        return [share * world.size for _, share in micro_batches]
+
+    for index, (_, share) in enumerate(micro_batches):
+        if not share:  # a filler, which only keeps this rank in step with the others
+            counts[index] = counts[index] * 0
+
     if not any(isinstance(count, Tensor) for count in counts):
         total = world.all_reduce_sum(sum(counts)) or 1
         return [count / total * world.size for count in counts]
+
+    # The same sum again, for counts that are on a device, where reading them would wait.
     stacked = torch.stack([torch.as_tensor(c, device=world.device).float() for c in counts])
-    return (stacked / world.all_reduce_sum(stacked.sum()) * world.size).nan_to_num().unbind()
+    weights = stacked / world.all_reduce_sum(stacked.sum()) * world.size
+    return weights.nan_to_num().unbind()
 
 
-def weighted(value: Tensor, weight: Count) -> Tensor:
-    """A mean over nothing is NaN, and at weight 0 it counts for nothing all the same."""
+def apply_weight(loss: Tensor, weight: Count) -> Tensor:
+    """Return `loss * weight`, which is 0 at weight 0 even if the loss, a mean of nothing, is NaN.
+
+    The result keeps its graph, so that every rank makes a backward pass.
+    """
     if isinstance(weight, Tensor):
-        return torch.where(weight > 0, value * weight, 0)
-    return (
-        value * weight if weight else torch.where(value.new_zeros((), dtype=torch.bool), value, 0)
-    )
+        return torch.where(weight > 0, loss * weight, 0)
+    if weight:
+        return loss * weight
+    never = loss.new_zeros((), dtype=torch.bool)
+    return torch.where(never, loss, 0)
 
 
 @contextmanager
-def gradients_only_if(weight: Count, parameters: Iterable[Tensor]) -> Iterator[None]:
-    """0/0 has a gradient of NaN even at weight 0. This drops it, without reading the weight."""
-    counted = torch.as_tensor(weight) > 0
+def zero_gradients_if_empty(weight: Count, parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Make a backward pass add nothing to these parameters' gradients if `weight` is 0.
 
-    def screen(gradient: Tensor) -> Tensor:
-        return gradient if gradient.is_sparse else torch.where(counted, gradient, 0)
+    A mean of nothing is 0/0, whose gradient is NaN even at weight 0. The choice is made on the
+    device, so the weight is never read.
+    """
+    has_weight = torch.as_tensor(weight) > 0
+
+    def zero_if_empty(gradient: Tensor) -> Tensor:
+        if gradient.is_sparse:
+            return gradient
+        return torch.where(has_weight, gradient, 0)
 
     with ExitStack() as hooks:
         for parameter in parameters:
             if parameter.requires_grad:
-                hooks.enter_context(parameter.register_hook(screen))
+                hooks.enter_context(parameter.register_hook(zero_if_empty))
         yield

@@ -1,76 +1,110 @@
-"""Train and eval mode. A switch goes through each module's own `train()`, which may do more."""
+"""Switch a model between train and eval mode, and leave no trace of it.
+
+A switch goes through each module's own `train()` or `eval()`, which may do more than set a flag.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from harness.system.tensors import local_shard
+from harness.system.tensors import local_shard, tensors_equal
+
+_BATCH_NORMS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
+    nn.LazyBatchNorm1d,
+    nn.LazyBatchNorm2d,
+    nn.LazyBatchNorm3d,
+)
 
 
-def in_eval(model: nn.Module) -> list[str]:
+def modules_in_eval(model: nn.Module) -> list[str]:
+    """Return the names of the modules that are in eval mode."""
     return [name for name, module in model.named_modules() if not module.training]
 
 
-def set_modes(model: nn.Module, evaluated: Collection[str]) -> None:
-    """Put the modules named in eval mode, and the others in train mode."""
-    evaluated = set(evaluated)
-    for name, module in model.named_modules():  # a parent first, since it switches its children
-        if module.training == (name in evaluated):
-            module.eval() if name in evaluated else module.train()
+def set_modes(model: nn.Module, in_eval: Collection[str]) -> None:
+    """Put the modules named by `in_eval` in eval mode, and all others in train mode."""
+    in_eval = set(in_eval)
+    # A parent comes before its children, whose modes its own switch changes.
+    for name, module in model.named_modules():
+        if name in in_eval and module.training:
+            module.eval()
+        elif name not in in_eval and not module.training:
+            module.train()
 
 
-def switches_itself(module: nn.Module) -> bool:
-    """Whether it has a `train` or `eval` that may rewrite weights, as merging an adapter does."""
-    owners = (getattr(getattr(module, name), "__module__", "") for name in ("train", "eval"))
-    return not all(owner.startswith(("torch.", "transformers.")) for owner in owners)
+def training_batch_norms(model: nn.Module) -> list[nn.BatchNorm1d]:
+    """Return the batch norms, of any kind, that are in train mode."""
+    norms = [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
+    return [cast(nn.BatchNorm1d, norm) for norm in norms if norm.training]
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those in its state dict. The others are caches."""
-    buffers = {n: b for n, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
-    saved = model.state_dict(keep_vars=True) if buffers else {}
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that the model's state dict holds. The others are caches."""
+    buffers = {name: b for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
+    if not buffers:
+        return {}
+    saved = model.state_dict(keep_vars=True)
     return {name: buffer for name, buffer in buffers.items() if name in saved}
 
 
 @contextmanager
-def evaluating(model: nn.Module, exposed: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Eval mode, after which modes, buffers and weights are as they were, bit for bit.
+def eval_mode(model: nn.Module, weights_at_risk: Iterable[Tensor]) -> Iterator[None]:
+    """Put a model in eval mode, and afterwards put back all that may have changed, bit for bit.
 
-    Of the weights, only those `exposed` are watched, and those that a change of mode may rewrite.
+    That is its modes, its buffers, which parameters are frozen, and the values of
+    `weights_at_risk`. The other weights are not copied, which would take time and memory.
     """
-    evaluated = in_eval(model)
-    trainable = [(p, p.requires_grad) for p in model.parameters()]
-    buffers = {name: (b, b.detach().clone()) for name, b in saved_buffers(model).items()}
-    # An embedding with `max_norm` rescales the rows that it looks up.
-    restless = (m for m in model.modules() if switches_itself(m) or getattr(m, "max_norm", None))
-    exposed = {*exposed, *(p for module in restless for p in module.parameters())}
-    weights = [
-        (p, local_shard(p).to("cpu", copy=True)) for p in exposed if not nn.parameter.is_lazy(p)
-    ]
+    in_eval = modules_in_eval(model)
+    requires_grad = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    buffers = persistent_buffers(model)
+    buffer_values = {name: buffer.detach().clone() for name, buffer in buffers.items()}
+    weight_values = _copy_to_cpu(weights_at_risk)
     model.eval()
     try:
         yield
     finally:
-        set_modes(model, evaluated)
+        set_modes(model, in_eval)
         with torch.no_grad():
-            for parameter, required in trainable:
+            for parameter, required in requires_grad.items():
                 parameter.requires_grad = required
-            for weight, value in weights:
-                if not equal(local_shard(weight).cpu(), value):  # an expanded one can't be written
-                    local_shard(weight).copy_(value)
-            for name, buffer in saved_buffers(model).items():
-                same, value = buffers.get(name, (None, buffer))
-                if buffer is same and buffer.shape != value.shape:
-                    buffer.resize_(value.shape).copy_(value)
-                elif buffer.shape == value.shape and not equal(buffer, value):
-                    buffer.copy_(value)
+            _restore_weights(weight_values)
+            _restore_buffers(model, buffers, buffer_values)
 
 
-def equal(a: Tensor, b: Tensor) -> bool:
-    if a.layout != torch.strided or b.layout != torch.strided:
-        return a.layout == b.layout  # sparse tensors can't be compared, and seldom change
-    return a.device == b.device and torch.equal(a, b)
+def _copy_to_cpu(weights: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    values = {}
+    for weight in set(weights):
+        if not nn.parameter.is_lazy(weight):
+            values[weight] = local_shard(weight).to("cpu", copy=True)
+    return values
+
+
+def _restore_weights(values: Mapping[Tensor, Tensor]) -> None:
+    for weight, value in values.items():
+        # Only a weight that changed is written to, since an expanded one can't be.
+        if not tensors_equal(local_shard(weight).cpu(), value):
+            local_shard(weight).copy_(value)
+
+
+def _restore_buffers(
+    model: nn.Module, originals: Mapping[str, Tensor], values: Mapping[str, Tensor]
+) -> None:
+    """A buffer that is new, or was replaced by one of another shape, is left as it is."""
+    for name, buffer in persistent_buffers(model).items():
+        if name not in values:
+            continue
+        value = values[name]
+        if buffer.shape == value.shape:
+            if not tensors_equal(buffer, value):
+                buffer.copy_(value)
+        elif buffer is originals[name]:  # it was resized in place
+            buffer.resize_(value.shape).copy_(value)

@@ -10,8 +10,13 @@ import torch
 
 
 def reseed(*position: object, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, on the CPU and on `device`."""
-    seed = int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
+    """Seed the global generators of Python, NumPy and torch, on the CPU and on `device`.
+
+    The seed is a hash of `position`, such as the run's seed, an update and a rank. So the values
+    that callers pass decide the bits of every stored run, and must never change.
+    """
+    digest = hashlib.blake2s(repr(position).encode(), digest_size=4).digest()
+    seed = int.from_bytes(digest)
     random.seed(seed)
     np.random.seed(seed)
     # torch.manual_seed visits every backend, which costs more than a small model's update.

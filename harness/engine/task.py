@@ -3,61 +3,74 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from harness.store.schema import DataInfo
+from harness.engine.findings import Findings
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Count: TypeAlias = "float | Tensor"
+"""How many things a mean is taken over. As a tensor it may stay on the device."""
 
 
 class Task(ABC):
-    """Turns a model and a batch into a loss and metrics."""
+    """A task turns a model and a batch into a loss and metrics. Only `loss` must be written."""
 
     monitor = "val_loss:min"
     """The default for `trainer.monitor`."""
 
     targets: tuple[str, ...] | None = None
-    """The kinds of `DataInfo.targets` it can learn from; None for any."""
+    """The kinds of `DataInfo.targets` that it can learn from, or None for any."""
 
     engine_step = 0
     """The updates completed so far. The engine sets it."""
 
+    engine_findings = Findings()
+    """What was found out about the model and the data. It is set before training."""
+
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """The batch's mean loss, or a mapping with that as `loss` and other means to log."""
+        """Return the batch's mean loss, or a mapping with that as `loss` and other means to log."""
 
     def loss_count(self, batch: Any) -> Count | None:
-        """How many things that loss is a mean over. None stands for the batch's examples."""
+        """Return how many things the loss is a mean over, such as the batch's real tokens.
+
+        Micro-batches, ranks and validation batches are weighted by it. None stands for the
+        batch's examples.
+        """
         return None
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        """Each is a mean over what `loss_count` counts, a vector with one value for each example,
-        or a torchmetrics metric that has been updated with the batch."""
+        """Return a validation batch's metrics by name: by default, the loss and its parts.
+
+        Each is a mean over what `loss_count` counts, a vector with one value for each example,
+        or a torchmetrics metric that has been updated with the batch.
+        """
+        from torch import Tensor
+
         loss = self.loss(model, batch)
-        parts = loss if isinstance(loss, Mapping) else {"loss": loss}
-        return {name: v.squeeze() if hasattr(v, "squeeze") else v for name, v in parts.items()}
+        metrics = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):  # shape (1,) would be taken for one value an example
+                metrics[name] = value.squeeze()
+        return metrics
 
     def metric_count(self, name: str, batch: Any) -> Count | None:
-        """For a metric that is a mean over something else: how many of those there are."""
+        """Return how many things the metric `name` is a mean over, if not what the loss is."""
         return None
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        """Add whatever is computed from the means over the whole set."""
+        """Return a whole set's mean metrics, with any that follow from them, as perplexity does."""
         return means
 
 
-class Adjusting(Task):
-    """A shipped task that must see the data, the model and a batch to tell how they are laid out.
+def set_engine_step(task: Task, step: int) -> None:
+    """Tell a task how many updates are complete, even if it is a frozen dataclass."""
+    object.__setattr__(task, "engine_step", step)
 
-    It keeps what it finds under a name that begins with `_harness_`, which is not saved as state.
-    """
 
-    def adjust_to_data(self, info: DataInfo, on_device: Callable[[Tensor], Tensor]) -> None:
-        """Called once, before the model is."""
-
-    def adjust_to_model(self, model: nn.Module, batches: Iterator[Any]) -> None:
-        """Called once, in eval mode, before anything is trained. It takes the batches it needs."""
+def set_findings(task: Task, findings: Findings) -> None:
+    """Hand a task the record of what was found out, even if it is a frozen dataclass."""
+    object.__setattr__(task, "engine_findings", findings)

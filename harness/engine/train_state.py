@@ -2,204 +2,142 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness.engine.attributes import Attributes
-from harness.engine.feed import Sharded
-from harness.engine.modes import equal, in_eval, saved_buffers, set_modes
+from harness.engine.modes import eval_mode, modules_in_eval, persistent_buffers, set_modes
 from harness.engine.task import Task
 from harness.store.schema import Flags
-from harness.system.nested import map_nested, named_leaves
-from harness.system.tensors import to_device
-
-_PLAIN = (bool, int, float, str, type(None), Tensor)
 
 
+class ModelAttributes(Protocol):
+    """The plain attributes of a model's modules, which its state dict leaves out."""
+
+    def mark_unchanged(self) -> None:
+        """Take the present values as those that the model was built with."""
+
+    def changed(self) -> dict[str, Any]:
+        """Return those that have changed since the model was built, as `module:attribute`."""
+
+    def restore(self, changed: Mapping[str, Any]) -> None:
+        """Make the attributes what they were when `changed()` returned this."""
+
+
+class TaskState(Protocol):
+    """What a task keeps besides modules and parameters. It may differ from rank to rank."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that the task declares, and its attributes that have changed."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Give the task back what `state_dict` returned."""
+
+    def preserve(self) -> AbstractContextManager[None]:
+        """Return a context that undoes every change to this state."""
+
+    def undo_loss_effects(self) -> AbstractContextManager[None]:
+        """Return a context that undoes what calls of `loss` do to this state.
+
+        The task's other methods may keep attributes, such as the best score so far.
+        """
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TrainState:
-    """Names every parameter and module: the model's as it does, and the task's as `task.<name>`."""
+    """The model and the task, with a name for each parameter that either holds.
 
-    def __init__(self, model: nn.Module, task: Task, device: torch.device) -> None:
-        self.model, self.task, self.device = model, task, device
-        self.prefix = "the_task." if hasattr(model, "task") else "task."
-        self.loose: dict[str, Tensor] = {}
-        """Tensors that are trained, and that no module holds."""
-        self.held = task if isinstance(task, nn.Module) else nn.Module()
-        """The task's modules and parameters, as one module."""
-        self._gather()
-        self.numbers = Attributes(model)
-        self.shards: Sharded | None = None
-        self.other_ranks: list[dict[str, Any]] = []
-        """Their `own_state`, gathered for a save."""
-        self._at_first = self.attributes()
+    `harness.checks.train_state.inspect_train_state` builds it.
+    """
+
+    model: nn.Module
+    task: Task
+    device: torch.device
+    task_modules: nn.Module
+    """The task's modules and parameters, as one module."""
+    task_prefix: str
+    """The first part of their names, as in `task.temperature`."""
+    extra_parameters: dict[str, Tensor]
+    """Tensors that are trained, and that no module holds."""
+    model_attributes: ModelAttributes
+    task_state: TaskState
+    volatile_weights: Callable[[nn.Module], Iterable[Tensor]]
+    """Returns those weights of a module that an evaluation may rewrite."""
 
     def parameters(self, aliases: bool = False) -> dict[str, Tensor]:
-        """With `aliases`, a tied parameter comes under each of its names."""
-        own = self.model.named_parameters(remove_duplicate=False)
-        held = self.held.named_parameters(self.prefix[:-1], remove_duplicate=False)
-        named: dict[str, Tensor] = {**dict(own), **dict(held), **self.loose}
-        first = {parameter: name for name, parameter in reversed(named.items())}
-        return {name: p for name, p in named.items() if aliases or first[p] == name}
+        """Return every parameter by name. With `aliases`, a tied one is under each of its names."""
+        named: dict[str, Tensor] = dict(self.model.named_parameters(remove_duplicate=False))
+        named.update(self.task_modules.named_parameters(self.task_prefix, remove_duplicate=False))
+        named.update(self.extra_parameters)
+        if aliases:
+            return named
+        first_names: dict[Tensor, str] = {}
+        for name, parameter in named.items():
+            first_names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in first_names.items()}
 
-    def buffers(self) -> list[Tensor]:
-        return [*saved_buffers(self.model).values(), *saved_buffers(self.held).values()]
+    def buffers(self, model: nn.Module) -> list[Tensor]:
+        """Return the buffers that a checkpoint holds of `model` and of the task."""
+        buffers = list(persistent_buffers(model).values())
+        buffers.extend(persistent_buffers(self.task_modules).values())
+        return buffers
 
-    def set_step(self, step: int) -> None:
-        object.__setattr__(self.task, "engine_step", step)  # it may be a frozen dataclass
+    def eval_mode(
+        self, model: nn.Module, also_restore: Iterable[Tensor] = ()
+    ) -> AbstractContextManager[None]:
+        """Return a context in which `model` is in eval mode, and which leaves it as it was."""
+        return eval_mode(model, [*also_restore, *self.volatile_weights(model)])
+
+    def task_in_eval_mode(self) -> AbstractContextManager[None]:
+        """Return a context in which the task's modules are in eval mode, and which restores them.
+
+        All of their weights are put back, since a loss may move a teacher towards the model.
+        """
+        return eval_mode(self.task_modules, self.task_modules.parameters())
 
     def flags(self) -> Flags:
-        frozen = [name for name, p in self.parameters().items() if not p.requires_grad]
-        return Flags(frozen, in_eval(self.model), in_eval(self.held), self.numbers.changed())
+        """Return what is frozen, what is in eval mode, and the attributes that have changed."""
+        return Flags(
+            frozen=[name for name, p in self.parameters().items() if not p.requires_grad],
+            in_eval=modules_in_eval(self.model),
+            task_in_eval=modules_in_eval(self.task_modules),
+            attributes=self.model_attributes.changed(),
+        )
 
     def set_flags(self, flags: Flags) -> None:
+        """Make the model and the task what they were when `flags()` returned this."""
         set_modes(self.model, flags.in_eval)
-        set_modes(self.held, flags.task_in_eval)
-        self.numbers.assign(flags.attributes)
+        set_modes(self.task_modules, flags.task_in_eval)
+        self.model_attributes.restore(flags.attributes)
         frozen = set(flags.frozen)
         for name, parameter in self.parameters().items():
             parameter.requires_grad = name not in frozen
 
-    def task_state(self) -> dict[str, Any]:
-        """What it declares, the modules that it holds, and the attributes that have changed."""
-        parts = {
-            **self.own_state(),
-            "other_ranks": self.other_ranks if any(self.other_ranks) else None,
-            "held": self.held.state_dict(),
-            "loose": {name: tensor.detach() for name, tensor in self.loose.items()},
-        }
-        return {name: part for name, part in parts.items() if part}
+    def save_task(self, other_ranks: Sequence[dict[str, Any]] = ()) -> dict[str, Any]:
+        """Return a checkpoint's `task`, which leaves out the parts that are empty.
 
-    def own_state(self) -> dict[str, Any]:
-        """The part that may differ from rank to rank."""
-        changed = map_nested(self.changed_since(self._at_first), lambda v: v.item(), _is_numpy)
-        parts = {"declared": self._declared(), "attributes": changed}
-        return {name: part for name, part in parts.items() if part}
-
-    def load_task_state(self, state: Mapping[str, Any], rank: int = 0) -> None:
-        if "held" in state:
-            self.held.load_state_dict(state["held"])
-        for name in self.loose.keys() & state.get("loose", {}).keys():
-            self.loose[name].detach().copy_(state["loose"][name])
-        others = state.get("other_ranks", ())
-        own = others[rank - 1] if 0 < rank <= len(others) else state
-        self._assign(self._on_device(own.get("attributes", {})))
-        self._declare(self._on_device(own.get("declared")))
-
-    @contextmanager
-    def task_undisturbed(self, wholly: bool = False) -> Iterator[None]:
-        """Undo what calls of `loss` do to the task or, `wholly`, any change to it.
-
-        Its other methods may keep attributes, such as the best score so far.
+        `other_ranks` is what `task_state.state_dict()` returned on ranks 1 and up.
         """
-        declared, task = copy.deepcopy(self._declared()), vars(self.task)
-        loss, shadowed = self.task.loss, "loss" in task
+        saved = self.task_state.state_dict()
+        if any(other_ranks):
+            saved["other_ranks"] = list(other_ranks)
+        modules = self.task_modules.state_dict()
+        if modules:
+            saved["held"] = modules
+        if self.extra_parameters:
+            saved["loose"] = {name: p.detach() for name, p in self.extra_parameters.items()}
+        return saved
 
-        def traceless(*arguments: Any, **named: Any) -> Any:
-            with self._attributes_undisturbed():
-                return loss(*arguments, **named)
-
-        with self._attributes_undisturbed() if wholly else nullcontext():
-            task["loss"] = traceless
-            try:
-                yield
-            finally:
-                task.update(loss=loss) if shadowed else task.pop("loss")
-                self._declare(declared)
-
-    @contextmanager
-    def _attributes_undisturbed(self) -> Iterator[None]:
-        before, there = self.attributes(), set(vars(self.task))
-        try:
-            yield
-        finally:
-            for name in self.changed_since(before):
-                if name in there and name in before:
-                    self._assign({name: before[name]})
-                elif name not in there:
-                    del vars(self.task)[name]
-
-    def attributes(self) -> dict[str, Any]:
-        """A copy of the task's numbers, strings and untrained tensors."""
-        trained = set(self.loose.values())
-        inherited = {name: getattr(type(self.task), name) for name in _class_values(self.task)}
-        return {
-            name: value.detach().clone() if isinstance(value, Tensor) else value
-            for name, value in (inherited | vars(self.task)).items()
-            if name not in ("engine_step", "training")
-            and not name.startswith("_harness_")
-            and (type(value) in _PLAIN or _is_numpy(value))
-            and value not in trained
-        }
-
-    def changed_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        now = self.attributes()
-        return {
-            name: v for name, v in now.items() if name not in before or _differ(v, before[name])
-        }
-
-    def _gather(self) -> None:
-        """Find what the task holds, and move it to the device."""
-        of_the_model = {*self.model.modules(), *self.model.parameters()}
-        internal = vars(nn.Module()) if isinstance(self.task, nn.Module) else {}
-        for attribute, value in list(vars(self.task).items()):
-            found = [] if attribute in internal else list(named_leaves(value, attribute))
-            for name, leaf in found:
-                if not isinstance(leaf, nn.Module | Tensor) or leaf in of_the_model:
-                    continue
-                if isinstance(leaf, nn.Module | nn.Parameter):
-                    name = name.replace(".", "_")
-                    setattr(self.held, f"{name}_" if hasattr(self.held, name) else name, leaf)
-                elif leaf.requires_grad and leaf.is_leaf:
-                    leaf.data = leaf.data.to(self.device)
-                    self.loose[self.prefix + name] = leaf
-            if any(self._is_astray(leaf) for _, leaf in found):
-                self._assign({attribute: self._on_device(value)})
-        self.held.to(self.device)
-
-    def _is_astray(self, value: object) -> bool:
-        return type(value) is Tensor and value.device.type != self.device.type
-
-    def _on_device(self, value: Any) -> Any:
-        # Bytes are left alone: they are how a generator's state is stored, on the CPU.
-        return map_nested(
-            value,
-            lambda t: t if t.dtype == torch.uint8 else to_device(t, self.device),
-            self._is_astray,
-        )
-
-    def _assign(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            object.__setattr__(self.task, name, value)
-
-    def _declared(self) -> Any:
-        task: Any = self.task
-        declares = hasattr(task, "state_dict") and hasattr(task, "load_state_dict")
-        return task.state_dict() if declares and task is not self.held else None
-
-    def _declare(self, state: Any) -> None:
-        if state is not None:
-            getattr(self.task, "load_state_dict")(state)  # noqa: B009
-
-
-def _class_values(task: Task) -> set[str]:
-    """`self.calls += 1` may start from a class attribute."""
-    kinds = (kind for kind in type(task).__mro__ if kind is not nn.Module)
-    return {
-        n for kind in kinds for n, v in vars(kind).items() if type(v) in _PLAIN and n[:2] != "__"
-    }
-
-
-def _is_numpy(value: object) -> bool:
-    return isinstance(value, np.number | np.bool_)
-
-
-def _differ(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return not equal(a, b)
-    return type(a) is not type(b) or bool(a != b)
+    def load_task(self, saved: Mapping[str, Any], rank: int = 0) -> None:
+        """Load a checkpoint's `task`. A rank that the saving run lacked takes rank 0's state."""
+        if "held" in saved:
+            self.task_modules.load_state_dict(saved["held"])
+        for name, value in saved.get("loose", {}).items():
+            if name in self.extra_parameters:
+                self.extra_parameters[name].detach().copy_(value)
+        by_rank = [saved, *saved.get("other_ranks", ())]
+        self.task_state.load_state_dict(by_rank[rank] if rank < len(by_rank) else saved)

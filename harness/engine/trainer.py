@@ -1,4 +1,4 @@
-"""The `trainer` settings."""
+"""The `trainer` settings, and the updates at which they make things happen."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ MAX_THREADS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """How long to train, on what, and how often to evaluate and save."""
+    """The settings that say how long to train, on what device, and when to evaluate and save.
+
+    They are a config's `trainer` keys. A length is a number of updates, or has a unit, as in
+    `Trainer(duration="10ep", eval_every="10%")`.
+    """
 
     duration: Duration
     stop_at: Duration | None = None
@@ -37,64 +41,98 @@ class Trainer:
     keep_at: Sequence[Duration] | None = None
 
     def __post_init__(self) -> None:
-        parse("duration", self.duration)
-        for key in ("stop_at", "eval_every", "checkpoint_every"):
-            if getattr(self, key) is not None:
-                parse(key, getattr(self, key))
-        for point in self._kept:
-            parse("keep_at", point)
-        for key in ("checkpoint_minutes", "grad_clip"):
-            if getattr(self, key) is not None:
-                check_float(key, getattr(self, key), strict=True)
-        for key in ("keep_checkpoints", "micro_batch_size", "threads"):
-            if getattr(self, key) is not None or key == "keep_checkpoints":
-                object.__setattr__(self, key, check_int(key, getattr(self, key)))
-        check_int("threads", self.threads or 1, 1, MAX_THREADS)
+        self._check_durations()
+        self._check_numbers()
         precision = check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
         object.__setattr__(self, "precision", precision)
-        check_bool("compile", self.compile)
-        check_bool("log_grad_norm", self.log_grad_norm)
-        for key in ("tf32", "deterministic", "shard"):
-            if getattr(self, key) is not None:
-                check_bool(key, getattr(self, key))
+        self._check_switches()
         if self.monitor is not None:
-            Monitor.parse("monitor", self.monitor, otherwise="min")  # the task may state it
+            # Its direction may be left out here, since the task may state it.
+            Monitor.parse("monitor", self.monitor, otherwise="min")
 
     def intervals(self, units: Clock) -> Intervals:
-        """These lengths in updates, for data measured by `units`."""
+        """Convert the lengths to updates, for data whose size `units` knows."""
         clock = units.with_duration("duration", self.duration)
-
-        def point(key: str, duration: Duration) -> int:
-            if (step := clock.steps(key, duration, 1)) > clock.total:
-                raise InputError(key, f"{step} is past the run's end, at {clock.total}")
-            return step
-
-        every, keep_at = self.eval_every, frozenset(point("keep_at", own) for own in self._kept)
-        periodic = clock.every("checkpoint_every", self.checkpoint_every)
+        keep_at = frozenset(_step_in_run(clock, "keep_at", point) for point in self._keep_points())
+        is_periodic_save = clock.every("checkpoint_every", self.checkpoint_every)
+        stop_at = clock.total
+        if self.stop_at is not None:
+            stop_at = _step_in_run(clock, "stop_at", self.stop_at)
+        eval_every = None
+        if self.eval_every is not None:
+            eval_every = clock.first_period("eval_every", self.eval_every)
         return Intervals(
             clock=clock,
-            stop_at=clock.total if self.stop_at is None else point("stop_at", self.stop_at),
-            evaluates=clock.every("eval_every", every),
-            saves=lambda step: periodic(step) or step in keep_at,
-            eval_every=None if every is None else clock.first_period("eval_every", every),
+            stop_at=stop_at,
+            evaluates=clock.every("eval_every", self.eval_every),
+            saves=lambda step: is_periodic_save(step) or step in keep_at,
+            eval_every=eval_every,
             keep_at=keep_at,
         )
 
-    @property
-    def _kept(self) -> Sequence[Duration]:
-        given: Any = () if self.keep_at is None else self.keep_at
-        return given if isinstance(given, list | tuple) else [given]
+    def _keep_points(self) -> Sequence[Duration]:
+        """Return `keep_at` as a list, since it may be given as a single point."""
+        points: Any = self.keep_at
+        if points is None:
+            return []
+        return points if isinstance(points, list | tuple) else [points]
+
+    def _check_durations(self) -> None:
+        parse("duration", self.duration)
+        optional = {
+            "stop_at": self.stop_at,
+            "eval_every": self.eval_every,
+            "checkpoint_every": self.checkpoint_every,
+        }
+        for key, duration in optional.items():
+            if duration is not None:
+                parse(key, duration)
+        for point in self._keep_points():
+            parse("keep_at", point)
+
+    def _check_numbers(self) -> None:
+        """Check the numbers, and turn a count that was written as 2.0 or 1e3 into an int."""
+        if self.checkpoint_minutes is not None:
+            check_float("checkpoint_minutes", self.checkpoint_minutes, strict=True)
+        if self.grad_clip is not None:
+            check_float("grad_clip", self.grad_clip, strict=True)
+        keep_checkpoints = check_int("keep_checkpoints", self.keep_checkpoints)
+        object.__setattr__(self, "keep_checkpoints", keep_checkpoints)
+        if self.micro_batch_size is not None:
+            micro_batch_size = check_int("micro_batch_size", self.micro_batch_size)
+            object.__setattr__(self, "micro_batch_size", micro_batch_size)
+        if self.threads is not None:
+            threads = check_int("threads", self.threads, 1, MAX_THREADS)
+            object.__setattr__(self, "threads", threads)
+
+    def _check_switches(self) -> None:
+        check_bool("compile", self.compile)
+        check_bool("log_grad_norm", self.log_grad_norm)
+        optional = {"tf32": self.tf32, "deterministic": self.deterministic, "shard": self.shard}
+        for key, switch in optional.items():
+            if switch is not None:
+                check_bool(key, switch)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Intervals:
-    """The trainer's lengths, in updates."""
+    """The trainer's lengths and periods, counted in completed updates."""
 
     clock: Clock
     stop_at: int
+    """Where this invocation stops: at `trainer.stop_at`, or else at the run's end."""
     evaluates: Callable[[int], bool]
+    """Returns whether an evaluation is due after that many updates."""
     saves: Callable[[int], bool]
-    """Whether a checkpoint is scheduled after that many updates."""
+    """Returns whether a checkpoint is due after that many updates."""
     eval_every: int | None
-    """Up to the first evaluation. The later ones may lie otherwise, if the pace changes."""
+    """The updates up to the first evaluation. Later gaps may differ, if the batch size changes."""
     keep_at: frozenset[int]
+    """The checkpoints that are never pruned."""
+
+
+def _step_in_run(clock: Clock, key: str, point: Duration) -> int:
+    step = clock.steps(key, point, 1)
+    if step > clock.total:
+        raise InputError(key, f"{step} is past the run's end, at {clock.total}")
+    return step

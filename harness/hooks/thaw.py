@@ -11,26 +11,32 @@ from harness.engine.hook import Hook
 from harness.errors import InputError, check_list, join_names, prefix_keys
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from harness.engine.loop import Engine
 
 log = logging.getLogger(__name__)
 
 
 class Thaw(Hook):
-    """The parameters whose names fit `match` are frozen until `at` has passed.
+    """Keeps the parameters whose names fit `match` frozen, until `at` of the run has passed.
 
-    Without `match`, they are all that would be trained, but for the head.
+    Without `match`, it freezes all that would be trained, but for the head.
     """
 
     def __init__(self, match: str | Sequence[str] | None = None, at: Duration = "20%") -> None:
-        self.match = (
-            match if match is None or isinstance(match, str) else check_list("match", match)
-        )
+        if not (match is None or isinstance(match, str)):
+            match = check_list("match", match)
+        self.match = match
         self.at = at
-        self.shareable = parse("at", at)[1] != "%"
-        self._waiting: list[str] | None = None
+        _, unit = parse("at", at)
+        self.shareable = unit != "%"  # a share depends on the run's length
+        self._thaw_step = 0
+        self._frozen_names: list[str] | None = None
+        """The parameters that wait for the thaw. None until they are chosen."""
 
     def thaws_at(self, clock: Clock) -> int:
+        """Return the first update that trains the frozen parameters."""
         step = clock.steps("at", self.at, at_least=1)
         if step > clock.total:
             log.warning("the thaw, at update %s, comes after the run's end", f"{step:,}")
@@ -39,50 +45,54 @@ class Thaw(Hook):
     def on_fit_start(self, engine: Engine) -> None:
         name = next(name for name, hook in engine.hooks.items() if hook is self)
         with prefix_keys(f"hooks.{name}"):
-            self._step = self.thaws_at(engine.clock)
-            if self._waiting is None:
-                self._waiting = self._chosen(engine)
-                count = self._set(engine, trainable=False)
-                log.info(
-                    "frozen until update %s: %s parameters, in %s",
-                    f"{self._step:,}",
-                    f"{count:,}",
-                    join_names(self._waiting, 2),
-                )
+            self._thaw_step = self.thaws_at(engine.clock)
+            if self._frozen_names is None:  # on resume they are frozen or thawed already
+                self._freeze(engine)
 
     def on_step_start(self, engine: Engine) -> None:
-        if self._waiting and engine.step >= self._step:
-            self._set(engine, trainable=True)
-            self._waiting = []
+        if self._frozen_names and engine.step >= self._thaw_step:
+            named = engine.train_state.parameters()
+            for name in self._frozen_names:
+                named[name].requires_grad = True
+            self._frozen_names = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": self._waiting}
+        return {"waiting": self._frozen_names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._waiting = state["waiting"]
+        self._frozen_names = state["waiting"]
 
-    def _chosen(self, engine: Engine) -> list[str]:
+    def _freeze(self, engine: Engine) -> None:
+        chosen = self._choose_parameters(engine)
+        for parameter in chosen:
+            parameter.requires_grad = False
+        named = engine.train_state.parameters()
+        self._frozen_names = [name for name, parameter in named.items() if parameter in chosen]
+        log.info(
+            "frozen until update %s: %s parameters, in %s",
+            f"{self._thaw_step:,}",
+            f"{sum(parameter.numel() for parameter in chosen):,}",
+            join_names(self._frozen_names, 2),
+        )
+
+    def _choose_parameters(self, engine: Engine) -> set[Tensor]:
         from harness.optim.groups import matching_parameters
         from harness.optim.layers import head_parameters
 
-        names = {p: name for name, p in engine.train_state.parameters().items()}
-        trained = {p for p in names if p.requires_grad}
+        names = {parameter: name for name, parameter in engine.train_state.parameters().items()}
+        trained = {parameter for parameter in names if parameter.requires_grad}
         if self.match is None:
             chosen = trained.intersection(engine.model.parameters()) - head_parameters(engine.model)
         else:
             patterns = [self.match] if isinstance(self.match, str) else self.match
             aliases = engine.train_state.parameters(aliases=True)
-            chosen = {
-                p for pattern in patterns for p in matching_parameters(str(pattern), names, aliases)
-            }
+            chosen = set()
+            for pattern in patterns:
+                chosen.update(matching_parameters(str(pattern), names, aliases))
+
         if trained <= chosen:
-            raise InputError(
-                "match", "leaves nothing to train before the thaw. Name fewer parameters"
-            )
+            cause = "leaves nothing to train before the thaw. Name fewer parameters"
+            raise InputError("match", cause)
         if not chosen:
             raise InputError("match", "is required, since the model is all head")
-        return [name for p, name in names.items() if p in chosen]
-
-    def _set(self, engine: Engine, trainable: bool) -> int:
-        named = engine.train_state.parameters()
-        return sum(named[name].requires_grad_(trainable).numel() for name in self._waiting or ())
+        return chosen

@@ -9,10 +9,11 @@ from dataclasses import replace
 from harness.checks.plan import check_plan
 from harness.config.app import App, Job
 from harness.config.overrides import key_of
-from harness.config.plan import SWEEP_DEFAULTS, Plan
+from harness.config.plan import Plan
+from harness.config.sections import SWEEP_DEFAULTS
 from harness.errors import InputError, join_names
-from harness.run.branch_data import parents_clock, settle_data
-from harness.run.resume import unpaused
+from harness.run.branch_data import inherit_data, parents_clock
+from harness.run.resume import without_stop
 from harness.run.saved import SavedCheckpoint
 from harness.schedules import WSD, Frame, Plateau, Schedule
 from harness.store.changes import can_branch, differences
@@ -24,108 +25,151 @@ from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
-_JUMP = 0.1
+_NOTABLE_JUMP = 0.1
+"""A change of the rate by more than this share, where a branch begins, gets a warning."""
+_MOST_STEPS_SHOWN = 8
 
 
-def checkpoint_at(source: SavedCheckpoint, point: str) -> SavedCheckpoint:
-    """The checkpoint of the same run at a point such as `50%`."""
-    with working_in(source.folder.launch().cwd):
-        step = parents_clock(source).steps("--at", point)
-    store = Checkpoints(source.folder.checkpoints)
-    if step not in store.steps():
-        kept = join_names(map(str, store.steps()), 8)
-        cause = f"the run has no checkpoint at step {step}, only at {kept}. See trainer.keep_at"
-        raise InputError("--at", cause)
-    return SavedCheckpoint.find(store.path(step))
+def checkpoint_at(saved: SavedCheckpoint, point: str) -> SavedCheckpoint:
+    """Return the checkpoint of the same run at a point such as `50%`."""
+    with working_in(saved.folder.launch().cwd):
+        step = parents_clock(saved).steps("--at", point)
+    checkpoints = Checkpoints(saved.folder.checkpoints)
+    if step not in checkpoints.steps():
+        available = join_names(map(str, checkpoints.steps()), _MOST_STEPS_SHOWN)
+        raise InputError(
+            "--at",
+            f"the run has no checkpoint at step {step}, only at {available}. See trainer.keep_at",
+        )
+    return SavedCheckpoint.find(checkpoints.path(step))
 
 
 def plan_branch(
     app: App, parent: SavedCheckpoint, overrides: Sequence[str], is_swept: bool = False
 ) -> Job:
-    state, launch = parent.checkpoint, parent.folder.launch()
-    keys, stored = set(map(key_of, overrides)), unpaused(state.config)
-    # The parent's points to keep, and the sweep that it was a job of, are its own.
-    fresh = {"trainer": stored["trainer"] | {"keep_at": None}, "sweep": dict(SWEEP_DEFAULTS)}
-    config = app.amend(stored | fresh, overrides)
-    _forget_the_other_cooldown(config["scheduler"], keys)
+    """Return the config and the launch of a run that continues `parent` under `overrides`.
+
+    `is_swept` says that it is one of a sweep's many branches, for which less is logged.
+    """
+    state = parent.checkpoint
+    parent_launch = parent.folder.launch()
+    typed_keys = {key_of(override) for override in overrides}
+    inherited = [o for o in parent_launch.overrides if key_of(o) not in typed_keys]
+    all_overrides = [*inherited, *overrides]
+
+    parent_config = without_stop(state.config)
+    config = app.amend(_without_parents_own_keys(parent_config), overrides)
+    _drop_the_other_cooldown_key(config["scheduler"], typed_keys)
     config["parent"] = {"checkpoint": str(parent.file), "step": state.step}
-    typed = [*(o for o in launch.overrides if key_of(o) not in keys), *overrides]
-    afresh = [o for o in typed if key_of(o) not in ("trainer.stop_at", "init_from")]
-    for key, (old, new) in differences(stored, config).items():
-        if not can_branch(key, stored):
-            raise InputError(
-                key,
-                f"is {format_value(old)} in the checkpoint, and a branch can't make it {format_value(new)}: its "
-                "model and optimizer state go on. To start from the weights alone:\n  "
-                + harness_command(
-                    *app.launch([*afresh, f"init_from={short_path(parent.file)}"]).command
-                ),
-            )
-    with working_in(launch.cwd):
-        before = Plan(stored, settle_data(parent, config, keys))
-        if "scheduler.warmup_steps" not in keys:
+    _refuse_changes_of_the_state(app, parent, config, all_overrides)
+
+    with working_in(parent_launch.cwd):
+        parent_plan = Plan(parent_config, inherit_data(parent, config, typed_keys))
+        if "scheduler.warmup_steps" not in typed_keys:
             _keep_the_warmup(
-                before.schedule, before.frame, stored["scheduler"], config["scheduler"]
+                parent_plan.schedule,
+                parent_plan.frame,
+                parent_config["scheduler"],
+                config["scheduler"],
             )
-        plan = Plan(config, set_by_user=keys)
+        plan = Plan(config, set_by_user=typed_keys)
         check_plan(plan)
-        if plan.intervals.stop_at <= state.step:
-            key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
-            cause = (
-                f"must be past the checkpoint's step, {state.step}, and is {plan.intervals.stop_at}"
-            )
-            raise InputError(key, cause)
-        ends = plan.units.ramp_ends(plan.trainer.duration)
-        is_new = "data.batch_ramp" in keys and plan.units.ramp != before.units.ramp
-        if is_new and ends and ends[-1] <= state.step:
-            cause = (
-                f"ends at step {ends[-1]}, and the branch begins at {state.step}. "
-                "Its phases count from the start of the whole run"
-            )
-            raise InputError("data.batch_ramp", cause)
-        _report(plan, state, is_swept)
-        own = app.launch(typed, ["branch", str(parent.file), *overrides])
-    chosen = sorted(key for key in keys if key.startswith("optimizer."))
-    return Job(config, replace(own, choices=launch.choices, chosen=chosen))
+        _refuse_an_end_in_the_past(plan)
+        if "data.batch_ramp" in typed_keys and plan.units.ramp != parent_plan.units.ramp:
+            _refuse_a_ramp_in_the_past(plan)
+        _log_the_start(plan, state, is_swept)
+        launch = app.launch(all_overrides, ["branch", str(parent.file), *overrides])
+
+    chosen = sorted(key for key in typed_keys if key.startswith("optimizer."))
+    return Job(config, replace(launch, choices=parent_launch.choices, chosen=chosen))
 
 
-def _forget_the_other_cooldown(scheduler: Config, typed: Collection[str]) -> None:
-    """`wsd` takes a length or a start. The one that is typed replaces the parent's."""
-    defaults = {"cooldown_steps": WSD.cooldown_steps, "cooldown_start": None}
-    others = {key: value for key, value in defaults.items() if f"scheduler.{key}" not in typed}
-    if len(others) == 1 and scheduler["_target_"] == "harness.schedules.WSD":
-        scheduler |= others
+def _without_parents_own_keys(config: Config) -> Config:
+    """A branch inherits neither its parent's points to keep nor the sweep that it was a job of."""
+    trainer = config["trainer"] | {"keep_at": None}
+    return config | {"trainer": trainer, "sweep": dict(SWEEP_DEFAULTS)}
+
+
+def _drop_the_other_cooldown_key(scheduler: Config, typed_keys: Collection[str]) -> None:
+    """`wsd` takes a cooldown's length or its start. The one that is typed replaces the parent's."""
+    if scheduler["_target_"] != "harness.schedules.WSD":
+        return
+    has_length = "scheduler.cooldown_steps" in typed_keys
+    has_start = "scheduler.cooldown_start" in typed_keys
+    if has_length and not has_start:
+        scheduler["cooldown_start"] = None
+    elif has_start and not has_length:
+        scheduler["cooldown_steps"] = WSD.cooldown_steps
+
+
+def _refuse_changes_of_the_state(
+    app: App, parent: SavedCheckpoint, config: Config, all_overrides: Sequence[str]
+) -> None:
+    """Refuse a setting that the saved model and optimizer would not fit, and offer `init_from`."""
+    stored = parent.checkpoint.config
+    for key, (old, new) in differences(stored, config).items():
+        if can_branch(key, stored):
+            continue
+        overrides = [o for o in all_overrides if key_of(o) not in ("trainer.stop_at", "init_from")]
+        overrides.append(f"init_from={short_path(parent.file)}")
+        command = harness_command(*app.launch(overrides).command)
+        raise InputError(
+            key,
+            f"is {format_value(old)} in the checkpoint, and a branch can't make it "
+            f"{format_value(new)}: its model and optimizer state go on. To start from the weights "
+            f"alone:\n  {command}",
+        )
 
 
 def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config) -> None:
-    """A share of a longer run, or another option's default, would be a second warmup."""
-    swapped = new["_target_"] != old["_target_"]
-    relative = str(new.get("warmup_steps")).lower().endswith(("%", "auto"))
-    if relative or (swapped and new.get("warmup_steps") is not None):
-        updates, by_epoch = schedule.warmup_updates(frame), new.get("interval") == "epoch"
-        new["warmup_steps"] = (
-            frame.clock.epochs_begun("scheduler.interval", updates) if by_epoch else updates
+    """Write the parent's warmup into the `new` section, as a count.
+
+    A share of a longer run, or another option's default, would give a second warmup.
+    """
+    warmup = new.get("warmup_steps")
+    is_relative = str(warmup).lower().endswith(("%", "auto"))
+    is_other_default = new["_target_"] != old["_target_"] and warmup is not None
+    if is_relative or is_other_default:
+        updates = schedule.warmup_updates(frame)
+        if new.get("interval") == "epoch":
+            new["warmup_steps"] = frame.clock.epochs_begun("scheduler.interval", updates)
+        else:
+            new["warmup_steps"] = updates
+
+    inner = schedule.schedule if isinstance(schedule, Plateau) else None
+    if inner and new.get("schedule") == old["schedule"]:
+        _keep_the_warmup(inner, frame, old["schedule"], new["schedule"])
+
+
+def _refuse_an_end_in_the_past(plan: Plan) -> None:
+    stop_at = plan.intervals.stop_at
+    if stop_at <= plan.branch_step:
+        key = "trainer.duration" if plan.trainer.stop_at is None else "trainer.stop_at"
+        cause = f"must be past the checkpoint's step, {plan.branch_step}, and is {stop_at}"
+        raise InputError(key, cause)
+
+
+def _refuse_a_ramp_in_the_past(plan: Plan) -> None:
+    phase_ends = plan.units.ramp_ends(plan.trainer.duration)
+    if phase_ends and phase_ends[-1] <= plan.branch_step:
+        raise InputError(
+            "data.batch_ramp",
+            f"ends at step {phase_ends[-1]}, and the branch begins at {plan.branch_step}. "
+            "Its phases count from the start of the whole run",
         )
-    if (
-        isinstance(schedule, Plateau)
-        and schedule.schedule
-        and new.get("schedule") == old["schedule"]
-    ):
-        _keep_the_warmup(schedule.schedule, frame, old["schedule"], new["schedule"])
 
 
-def _report(plan: Plan, state: Checkpoint, is_swept: bool) -> None:
-    """Of a sweep's many branches, only a jump is worth a line."""
+def _log_the_start(plan: Plan, state: Checkpoint, is_swept: bool) -> None:
+    """Say how the rate goes on. Of a sweep's many branches, only a jump is worth a line."""
     scheduler = plan.scheduler()
     scheduler.load_state_dict(state.hooks["scheduler"])
-    step, before = state.step, state.lr or 0
+    step = state.step
+    before = state.lr or 0
     after = scheduler.values(step)["lr"]
-    if abs(after - before) > _JUMP * max(before, after):
+    if abs(after - before) > _NOTABLE_JUMP * max(before, after):
         log.warning("the rate jumps from %.4g to %.4g at step %d", before, after, step)
     elif not is_swept:
         log.info("branching at step %d, where the rate goes from %.4g to %.4g", step, before, after)
     if plan.parent.get("new_data") and not is_swept:
-        log.info(
-            "the data is new, and is read from its start. The run ends at step %d",
-            plan.intervals.clock.total,
-        )
+        total = plan.intervals.clock.total
+        log.info("the data is new, and is read from its start. The run ends at step %d", total)

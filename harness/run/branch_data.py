@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -12,107 +14,171 @@ from harness.config.plan import Plan
 from harness.data.source import batch_ramp
 from harness.errors import InputError
 from harness.run.components import load_data
-from harness.run.normalisation import UNLIKE, is_unlike, keep_normalisation
+from harness.run.normalisation import SCALE_MISMATCH, has_scale_mismatch, keep_normalisation
 from harness.run.saved import SavedCheckpoint
 from harness.store.changes import data_changes
 from harness.store.schema import Checkpoint, Config, DataInfo
 
-_BATCHING = {"data.batch_size", "data.batch_ramp"}
-_SAME_EXAMPLES = (
+BATCH_SIZE_KEYS = {"data.batch_size", "data.batch_ramp"}
+
+_KEEP_THE_TRAINING_SET = (
     "seed",
-    *(f"data.{key}" for key in ("crop_pad", "flip", "mean", "std", "channels_last", "memory_gb")),
-    *(f"data.{key}" for key in ("collate", "extra_val", "test", "val.", "val_limit", "val_path")),
+    "data.crop_pad",
+    "data.flip",
+    "data.mean",
+    "data.std",
+    "data.channels_last",
+    "data.memory_gb",
+    "data.collate",
+    "data.extra_val",
+    "data.test",
+    "data.val.",
+    "data.val_limit",
+    "data.val_path",
 )
-"""Keys that leave the training set as it is."""
-_COMPARED_BY_EFFECT = {*_BATCHING, "seed", "data._target_", "data.path", "data.mean", "data.std"}
+"""A key that begins with one of these leaves the training examples as they are."""
+_JUDGED_BY_EFFECT = {
+    *BATCH_SIZE_KEYS,
+    "seed",
+    "data._target_",
+    "data.path",
+    "data.mean",
+    "data.std",
+}
+"""These keys can change and still give the same batches, so it is the batches that are compared."""
+_BYTE_VALUES = 256
 
 
-def settle_data(parent: SavedCheckpoint, config: Config, typed: Collection[str]) -> Clock:
-    """Record in `config` what the branch takes over. Returns the parent's clock."""
-    state, data, record = parent.checkpoint, config["data"], config["parent"]
-    before = parents_clock(parent, config)
-    if before.ramp and {"data", "data.batch_ramp"}.isdisjoint(typed):
-        # In updates, since a share of a longer run would ramp again.
-        ends = before.ramp_ends(state.config["trainer"]["duration"])
-        phases = zip(before.ramp, [0, *ends], ends, strict=False)
-        data["batch_ramp"] = [[size, end - start] for (size, _), start, end in phases]
-    past, units = BatchSchedule(before.segments), Plan(config).units
-    last, sizes = before.segments[-1], (units.examples, units.tokens_per_example)
-    if shape := (state.config.get("parent") or {}).get("shape"):
-        record["shape"] = shape
-    if changed := data_changes(state.config, config) - _BATCHING:
-        info = _loaded_for_the_model(parent, config)
+def inherit_data(parent: SavedCheckpoint, config: Config, typed_keys: Collection[str]) -> Clock:
+    """Write into a branch's `config` what it takes over of its parent's data.
+
+    That is any batch ramp, the model's shape, and how far the data has been read. Returns the
+    parent's clock.
+    """
+    state = parent.checkpoint
+    record = config["parent"]
+    clock = parents_clock(parent, config)
+    if clock.ramp and "data" not in typed_keys and "data.batch_ramp" not in typed_keys:
+        config["data"]["batch_ramp"] = _ramp_in_updates(clock, state.config)
+    units = Plan(config).units
+
+    grandparent = state.config.get("parent") or {}
+    if grandparent.get("shape"):
+        record["shape"] = grandparent["shape"]
+
+    history = BatchSchedule(clock.segments)
+    changed_keys = data_changes(state.config, config) - BATCH_SIZE_KEYS
+    if changed_keys:
+        info = _fit_data_to_the_model(parent, config)
+        last = clock.segments[-1]
+        sizes = (units.examples, units.tokens_per_example)
         is_resized = sizes != (last.examples, last.tokens_per_example)
-        if is_resized or _is_other(state.data, info, changed, is_stream=units.examples is None):
-            past, record["new_data"] = past.with_data(state.step, *sizes), True
-    past, straight = past.before(state.step + 1), _straight(units, config).before(state.step + 1)
-    if past.with_batch(state.step, straight.segments[-1].batch_size) != straight:
-        record["legs"] = [list(leg) for leg in past.segments]
-    return before
+        is_stream = units.examples is None
+        if is_resized or _is_other_training_set(state.data, info, changed_keys, is_stream):
+            history = history.with_data(state.step, units.examples, units.tokens_per_example)
+            record["new_data"] = True
 
-
-def measures_change(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
-    """Whether the losses and gradients before a branch are no guide to those after it."""
-    changed, old = data_changes(state.config, plan.config), state.data
-    legs = [Segment(*leg) for leg in state.legs or ()]
-    was = _batch_at(state.step, legs) if legs else state.config["data"].get("batch_size")
-    now = _batch_at(state.step, plan.intervals.clock.segments)
-    return bool(
-        plan.parent.get("new_data")
-        or changed - _COMPARED_BY_EFFECT
-        or (was, old.mean, old.std) != (now, info.mean, info.std)
-        or ("seed" not in changed and old.fingerprint != info.fingerprint)
-    )
+    history = history.before(state.step + 1)
+    if not _follows_from_the_settings(history, units, config, state.step):
+        record["legs"] = [list(segment) for segment in history.segments]
+    return clock
 
 
 def parents_clock(parent: SavedCheckpoint, config: Config | None = None) -> Clock:
-    """Format 1 lacks the data's size, which is looked up. `config` may say where it has moved."""
+    """Return the clock of the run that saved `parent`. `config` may say where its data now is."""
     state = parent.checkpoint
-    if state.legs:
-        last = Segment(*state.legs[-1])
-        epoch = last.examples and -(-last.examples // last.batch_size)
-        ramp = batch_ramp(state.config["data"].get("batch_ramp"))
-        units = Clock(0, epoch, last.batch_size, last.examples, last.tokens_per_example, ramp=ramp)
-    else:
-        try:
-            units = Plan(state.config).units
-        except InputError:
-            if config is None:
-                raise
-            units = Plan(
-                state.config | {"data": state.config["data"] | {"path": config["data"].get("path")}}
-            ).units
+    units = _recorded_units(state) if state.legs else _measured_units(state.config, config)
     plan = Plan(state.config, units)
     return plan.units.with_duration("trainer.duration", plan.trainer.duration)
 
 
-def _batch_at(step: int, legs: Sequence[Segment]) -> int:
-    return BatchSchedule(tuple(legs)).before(step + 1).segments[-1].batch_size
+def changes_the_losses(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
+    """Return whether the losses and gradients before a branch are no guide to those after it."""
+    changed_keys = data_changes(state.config, plan.config)
+    if plan.parent.get("new_data") or changed_keys - _JUDGED_BY_EFFECT:
+        return True
+
+    old_batch_size = state.config["data"].get("batch_size")
+    if state.legs:
+        old_batch_size = _batch_size_at(state.step, [Segment(*fields) for fields in state.legs])
+    if old_batch_size != _batch_size_at(state.step, plan.intervals.clock.segments):
+        return True
+    if (state.data.mean, state.data.std) != (info.mean, info.std):
+        return True
+    # A dataset's fingerprint sees its random transforms, so another seed alone changes it.
+    return "seed" not in changed_keys and state.data.fingerprint != info.fingerprint
 
 
-def _straight(units: Clock, config: Config) -> BatchSchedule:
-    """The pace of a run with the branch's settings that is no branch."""
-    return BatchSchedule(
-        units.with_duration("trainer.duration", config["trainer"]["duration"]).segments
+def _recorded_units(state: Checkpoint) -> Clock:
+    last = Segment(*state.legs[-1])
+    return Clock(
+        steps_per_epoch=last.examples and math.ceil(last.examples / last.batch_size),
+        batch_size=last.batch_size,
+        examples=last.examples,
+        tokens_per_example=last.tokens_per_example,
+        ramp=batch_ramp(state.config["data"].get("batch_ramp")),
     )
 
 
-def _is_other(old: DataInfo, new: DataInfo, changed: Collection[str], is_stream: bool) -> bool:
-    """A stream has no checksum, a streamed folder has another kind, and format 1 had one for all
-    the sets. For those it is the keys that tell."""
-    if old.training_checksum and new.training_checksum and "data.memory_gb" not in changed:
+def _measured_units(stored: Config, config: Config | None) -> Clock:
+    """Look up the data's size at its stored path or, failing that, at the path in `config`."""
+    try:
+        return Plan(stored).units
+    except InputError:
+        if config is None:
+            raise
+    moved = stored["data"] | {"path": config["data"].get("path")}
+    return Plan(stored | {"data": moved}).units
+
+
+def _ramp_in_updates(clock: Clock, stored: Config) -> list[list[int]]:
+    """Return the parent's ramp in updates, since a share of a longer run would ramp again."""
+    edges = [0, *clock.ramp_ends(stored["trainer"]["duration"])]
+    phases = []
+    for (batch_size, _), (start, end) in zip(clock.ramp, pairwise(edges), strict=True):
+        phases.append([batch_size, end - start])
+    return phases
+
+
+def _follows_from_the_settings(
+    history: BatchSchedule, units: Clock, config: Config, step: int
+) -> bool:
+    """Return whether a straight run with the branch's settings would have this history.
+
+    The branch then need not record it.
+    """
+    clock = units.with_duration("trainer.duration", config["trainer"]["duration"])
+    straight = BatchSchedule(clock.segments).before(step + 1)
+    return history.with_batch(step, straight.segments[-1].batch_size) == straight
+
+
+def _batch_size_at(step: int, segments: Sequence[Segment]) -> int:
+    return BatchSchedule(tuple(segments)).before(step + 1).segments[-1].batch_size
+
+
+def _is_other_training_set(
+    old: DataInfo, new: DataInfo, changed_keys: Collection[str], is_stream: bool
+) -> bool:
+    """Compare the training sets by their checksums or, where that can't be done, by the keys."""
+    # A folder of images has one kind of checksum in memory, and another when it is streamed.
+    if old.training_checksum and new.training_checksum and "data.memory_gb" not in changed_keys:
         return old.training_checksum != new.training_checksum
-    is_alike = old.fingerprint == new.fingerprint and old.examples_checksum in (
-        None,
-        new.examples_checksum,
-    )
-    is_named = not all(key.startswith(_SAME_EXAMPLES) for key in changed)
-    return is_named and (is_stream or not is_alike)
+    if all(key.startswith(_KEEP_THE_TRAINING_SET) for key in changed_keys):
+        return False
+    if is_stream:  # its examples are in no checksum
+        return True
+    if old.examples_checksum not in (None, new.examples_checksum):
+        return True
+    return old.fingerprint != new.fingerprint
 
 
-def _loaded_for_the_model(parent: SavedCheckpoint, config: Config) -> DataInfo:
-    """Fit the branch's data to the parent's model, or refuse it."""
-    state, old = parent.checkpoint, parent.checkpoint.data
+def _fit_data_to_the_model(parent: SavedCheckpoint, config: Config) -> DataInfo:
+    """Give the branch's config its parent's normalisation and shapes, and load its data.
+
+    Data that the parent's model can't be trained on is refused.
+    """
+    state = parent.checkpoint
+    old = state.data
     keep_normalisation(config["data"], old)
     config["parent"]["shape"] = {
         "input_shape": old.input_shape and list(old.input_shape),
@@ -120,19 +186,22 @@ def _loaded_for_the_model(parent: SavedCheckpoint, config: Config) -> DataInfo:
     }
     # With the parent's seed, since a dataset's checksum sees its random transforms.
     plan = Plan(config | {"seed": state.config["seed"]})
-    new = load_data(plan, plan.pretrained(parent.base.path), torch.device("cpu"), None).info
+    new = load_data(plan, plan.pretrained(parent.base_folder), torch.device("cpu"), None).info
+
     if old.has_other_classes(new):
         raise InputError("data", "its classes are not the ones that the model was trained on")
     if new.class_count > old.class_count > 0:
-        raise InputError(
-            "data", f"needs {new.class_count:,} outputs, and the model has {old.class_count:,}"
-        )
-    if (
-        old.tokens_are_bytes != new.tokens_are_bytes
-        and "tokens" == old.targets == new.targets
-        and max(old.class_count, new.class_count) > 256
-    ):
+        cause = f"needs {new.class_count:,} outputs, and the model has {old.class_count:,}"
+        raise InputError("data", cause)
+    if _mixes_bytes_and_tokens(old, new):
         raise InputError("data", "one of the two has bytes as tokens, and the other does not")
-    if is_unlike(config["data"], old, new):
-        raise InputError("data.mean", UNLIKE)
+    if has_scale_mismatch(config["data"], old, new):
+        raise InputError("data.mean", SCALE_MISMATCH)
     return new
+
+
+def _mixes_bytes_and_tokens(old: DataInfo, new: DataInfo) -> bool:
+    """Token shards with a vocabulary of at most 256 may be bytes too, so they pass."""
+    if not (old.targets == new.targets == "tokens") or old.tokens_are_bytes == new.tokens_are_bytes:
+        return False
+    return max(old.class_count, new.class_count) > _BYTE_VALUES

@@ -1,9 +1,10 @@
-"""Whether a folder may be trained in with given settings."""
+"""Decide whether a folder may be trained in with given settings."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from harness.config.plan import Plan
 from harness.errors import InputError
@@ -16,68 +17,91 @@ from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
 
+_MOST_CHANGES_SHOWN = 6
+
+_Changes = Mapping[str, tuple[Any, Any]]
+"""The old and the new value of each key that differs."""
+
 
 def check_folder(folder: RunFolder, plan: Plan, overrides: Sequence[str]) -> None:
-    """It must be free, or hold this very run."""
+    """Refuse a folder unless it is free, or holds this very run."""
     if SweepFolder(folder.path).exists():
         raise InputError(folder.path, "holds a sweep. Use another folder for a single run")
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(folder.path, "is a file, and a run needs a folder")
-    for path in folder.foreign_files():
-        raise InputError(path, "is not a run's, and would be overwritten. Use another folder")
+    in_the_way = folder.foreign_files()
+    if in_the_way:
+        cause = "is not a run's, and would be overwritten. Use another folder"
+        raise InputError(in_the_way[0], cause)
     if not folder.is_blank():
         refuse_changes(folder, folder.config(), plan.config, overrides)
 
 
 def earlier_result(folder: RunFolder, plan: Plan) -> Result | None:
-    """The result, if the run is over and its inputs are the plan's."""
+    """Return the folder's result, if its run is over and nothing is left to check."""
     result = folder.result()
     if not result.over:
         return None
     refuse_changed_inputs(result.inputs, plan.files())
-    # Data at another path has to be loaded before it can be told from the run's own.
-    return (
-        result if folder.config()["data"].get("path") == plan.config["data"].get("path") else None
-    )
+    if folder.config()["data"].get("path") != plan.config["data"].get("path"):
+        return None  # the data has to be loaded before it can be told from the run's own
+    return result
 
 
 def refuse_changes(
     folder: RunFolder, stored: Config, config: Config, overrides: Sequence[str]
 ) -> None:
     """Refuse any setting that would change the result of the run in `folder`."""
-    changed = differences(stored, config)
-    if not changed:
+    changes = differences(stored, config)
+    if not changes:
         return
     # When a whole option was swapped, its keys differ too, and only the swap is news.
-    changed = {k: v for k, v in changed.items() if k.endswith("._target_")} or changed
-    key, where = next(iter(changed)), short_path(folder.path)
-    lines = [
-        f"is {format_value(old)} in {where}, and {format_value(new)} now"
-        for old, new in changed.values()
-    ]
-    others = [f"{name}: {line}" for name, line in zip(changed, lines, strict=True)][1:6]
+    swaps = {key: values for key, values in changes.items() if key.endswith("._target_")}
+    changes = swaps or changes
+
+    where = short_path(folder.path)
+    lines: list[str] = []
+    for key, (old, new) in list(changes.items())[:_MOST_CHANGES_SHOWN]:
+        line = f"is {format_value(old)} in {where}, and {format_value(new)} now"
+        lines.append(f"{key}: {line}" if lines else line)  # the error itself gives the first key
+
     advice = "A run keeps its settings. Use another folder for a new run"
-    if "_target_" in config["model"] and all(
-        can_branch(name, stored) and not name.startswith("parent.") for name in changed
-    ):
-        values = [
-            f"{'++' if old is None else ''}{k}={format_value(new)}"
-            for k, (old, new) in changed.items()
-        ]
-        if key.endswith("._target_"):
-            values = [o for o in overrides if can_branch(o.lstrip("+").partition("=")[0], stored)]
-            values = [o for o in values if not o.startswith("optimizer=")]
-        advice += (
-            f", or go on from this one's state with\n  {harness_command('branch', where, *values)}"
-        )
-    raise InputError(key, "\n".join([lines[0], *others, advice]))
+    if _could_be_a_branch(changes, stored, config):
+        arguments = _typed_overrides(overrides, stored) if swaps else _as_overrides(changes)
+        command = harness_command("branch", where, *arguments)
+        advice += f", or go on from this one's state with\n  {command}"
+    raise InputError(next(iter(changes)), "\n".join([*lines, advice]))
 
 
 def refuse_changed_inputs(stored: Mapping[str, str], checksums: Mapping[str, str]) -> None:
-    for key, new in checksums.items():
+    """Refuse data, or a rates file, whose checksum is not the stored one."""
+    for key, checksum in checksums.items():
         if key not in stored:
             log.warning("%s: the run kept no checksum of it, so an edit can't be noticed", key)
-        elif stored[key] != new:
-            raise InputError(
-                key, f"the content has changed since the run began ({stored[key]}, now {new})"
-            )
+        elif stored[key] != checksum:
+            cause = f"the content has changed since the run began ({stored[key]}, now {checksum})"
+            raise InputError(key, cause)
+
+
+def _could_be_a_branch(changes: _Changes, stored: Config, config: Config) -> bool:
+    if "_target_" not in config["model"]:  # only its script can build a run of `fit`
+        return False
+    return all(can_branch(key, stored) and not key.startswith("parent.") for key in changes)
+
+
+def _as_overrides(changes: _Changes) -> list[str]:
+    overrides = []
+    for key, (old, new) in changes.items():
+        prefix = "++" if old is None else ""  # the stored config may lack the key
+        overrides.append(f"{prefix}{key}={format_value(new)}")
+    return overrides
+
+
+def _typed_overrides(overrides: Sequence[str], stored: Config) -> list[str]:
+    """Return those that a branch takes. A swapped option can't be written as a change of keys."""
+    taken = []
+    for override in overrides:
+        key = override.lstrip("+").partition("=")[0]
+        if can_branch(key, stored) and not override.startswith("optimizer="):
+            taken.append(override)
+    return taken

@@ -6,16 +6,13 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from harness.system.signals import StopRequest
 
-if TYPE_CHECKING:
-    from harness.run.lifecycle import Run
-
 
 class Pause(NamedTuple):
-    """A stop that, unlike `trainer.stop_at`, is no setting of the run's."""
+    """A stop that, unlike `trainer.stop_at`, is no setting: a sweep's round ends in one."""
 
     step: int
     is_scored: bool
@@ -24,17 +21,18 @@ class Pause(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunContext:
-    """What the caller provides around a run. None of it changes the result."""
+    """The surroundings in which a run is trained. None of them changes its result."""
 
     stop: StopRequest = field(default_factory=StopRequest)
     job: AbstractContextManager[object] = field(default_factory=nullcontext)
-    """Entered once the plan and the folder have passed their checks."""
+    """It is entered once the plan and the folder have passed their checks."""
     slot: int = 0
     """Which of the machine's devices to take."""
     scratch: Path | None = None
     """Where the jobs of a sweep share decoded data."""
     quiet: bool = False
     """Whether to leave out the progress bar."""
-    fork_steps: Callable[[Run], Generator[int, None, None]] | None = None
-    """Yields steps to train up to first, and may advance the run by other means in between."""
+    fork_steps: Callable[[Any], Generator[int, None, None]] | None = None
+    """For shared prefixes. It is given the `Run`, and yields steps to train up to first. In
+    between, it may advance the run by loading a sibling's state."""
     pause: Pause | None = None

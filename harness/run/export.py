@@ -4,60 +4,86 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.config.plan import Plan
 from harness.errors import InputError, join_names
-from harness.run.base import is_mark
 from harness.run.saved import SavedCheckpoint
+from harness.store.schema import Checkpoint
 from harness.system.files import atomic_dir
 
 log = logging.getLogger(__name__)
 
 
 def export(saved: SavedCheckpoint, out: Path) -> list[str]:
-    """Returns the names of the files. Only a pretrained option's model is built for it."""
+    """Write the checkpoint's model into the folder `out`, and return the names of the files.
+
+    A timm or Hugging Face model is written in its library's format. Any other is written as a
+    state dict, for which it need not be built.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
-    state, info = saved.with_weights(), saved.checkpoint.data
-    weights = state.evaluated_model or state.model
-    is_pretrained = "_target_" in state.config["model"] and Plan(state.config).pretrained(None)
-    model, option = saved.built() if is_pretrained else (None, None)
+    state = saved.checkpoint
+    model = None
+    pretrained = None
+    if "_target_" in state.config["model"] and Plan(state.config).pretrained(None):
+        model, pretrained = saved.build_model()
+
     with atomic_dir(out) as folder:
-        frozen = (
-            (
-                n
-                for n, _ in model.named_parameters()
-                if "lora_" not in n and "modules_to_save" not in n
+        has_weights = False
+        if model is not None and pretrained:
+            base_is_intact = _is_base_intact(saved, model)
+            has_weights = pretrained.export(
+                model.eval(), state.data, state.config, folder, base_is_intact
             )
-            if model
-            else ()
-        )
-        intact = all(is_mark(weights[name]) for name in frozen)
-        if not (
-            model and option and option.export(model.eval(), info, state.config, folder, intact)
-        ):
-            if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
-                log.warning(
-                    "left out, since safetensors holds only tensors: %s", join_names(others)
-                )
-            # A copy under each name of a tied weight, so that a strict load_state_dict takes it.
-            tensors = {
-                n: t.to_dense().contiguous().clone() for n, t in weights.items() if n not in others
-            }
-            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        square = {"size": info.resized_to, "interpolation": "bicubic", "crop": "centre"}
-        described = {
-            "classes": info.classes,
-            "input_shape": info.input_shape,
-            "resize": square if info.resized_to else None,
-            "mean": info.mean,
-            "std": info.std,
-            "step": state.step,
-        }
-        text = json.dumps(described, indent=2, ensure_ascii=False)
-        (folder / "preprocessing.json").write_text(text + "\n", "utf-8", "backslashreplace")
+        if not has_weights:
+            _write_state_dict(saved.weights(model), folder / "model.safetensors")
+        _write_preprocessing(state, folder / "preprocessing.json")
     return sorted(path.name for path in out.iterdir())
+
+
+def _is_base_intact(saved: SavedCheckpoint, model: nn.Module) -> bool:
+    """Return whether only the adapter was trained, so that it alone can stand for the model."""
+    for name, _ in model.named_parameters():
+        is_adapter = "lora_" in name or "modules_to_save" in name
+        if not is_adapter and not saved.is_as_published(name):
+            return False
+    return True
+
+
+def _write_state_dict(weights: Mapping[str, Any], file: Path) -> None:
+    tensors = {}
+    left_out = []
+    for name, value in weights.items():
+        if isinstance(value, Tensor):
+            # A copy under each name of a tied weight, so that a strict load_state_dict takes it.
+            tensors[name] = value.to_dense().contiguous().clone()
+        else:
+            left_out.append(name)
+    if left_out:
+        log.warning("left out, since safetensors holds only tensors: %s", join_names(left_out))
+    save_file(tensors, file, {"format": "pt"})
+
+
+def _write_preprocessing(state: Checkpoint, file: Path) -> None:
+    """Write how the inputs were prepared, and what the outputs are called."""
+    info = state.data
+    resize = None
+    if info.resized_to:
+        resize = {"size": info.resized_to, "interpolation": "bicubic", "crop": "centre"}
+    description = {
+        "classes": info.classes,
+        "input_shape": info.input_shape,
+        "resize": resize,
+        "mean": info.mean,
+        "std": info.std,
+        "step": state.step,
+    }
+    text = json.dumps(description, indent=2, ensure_ascii=False)
+    # A class is named after a folder, whose name need not be valid UTF-8.
+    file.write_text(text + "\n", "utf-8", "backslashreplace")

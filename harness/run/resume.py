@@ -1,4 +1,4 @@
-"""Take up a stored run's config again."""
+"""Plan to continue a stored run."""
 
 from __future__ import annotations
 
@@ -13,27 +13,30 @@ from harness.store.schema import Config
 from harness.system.process import working_in
 
 
-def unpaused(config: Config) -> Config:
-    """A stored config without its `trainer.stop_at`, which held for one invocation."""
-    return {**config, "trainer": {**config["trainer"], "stop_at": None}}
+def plan_resume(app: App, folder: RunFolder, overrides: Sequence[str]) -> Plan:
+    """Return the plan of the run in `folder`, with overrides that leave its result as it is."""
+    launch = folder.launch()
+    result = folder.result()
+    plan = Plan(config_to_resume(app, folder, overrides), set_by_user=launch.chosen)
+    if plan.trainer.stop_at is not None and not result.over:
+        with working_in(launch.cwd):
+            stop_at = plan.intervals.stop_at
+        if stop_at < result.step:
+            cause = f"the run is past it already, at step {result.step}"
+            raise InputError("trainer.stop_at", cause)
+    return plan
 
 
 def config_to_resume(app: App, folder: RunFolder, overrides: Sequence[str]) -> Config:
-    """The run's own config, never Hydra's copy, with its pause lifted."""
+    """Return the run's own config, never Hydra's copy, with these overrides and no pause."""
     stored = folder.config()
-    if not overrides:
-        return unpaused(stored)
-    config = app.amend(unpaused(stored), overrides)
-    refuse_changes(folder, stored, config, overrides)
+    config = without_stop(stored)
+    if overrides:
+        config = app.amend(config, overrides)
+        refuse_changes(folder, stored, config, overrides)
     return config
 
 
-def plan_resume(app: App, folder: RunFolder, overrides: Sequence[str]) -> Plan:
-    launch, reached = folder.launch(), folder.result()
-    plan = Plan(config_to_resume(app, folder, overrides), set_by_user=launch.chosen)
-    if plan.trainer.stop_at is not None and not reached.over:
-        with working_in(launch.cwd):
-            if plan.intervals.stop_at < reached.step:
-                cause = f"the run is past it already, at step {reached.step}"
-                raise InputError("trainer.stop_at", cause)
-    return plan
+def without_stop(config: Config) -> Config:
+    """Return a stored config without its `trainer.stop_at`, which held for one invocation."""
+    return {**config, "trainer": {**config["trainer"], "stop_at": None}}

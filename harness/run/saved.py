@@ -1,4 +1,4 @@
-"""Find a saved state from what a user points at."""
+"""Find a checkpoint from what a user points at, and get at its weights."""
 
 from __future__ import annotations
 
@@ -11,102 +11,124 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness.checks.model_attributes import ModelAttributeTracker
 from harness.config.plan import Plan
-from harness.engine.attributes import Attributes
-from harness.engine.modes import in_eval, set_modes
+from harness.engine.modes import modules_in_eval, set_modes
 from harness.errors import InputError
 from harness.models.pretrained import Pretrained
-from harness.run.base import Base
-from harness.store import checkpoint
+from harness.store import checkpoint, migrate
 from harness.store.folder import RunFolder
+from harness.store.frozen_weights import FrozenWeights, is_placeholder
 from harness.store.schema import Checkpoint
 
-_WRAPPER = re.compile(r"^module\.|\b_orig_mod\.")
+_WRAPPER_PREFIX = re.compile(r"^module\.|\b_orig_mod\.")
+"""What DataParallel and `torch.compile` put into the keys of a state dict."""
+_LONGEST_QUOTE = 400
 
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """A checkpoint, and where it was found."""
+    """A checkpoint, and the file that it was read from."""
 
     file: Path
     checkpoint: Checkpoint
 
     @classmethod
-    def find(cls, where: Path, best: bool = False) -> SavedCheckpoint:
-        """A checkpoint file, or a run folder's newest whole one, or its best."""
-        if not where.is_dir():
+    def find(cls, path: Path, best: bool = False) -> SavedCheckpoint:
+        """Read a checkpoint file, or a run folder's newest checkpoint, or its best one."""
+        if not path.is_dir():
             if best:
                 cause = "is not a run folder, so there is no best checkpoint to choose"
-                raise InputError(where, cause)
-            return cls(where, checkpoint.read(where, mapped=True))
-        store = checkpoint.Checkpoints(
-            where if where.name == "checkpoints" else where / "checkpoints"
-        )
-        state = store.newest(mapped=True)
+                raise InputError(path, cause)
+            return cls(path, checkpoint.read(path, mapped=True))
+
+        folder = path if path.name == "checkpoints" else path / "checkpoints"
+        checkpoints = checkpoint.Checkpoints(folder)
+        state = checkpoints.newest(mapped=True)
         if state is None:
-            raise InputError(where, "has no checkpoint")
+            raise InputError(path, "has no checkpoint")
         if best:
             if state.progress.best is None:
-                raise InputError(where, "has not been evaluated, so it has no best checkpoint")
-            state = checkpoint.read(store.path(state.progress.best["step"]), mapped=True)
-        return cls(store.path(state.step), state)
+                raise InputError(path, "has not been evaluated, so it has no best checkpoint")
+            state = checkpoint.read(checkpoints.path(state.progress.best["step"]), mapped=True)
+        return cls(checkpoints.path(state.step), state)
 
     @property
     def folder(self) -> RunFolder:
+        """The folder of the run that saved it."""
         return RunFolder(self.file.parent.parent)
 
     @property
-    def base(self) -> Base:
-        return Base(self.folder.path)
+    def base_folder(self) -> Path:
+        """That run's `base/`, which describes a pretrained model and may hold frozen weights."""
+        return FrozenWeights(self.folder.path).path
 
-    def with_weights(self) -> Checkpoint:
-        """The checkpoint, with the model's weights in it even if they were saved in shards."""
-        if not self.checkpoint.shards:
-            return self.checkpoint
-        from harness.distributed.checkpoint import read_unsharded
+    def weights(self, fresh_model: nn.Module | None = None) -> dict[str, Any]:
+        """Return the state dict that was evaluated, whether it lies in the file, in shards or
+        partly in `base/`. A newly built model can make up for frozen weights that are lost."""
+        state = self.checkpoint
+        if state.shards:
+            from harness.distributed.checkpoint import read_unsharded  # it is slow to import
 
-        return read_unsharded(self.checkpoint, self.file, ["model"])
+            state = read_unsharded(state, self.file, ["model"])
+        state = FrozenWeights(self.folder.path).restore(state, fresh_model)
+        return state.evaluated_model or state.model
 
-    def built(self) -> tuple[nn.Module, Pretrained | None]:
-        """The model that its config describes, with its weights, and the option that made it."""
-        plan = Plan(self.checkpoint.config)
-        with torch.random.fork_rng(devices=[]):
-            option = plan.pretrained(self.base.path)
-            model = plan.model(self.checkpoint.data, option)
-        self.load_into(model)
-        return model, option
+    def is_as_published(self, name: str) -> bool:
+        """Return whether a weight is a frozen one in `base/`, and so was never trained."""
+        weights = self.checkpoint.evaluated_model or self.checkpoint.model
+        return is_placeholder(weights[name])
 
     def load_into(self, model: nn.Module) -> None:
-        """Load the weights that were evaluated."""
-        state, before = self.base.filled(self.with_weights(), model), in_eval(model)
-        set_modes(model, state.flags.in_eval if state.flags else ())  # a mode may rewrite weights
-        _load(model, state.evaluated_model or state.model, self.file)
-        set_modes(model, before)
-        Attributes(model).assign(state.flags.attributes if state.flags else {})
+        """Give a model the weights that were evaluated, and the attributes that had changed."""
+        weights = self.weights(model)
+        flags = migrate.model_flags(self.checkpoint)
+        # A change of mode may rewrite weights, so they go in under the modes of their save.
+        modes_before = modules_in_eval(model)
+        set_modes(model, flags.in_eval)
+        _load_state_dict(model, weights, self.file)
+        set_modes(model, modes_before)
+        ModelAttributeTracker(model).restore(flags.attributes)
+
+    def build_model(self) -> tuple[nn.Module, Pretrained | None]:
+        """Return the model that the run's config describes, with its weights, and its option."""
+        plan = Plan(self.checkpoint.config)
+        with torch.random.fork_rng(devices=[]):  # its first weights must not use the caller's draws
+            pretrained = plan.pretrained(self.base_folder)
+            model = plan.model(self.checkpoint.data, pretrained)
+        self.load_into(model)
+        return model, pretrained
 
 
-def init_from(where: str, model: nn.Module) -> None:
-    """Take the weights of a run, of a checkpoint, or of a file that holds a bare state dict."""
-    path = Path(where)
+def init_from(source: str, model: nn.Module) -> None:
+    """Give a model the weights of a run, of a checkpoint, or of a file with a bare state dict."""
+    path = Path(source)
     try:
         content = {} if path.is_dir() else checkpoint.load(path)
-        if path.is_dir() or checkpoint.is_of_a_run(content):
+        if path.is_dir() or checkpoint.is_run_checkpoint(content):
             SavedCheckpoint.find(path).load_into(model)
         else:
-            _load(model, content.get("evaluated_model") or content.get("model", content), path)
+            weights = content.get("evaluated_model") or content.get("model", content)
+            _load_state_dict(model, weights, path)
     except InputError as error:
         raise InputError("init_from", str(error)) from error
 
 
-def _load(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+def _load_state_dict(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     try:
-        # `torch.compile` and DataParallel put their own name before each key.
-        own = {_WRAPPER.sub("", name): name for name in model.state_dict()}
-        if own.keys() == {_WRAPPER.sub("", name) for name in weights} and [*own.values()] != [
-            *weights
-        ]:
-            weights = {own[_WRAPPER.sub("", name)]: value for name, value in weights.items()}
-        model.load_state_dict(weights)
+        model.load_state_dict(_under_models_keys(weights, model))
     except (RuntimeError, TypeError) as error:
-        cause = " ".join(str(error).split())[:400]
+        cause = " ".join(str(error).split())[:_LONGEST_QUOTE]
         raise InputError(path, f"does not fit the model. {cause}") from error
+
+
+def _under_models_keys(weights: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """Rename the weights, if their keys differ from the model's only by a wrapper's prefix."""
+    model_keys = list(model.state_dict())
+    if list(weights) == model_keys:
+        return weights
+    by_bare_key = {_WRAPPER_PREFIX.sub("", key): key for key in model_keys}
+    bare_weights = {_WRAPPER_PREFIX.sub("", key): value for key, value in weights.items()}
+    if bare_weights.keys() != by_bare_key.keys():
+        return weights
+    return {by_bare_key[key]: value for key, value in bare_weights.items()}

@@ -1,75 +1,96 @@
-"""The state that a run goes on from: its newest checkpoint or, for a branch, its parent's."""
+"""Find the state that a run goes on from: its newest checkpoint or, for a branch, its parent's."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from harness.run.branch_data import BATCH_SIZE_KEYS
 from harness.run.compatibility import refuse_changed_inputs, refuse_changes
 from harness.run.components import Components
-from harness.store import checkpoint
+from harness.store import checkpoint, migrate
 from harness.store.changes import data_changes
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint, Evaluations, Launch
 
 
-@dataclass(frozen=True)
-class StartingPoint:
-    parts: Components
-    folder: RunFolder
-    launch: Launch
-    inputs: Mapping[str, str]
+def find_starting_state(
+    components: Components, folder: RunFolder, launch: Launch, inputs: Mapping[str, str]
+) -> Checkpoint | None:
+    """Return the state to load, or None for a new run. `inputs` are today's checksums.
 
-    def state(self) -> Checkpoint | None:
-        """Rank 0 chooses and checks it. Each rank gets all of it or, under shards, its part."""
-        world, shards = self.parts.world, self.parts.shards
-        if not (found := world.run_on_rank0(self._found)):
-            return None
-        state, file = found
-        if not (shards or state.shards):
-            return state
-        from harness.distributed.checkpoint import divided, read_unsharded
+    Rank 0 chooses and checks it. Each rank gets all of it or, under `trainer.shard`, its part.
+    """
+    world = components.world
+    chosen = world.run_on_rank0(lambda: _choose(components, folder, launch, inputs))
+    if chosen is None:
+        return None
+    state, file = chosen
+    if not (components.is_sharded or state.shards):
+        return state
 
-        if not shards:
-            return world.run_on_rank0(lambda: read_unsharded(state, file))
-        own = checkpoint.read(file, mapped=True, verify=False)
-        state = replace(state, model=own.model, optimizer=own.optimizer)
-        return divided(state, file, self.parts.model, shards.mesh, world)
+    # These are slow to import, so other runs go without.
+    from harness.distributed.checkpoint import read_sharded, read_unsharded
+    from harness.distributed.fsdp import ShardedExchange
 
-    def _found(self) -> tuple[Checkpoint, Path] | None:
-        config, is_sharded = self.parts.plan.config, bool(self.parts.shards)
-        checkpoints = checkpoint.Checkpoints(self.folder.checkpoints)
-        if state := checkpoints.newest(mapped=is_sharded):
-            # Against the checkpoint's config too, since config.yaml may have been edited.
-            refuse_changes(self.folder, state.config, config, self.launch.overrides)
-            self._check_inputs(state, self.inputs)
-            checkpoints.set_aside_after(state.step)
-            file = checkpoints.path(state.step)
-        elif config.get("parent"):
-            file = Path(config["parent"]["checkpoint"])
-            self._inherit(state := checkpoint.read(file, mapped=is_sharded))
-        else:
-            return None
-        return replace(state, model={}, optimizer={}) if is_sharded else state, file
+    if not isinstance(components.exchange, ShardedExchange):
+        return world.run_on_rank0(lambda: read_unsharded(state, file))
+    mapped = checkpoint.read(file, mapped=True, verify=False)  # rank 0 has verified it
+    state = replace(state, model=mapped.model, optimizer=mapped.optimizer)
+    return read_sharded(state, file, components.exchange)
 
-    def _inherit(self, state: Checkpoint) -> None:
-        plan = self.parts.plan
-        if not data_changes(state.config, plan.config) - {"data.batch_size", "data.batch_ramp"}:
-            self._check_inputs(state, {"data": self.inputs["data"]})
-        if plan.parent.get("new_data"):
-            state.data_position = None
-        state.kept = []
-        old, new = state.config["hooks"], plan.config["hooks"]
-        state.started_hooks = [n for n in state.started_hooks if old.get(n) == new.get(n)]
-        # The parent's best checkpoint stays with the parent, and so does the work it did.
-        state.progress, state.cost.computed_steps = Evaluations(state.progress.metrics), 0
 
-    def _check_inputs(self, state: Checkpoint, inputs: Mapping[str, str]) -> None:
-        formerly = self.parts.formerly(state)
-        if formerly and state.inputs.get("data") == formerly[0]:
-            inputs = {**inputs, "data": formerly[0]}
-        refuse_changed_inputs(state.inputs, inputs)
-        if before := state.data.examples_checksum:  # format 1 has only the fingerprint
-            now = self.parts.feed.info.examples_checksum
-            refuse_changed_inputs({"data": before}, {"data": str(now)})
+def _choose(
+    components: Components, folder: RunFolder, launch: Launch, inputs: Mapping[str, str]
+) -> tuple[Checkpoint, Path] | None:
+    """Return the checkpoint and its file, once the run is known to fit it."""
+    plan = components.plan
+    checkpoints = checkpoint.Checkpoints(folder.checkpoints)
+    state = checkpoints.newest(mapped=components.is_sharded)
+    if state:
+        # Against the checkpoint's config too, since config.yaml may have been edited.
+        refuse_changes(folder, state.config, plan.config, launch.overrides)
+        _refuse_changed_data(state, components, inputs)
+        checkpoints.set_aside_after(state.step)
+        file = checkpoints.path(state.step)
+    elif plan.parent:
+        file = Path(plan.parent["checkpoint"])
+        state = checkpoint.read(file, mapped=components.is_sharded)
+        if data_changes(state.config, plan.config) <= BATCH_SIZE_KEYS:  # meant to be the same data
+            _refuse_changed_data(state, components, {"data": inputs["data"]})
+        state = _inherited(state, components)
+    else:
+        return None
+
+    if components.is_sharded:  # each rank reads its own rows, so the tensors are not sent
+        state = replace(state, model={}, optimizer={})
+    return state, file
+
+
+def _inherited(state: Checkpoint, components: Components) -> Checkpoint:
+    """Return a parent's state without what stays with the parent: its best, its kept checkpoints
+    and the work that it did."""
+    plan = components.plan
+    old_hooks = state.config["hooks"]
+    new_hooks = plan.config["hooks"]
+    return replace(
+        state,
+        data_position=None if plan.parent.get("new_data") else state.data_position,
+        kept=[],
+        # A hook with other settings starts afresh.
+        started_hooks=[n for n in state.started_hooks if old_hooks.get(n) == new_hooks.get(n)],
+        progress=Evaluations(metrics=state.progress.metrics),
+        cost=replace(state.cost, computed_steps=0),
+    )
+
+
+def _refuse_changed_data(
+    state: Checkpoint, components: Components, inputs: Mapping[str, str]
+) -> None:
+    alternatives = components.feed.fingerprints_without
+    fingerprint = migrate.comparable_fingerprint(state, inputs["data"], alternatives)
+    refuse_changed_inputs(state.inputs, {**inputs, "data": fingerprint})
+    if state.data.examples_checksum:
+        stored = {"data": state.data.examples_checksum}
+        refuse_changed_inputs(stored, {"data": str(components.info.examples_checksum)})

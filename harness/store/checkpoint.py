@@ -10,9 +10,8 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
-from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from safetensors.torch import load_file
@@ -29,90 +28,87 @@ from harness.store.schema import (
 )
 from harness.system.files import atomic_write
 
-_NESTED = {"progress": Evaluations, "cost": Cost, "data": DataInfo, "flags": Flags}
-
 log = logging.getLogger(__name__)
+
+_DATACLASS_FIELDS = {"progress": Evaluations, "cost": Cost, "data": DataInfo, "flags": Flags}
+"""These are stored as dicts, so that a checkpoint opens with `weights_only=True`."""
+_BLOCK_BYTES = 2**22
+_ZIP_FOLDER_FLAG = 0x10
 
 
 def write(path: Path, state: Checkpoint, check: bool = False) -> None:
-    """`check` also makes sure that the state holds nothing that `read` would refuse."""
-    nested = {key: asdict(getattr(state, key)) for key in _NESTED if getattr(state, key)}
+    """Write a checkpoint. `check` also makes sure that it has nothing that `read` would refuse."""
+    content = dict(vars(state))
+    for key in _DATACLASS_FIELDS:
+        if content[key]:
+            content[key] = asdict(content[key])
+
     with atomic_write(path, "w+b") as file:
         try:
-            torch.save(vars(state) | nested, file)
+            torch.save(content, file)
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own
                 raise error.__context__ from None
             raise
         if check:
-            file.seek(0)
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-                raise InputError(
-                    "state_dict",
-                    "a hook, task, stream or optimizer saves "
-                    f"{', '.join(sorted(unsafe))}, which could not "
-                    "be loaded again. Save only tensors, numbers, strings, lists and dicts",
-                )
+            _refuse_unloadable(file)
 
 
 def read(path: Path, mapped: bool = False, verify: bool = True) -> Checkpoint:
-    """The tensors of one that is `mapped` take memory only once they are used."""
+    """Read a run's checkpoint. The tensors of one that is `mapped` take memory only once used."""
     content = load(path, mapped, verify)
-    if not is_of_a_run(content):
+    if not is_run_checkpoint(content):
         cause = "is not a checkpoint of a run. To start from bare weights, use init_from="
         raise InputError(path, cause)
     try:
-        nested = {k: kind(**content[k]) for k, kind in _NESTED.items() if content.get(k)}
-        state = Checkpoint(**content | nested)
+        for key, dataclass_type in _DATACLASS_FIELDS.items():
+            if content.get(key):
+                content[key] = dataclass_type(**content[key])
+        state = Checkpoint(**content)
     except (KeyError, TypeError) as error:
         raise Damaged(path, f"is not as it was written ({error})") from error
     if state.shards and verify:
-        folder, sums = path.with_name(state.shards["folder"]), state.shards["checksums"]
-        if checksums(file for name in sums if (file := folder / name).is_file()) != sums:
-            raise Damaged(path, f"its tensors, in {folder.name}, are missing or damaged")
+        _verify_shards(path, state.shards)
     return state
-
-
-def checksums(files: Iterable[Path]) -> dict[str, int]:
-    found = {}
-    for path in files:
-        with path.open("rb") as file:
-            blocks = iter(partial(file.read, 2**22), b"")
-            found[path.name] = reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0)
-    return found
-
-
-def is_of_a_run(content: Mapping[str, Any]) -> bool:
-    return {"format", "config"} <= content.keys()
 
 
 def load(path: Path, mapped: bool = False, verify: bool = True) -> dict[str, Any]:
-    """Whatever plain data the file holds, once its checksums are verified."""
+    """Return whatever plain data a torch or safetensors file holds. No code in it is run."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        # torch.load doesn't verify the archive's checksums, and reads an entry that is flagged
-        # as a folder as uninitialised memory.
-        with zipfile.ZipFile(path) as archive:
-            if (verify and archive.testzip()) or any(
-                entry.external_attr & 0x10 for entry in archive.infolist()
-            ):
-                raise ValueError("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        _check_archive(path, verify)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(path, str(error.strerror)) from error
     except pickle.UnpicklingError as error:
-        raise InputError(
-            path, "holds code or objects, and only plain weights are loaded"
-        ) from error
+        cause = "holds code or objects, and only plain weights are loaded"
+        raise InputError(path, cause) from error
     except MemoryError:
         raise
-    except Exception as error:
+    except Exception as error:  # a damaged file can make the reader raise nearly anything
         raise Damaged(path, f"is damaged or not a checkpoint ({error})") from error
-    if not isinstance(state, dict):
+    if not isinstance(content, dict):
         raise InputError(path, "is not a checkpoint")
-    refuse_newer(path, state.get("format"))
-    return state
+    refuse_newer(path, content.get("format"))
+    return content
+
+
+def is_run_checkpoint(content: Mapping[str, Any]) -> bool:
+    """Return whether a file's content is a run's checkpoint, and not bare weights."""
+    return "format" in content and "config" in content
+
+
+def file_checksums(files: Iterable[Path]) -> dict[str, int]:
+    """Return the CRC-32 of each file, by its name."""
+    checksums = {}
+    for path in files:
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+        checksums[path.name] = checksum
+    return checksums
 
 
 class Checkpoints:
@@ -120,33 +116,37 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._checked = False
+        self._has_checked = False
 
     def path(self, step: int) -> Path:
+        """Return the file of the checkpoint after that many updates."""
         return self.folder / f"step-{step:08d}.pt"
 
     def steps(self) -> list[int]:
-        names = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
-        return sorted(int(name) for name in names if name.isdigit())
+        """Return the steps that have a checkpoint, in order."""
+        numbers = [path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt")]
+        return sorted(int(number) for number in numbers if number.isdigit())
 
     def save(self, state: Checkpoint) -> None:
+        """Write a checkpoint, in place of any other at its step."""
         self.folder.mkdir(exist_ok=True)
-        write(self.path(state.step), state, check=not self._checked)
-        self._checked = True
-        self._remove_shards(state.step, but=state.shards and state.shards["folder"])
+        write(self.path(state.step), state, check=not self._has_checked)
+        self._has_checked = True
+        self._remove_shards(state.step, spare=state.shards["folder"] if state.shards else None)
 
-    def new_shards(self, step: int) -> Path:
-        """Under a name of their own, so that those of an earlier save at this step stay whole."""
+    def new_shards_folder(self, step: int) -> Path:
+        """Return an unused name for shards, so that an earlier save at this step stays whole."""
         return self.folder / f"step-{step:08d}.{secrets.token_hex(4)}.shards"
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
+        """Remove all checkpoints but the newest `keep`, and those at the `spared` steps."""
         for step in self.steps()[:-keep]:
             if step not in spared:
                 self.path(step).unlink()
                 self._remove_shards(step)
 
     def newest(self, mapped: bool = False) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if there is none at all."""
+        """Return the newest checkpoint that is not damaged, or None if there is none at all."""
         steps = self.steps()
         for step in reversed(steps):
             try:
@@ -159,8 +159,8 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Rename what `newest` passed over, and remove what a kill left half written."""
-        for half in self.folder.glob(".step-*.partial"):
-            half.unlink()
+        for half_written in self.folder.glob(".step-*.partial"):
+            half_written.unlink()
         for later in self.steps():
             if later > step:
                 self.path(later).replace(self.path(later).with_suffix(".damaged"))
@@ -169,7 +169,38 @@ class Checkpoints:
             if not (file.exists() or file.with_suffix(".damaged").exists()):
                 shutil.rmtree(shards)
 
-    def _remove_shards(self, step: int, but: object = None) -> None:
+    def _remove_shards(self, step: int, spare: str | None = None) -> None:
         for shards in self.folder.glob(f"step-{step:08d}.*.shards"):
-            if shards.name != but:
+            if shards.name != spare:
                 shutil.rmtree(shards)
+
+
+def _refuse_unloadable(file: IO[bytes]) -> None:
+    file.seek(0)
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    if unsafe:
+        raise InputError(
+            "state_dict",
+            f"a hook, task, stream or optimizer saves {', '.join(sorted(unsafe))}, which could "
+            "not be loaded again. Save only tensors, numbers, strings, lists and dicts",
+        )
+
+
+def _check_archive(path: Path, verify: bool) -> None:
+    """Catch the damage that `torch.load` misses.
+
+    It doesn't verify the archive's checksums, and it reads an entry that is flagged as a folder
+    as uninitialised memory.
+    """
+    with zipfile.ZipFile(path) as archive:
+        has_bad_checksum = verify and archive.testzip()
+        has_folder = any(entry.external_attr & _ZIP_FOLDER_FLAG for entry in archive.infolist())
+    if has_bad_checksum or has_folder:
+        raise ValueError("a checksum does not match")
+
+
+def _verify_shards(path: Path, shards: Mapping[str, Any]) -> None:
+    folder = path.with_name(shards["folder"])
+    files = [folder / name for name in shards["checksums"]]
+    if file_checksums(file for file in files if file.is_file()) != shards["checksums"]:
+        raise Damaged(path, f"its tensors, in {folder.name}, are missing or damaged")

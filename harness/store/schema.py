@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 from unicodedata import normalize
 
 from harness.errors import InputError
+from harness.system.nested import map_nested
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 2
+"""The version of all that is stored. `harness.store.migrate` knows the earlier ones."""
+
 REPORTS_ONLY = "_reports_only_"
 """Marks a hook in a config as no part of the run's identity."""
 
 Config = dict[str, Any]
+"""A run's settings as plain data, with nothing of Hydra's left in them."""
 
 ReadingStep = Literal["compositing", "validation_aliases"]
 """A step in reading data: putting transparent images on white, or taking `x_valid` for `x_val`."""
@@ -27,6 +32,7 @@ class Damaged(InputError):
 
 
 def refuse_newer(path: Path, version: object) -> None:
+    """Refuse a file that a later release wrote, since this one would misread it."""
     if isinstance(version, int) and version > FORMAT:
         raise InputError(
             path, f"has format {version}, and this version reads up to {FORMAT}. Upgrade"
@@ -38,10 +44,11 @@ class DataInfo:
     """What is known of the data once it is loaded."""
 
     fingerprint: str
+    """A checksum of all the sets, by which a resume notices that the data has changed."""
     examples_checksum: str | None = None
-    """Of every kind of value in a dataset's examples, where `fingerprint` sees only numbers."""
+    """A checksum of all values in a dataset's examples, where `fingerprint` sees only numbers."""
     training_checksum: str | None = None
-    """Of the training set alone, where the others cover every set."""
+    """A checksum of the training set alone, by which a branch knows that it is new."""
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
     """How many outputs a model needs."""
@@ -61,16 +68,23 @@ class DataInfo:
     """The training examples of each class."""
 
     def has_other_classes(self, other: DataInfo) -> bool:
-        own, theirs = ([normalize("NFC", name) for name in i.classes or ()] for i in (self, other))
-        return bool(own and theirs) and own != theirs
+        """Return whether both name their classes, and the names or their order differ."""
+        if not (self.classes and other.classes):
+            return False
+        # File systems differ in how they spell an accented letter in a folder's name.
+        names = [normalize("NFC", name) for name in self.classes]
+        other_names = [normalize("NFC", name) for name in other.classes]
+        return names != other_names
 
     @property
     def class_count(self) -> int:
-        """0 where it is not known."""
+        """The number of classes, or 0 where it is not known."""
         return self.num_classes or len(self.classes or ())
 
 
 class Best(TypedDict):
+    """The evaluation at which the monitored metric was best."""
+
     step: int
     metric: str
     value: float
@@ -87,6 +101,8 @@ class Evaluations:
 
 @dataclass
 class Cost:
+    """The seconds and updates that a run has spent itself, without those of a shared prefix."""
+
     elapsed: float = 0.0
     computed_steps: int = 0
 
@@ -113,8 +129,8 @@ class State:
     evaluated_model: dict[str, Tensor] | None
     """The weights that metrics describe, if they are not `model`."""
     optimizer: dict[str, Any]
-    groups: list[list[str | int | None]]
-    """Each parameter group's members by name. In format 1, by place in `model.parameters()`."""
+    groups: list[list[Any]]
+    """The names of each parameter group's members."""
     scaler: dict[str, Any]
     skipped_steps: int
     hooks: dict[str, dict[str, Any]]
@@ -124,16 +140,18 @@ class State:
     progress: Evaluations
     cost: Cost
     flags: Flags | None = None
-    """None in format 1, which lacks this key and those below."""
+    """A stored state may lack this key and those below: see `harness.store.migrate`."""
     task: dict[str, Any] = field(default_factory=dict)
+    """The task's declared state, changed attributes, modules (`held`) and other parameters
+    (`loose`)."""
     tuned: list[dict[str, Any]] = field(default_factory=list)
     """For each group, the settings that a hook has changed: as configured, and as they are."""
     started_hooks: list[str] = field(default_factory=list)
-    """Those whose `on_fit_start` has had its effect on `flags`."""
+    """The hooks whose `on_fit_start` has had its effect on `flags`."""
     shards: dict[str, Any] | None = None
     """Under `trainer.shard`: the `folder` beside it that has its tensors, and the `checksums`."""
     legs: list[list[Any]] = field(default_factory=list)
-    """The run's batch sizes and data, as the fields of `harness.clock.batches.Leg`."""
+    """The run's batch sizes and data, as the fields of each `harness.clock.batches.Segment`."""
     kept: list[int] = field(default_factory=list)
     """The checkpoints so far that `trainer.keep_at` has named."""
 
@@ -147,6 +165,20 @@ class Checkpoint(State):
     """Checksums of the data and of any rates file."""
     data: DataInfo
     format: int = FORMAT
+
+
+AnyState = TypeVar("AnyState", bound=State)
+
+
+def map_state(
+    state: AnyState,
+    parts: Iterable[str],
+    change: Callable[[Any], Any],
+    where: Callable[[Any], bool],
+) -> AnyState:
+    """Return a copy of `state` with `map_nested` applied to the fields that `parts` names."""
+    changed = {part: map_nested(getattr(state, part), change, where) for part in parts}
+    return replace(state, **changed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +199,8 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """How a run ended, as in its result.json."""
+    """How a run ended, as in its result.json: its `status`, last `metrics`, `best` evaluation and
+    `test` scores."""
 
     status: str
     """`finished`, `stopped` (to be resumed), `pruned` (by halving, and resumable), `diverged`

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from harness.engine.trainer import Intervals
 from harness.errors import InputError
 from harness.store.changes import MAY_CHANGE, When, prefix_hash
+from harness.store.schema import Checkpoint
 from harness.store.settings import flatten
 from harness.store.tables import EVALS, STEPS
 from harness.system.files import as_write_error
@@ -27,57 +28,80 @@ from harness.system.files import as_write_error
 if TYPE_CHECKING:
     from harness.run.lifecycle import Run
 
-_ALWAYS_IN_A_NAME = ("threads", "log_grad_norm", "keep_checkpoints")
+_ALWAYS_HASHED = ("trainer.threads", "trainer.log_grad_norm", "trainer.keep_checkpoints")
 """Other settings count only when set, so that the forks of a stored sweep keep their names."""
+_STATE_FILE = "state.pt"
 
 
 def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[int, None, None]:
-    """Bring `run` to its last fork. Yields the steps that it must train up to by itself."""
+    """Bring `run` to its last fork. Yields each step that it must train up to by itself."""
     engine = run.engine
-    if not all(hook.shareable or hook.reports_only for hook in run.parts.hooks.values()):
+    if not all(hook.shareable or hook.reports_only for hook in engine.hooks.values()):
         return
-    forks = dict(_named(run, [step for step in steps if step > engine.step], scratch))
-    furthest = max((step for step, fork in forks.items() if fork.is_dir()), default=0)
+    forks = _fork_folders(run, [step for step in steps if step > engine.step], scratch)
+    furthest_snapshot = max((step for step, fork in forks.items() if fork.is_dir()), default=0)
     for step, fork in forks.items():
-        if step <= engine.step or step < furthest:
+        if step <= engine.step or step < furthest_snapshot:
             continue
-        with _holding(fork, run):
+        with _locked(fork, run):
             if engine.finished or engine.signal or engine.stop.number:
                 return
-            if fork.is_dir() and _adopt(run, fork):
+            if fork.is_dir() and _load_snapshot(run, fork):
                 continue
             yield step
             if engine.step == step and not (engine.finished or engine.signal):
-                _leave(run, fork)
+                _write_snapshot(run, fork)
 
 
-def _named(run: Run, steps: list[int], scratch: Path) -> Iterator[tuple[int, Path]]:
-    scheduler, intervals = run.plan.scheduler(), run.plan.intervals
-    setting: list[object] = [prefix_hash(run.config), run.inputs["data"], run.world.device.type]
-    flat, always = dict(flatten(run.config)), [f"trainer.{key}" for key in _ALWAYS_IN_A_NAME]
-    unshared = (k for k, when in MAY_CHANGE.items() if when & When.RESUME and not when & When.SHARE)
-    setting += [flat.get(key) for key in always]
-    setting += [(key, flat[key]) for key in unshared if key not in always and flat.get(key)]
-    setting += filter(None, [run.engine.feed.info.examples_checksum])
-    history, done = hashlib.sha256(json.dumps(setting).encode()), 0
+def _fork_folders(run: Run, steps: Sequence[int], scratch: Path) -> dict[int, Path]:
+    """Name each fork by a hash of the settings, rates, evaluations and saves that lead up to it."""
+    scheduler = run.plan.scheduler()
+    history = hashlib.sha256(json.dumps(_shared_settings(run)).encode())
+    folders = {}
+    hashed_up_to = 0
     for step in steps:
-        for k in range(done, step):
-            history.update(repr(scheduler.values(k)).encode())
-        done, name = step, history.copy()
-        name.update(_events(intervals, step).encode())
-        yield step, scratch / f"fork-{step}-{name.hexdigest()[:16]}"
+        for update in range(hashed_up_to, step):
+            history.update(repr(scheduler.values(update)).encode())
+        hashed_up_to = step
+        fork_hash = history.copy()
+        fork_hash.update(_describe_events(run.plan.intervals, step).encode())
+        folders[step] = scratch / f"fork-{step}-{fork_hash.hexdigest()[:16]}"
+    return folders
 
 
-def _events(intervals: Intervals, step: int) -> str:
-    """The evaluations and saves up to `step`. A steady period is named by its first one."""
-    due = [[*filter(own, range(1, step + 1))] for own in (intervals.evaluates, intervals.saves)]
-    if intervals.clock.batch_schedule or any(kept <= step for kept in intervals.keep_at):
-        return repr([due, sorted(intervals.keep_at.intersection(due[1]))])
-    return repr([own[0] if own else None for own in due])
+def _shared_settings(run: Run) -> list[object]:
+    """Return all, besides the schedule, that must be equal for two jobs to share updates."""
+    config = run.checkpointer.config
+    values = dict(flatten(config))
+    settings: list[object] = [
+        prefix_hash(config),
+        run.checkpointer.inputs["data"],
+        run.world.device.type,
+    ]
+    settings.extend(values.get(key) for key in _ALWAYS_HASHED)
+    # A key that may change on resume is no part of `prefix_hash`, and yet may change the bits.
+    for key, when in MAY_CHANGE.items():
+        bars_sharing = when & When.RESUME and not when & When.SHARE
+        if bars_sharing and key not in _ALWAYS_HASHED and values.get(key):
+            settings.append((key, values[key]))
+    if run.components.info.examples_checksum:
+        settings.append(run.components.info.examples_checksum)
+    return settings
+
+
+def _describe_events(intervals: Intervals, step: int) -> str:
+    """Describe the evaluations and saves up to `step`. A steady period needs only its first."""
+    steps = range(1, step + 1)
+    evaluations = list(filter(intervals.evaluates, steps))
+    saves = list(filter(intervals.saves, steps))
+    protected = sorted(intervals.keep_at.intersection(saves))
+    if intervals.clock.batch_schedule or protected:
+        return repr([[evaluations, saves], protected])
+    return repr([min(evaluations, default=None), min(saves, default=None)])
 
 
 @contextmanager
-def _holding(fork: Path, run: Run) -> Iterator[None]:
+def _locked(fork: Path, run: Run) -> Iterator[None]:
     """Hold the fork's lock, or give up waiting for it when a signal arrives."""
     from filelock import FileLock, Timeout
 
@@ -93,7 +117,8 @@ def _holding(fork: Path, run: Run) -> Iterator[None]:
         lock.release()
 
 
-def _leave(run: Run, fork: Path) -> None:
+def _write_snapshot(run: Run, fork: Path) -> None:
+    """Copy the run's logs, checkpoints and present state into the fork's folder."""
     from harness.store import checkpoint
 
     partial = fork.with_suffix(".partial")
@@ -101,40 +126,64 @@ def _leave(run: Run, fork: Path) -> None:
     partial.mkdir()
     for table in (STEPS, EVALS):
         table.copy(run.folder.path, partial, run.engine.step)
-    for path in map(run.checkpoints.path, run.checkpoints.steps()):
-        with as_write_error(partial / path.name):
-            shutil.copyfile(path, partial / path.name)
-    checkpoint.write(partial / "state.pt", run.checkpoint(run.engine.state()))
+    checkpoints = run.checkpointer.checkpoints
+    for step in checkpoints.steps():
+        source = checkpoints.path(step)
+        with as_write_error(partial / source.name):
+            shutil.copyfile(source, partial / source.name)
+    checkpoint.write(partial / _STATE_FILE, run.checkpointer.as_checkpoint(run.engine.state()))
     partial.rename(fork)
 
 
-def _adopt(run: Run, fork: Path) -> bool:
-    """Make the run's folder what it would be had it trained up to the fork itself.
+def _load_snapshot(run: Run, fork: Path) -> bool:
+    """Make the run, and its folder, what they would be had it trained up to the fork itself.
 
-    A fork that is not whole is removed, to be computed again.
+    Returns whether that could be done. A snapshot that can't be used is removed, to be computed
+    again.
     """
-    from harness.run.upgrade import corrections
     from harness.store import checkpoint
 
-    engine, theirs = run.engine, checkpoint.Checkpoints(fork)
-    try:
-        state = checkpoint.read(fork / "state.pt")
-        best = [state.progress.best["step"]] if state.progress.best else []
-        steps = sorted(step for step in {*theirs.steps(), *best} if step > engine.step)
-        for step in steps:
-            checkpoint.read(theirs.path(step))
-    except InputError:
-        state = None
-    if state is None or run.holes(fork, state.step) or any(corrections(run.parts, state)):
+    state = _read_snapshot(run, fork)
+    if state is None:
         shutil.rmtree(fork)
         return False
-    # Logs first and checkpoints in order: at every moment the folder can be resumed.
-    run.take_logs(fork, state.step)
-    for step in steps:
-        earlier = checkpoint.read(theirs.path(step))
+
+    engine = run.engine
+    checkpointer = run.checkpointer
+    # Logs first and checkpoints in order, so that the folder can be resumed at every moment.
+    run.copy_logs(fork, state.step)
+    for file in _checkpoints_to_copy(run, fork, state):
+        earlier = checkpoint.read(file)
         earlier.cost.computed_steps = engine.cost.computed_steps
-        run.checkpoints.save(run.checkpoint(earlier))
+        checkpointer.checkpoints.save(checkpointer.as_checkpoint(earlier))
     state.cost.computed_steps = engine.cost.computed_steps
-    engine.load_state(run.base.filled(state, engine.model))
-    run.prune()
+    run.training.load_state(checkpointer.frozen_weights.restore(state, engine.model))
+    checkpointer.prune(engine)
     return True
+
+
+def _read_snapshot(run: Run, fork: Path) -> Checkpoint | None:
+    """Return the fork's state, unless a file is damaged or this release would compute otherwise."""
+    from harness.run.traits import corrections_since
+    from harness.store import checkpoint
+
+    try:
+        state = checkpoint.read(fork / _STATE_FILE)
+        for file in _checkpoints_to_copy(run, fork, state):
+            checkpoint.read(file)
+    except InputError:
+        return None
+    if run.missing_rows(fork, state.step) or corrections_since(state, run.training):
+        return None
+    return state
+
+
+def _checkpoints_to_copy(run: Run, fork: Path, state: Checkpoint) -> list[Path]:
+    """Return the files of the fork's checkpoints that lie ahead of the run, oldest first."""
+    from harness.store.checkpoint import Checkpoints
+
+    checkpoints = Checkpoints(fork)
+    steps = set(checkpoints.steps())
+    if state.progress.best:  # it must be there
+        steps.add(state.progress.best["step"])
+    return [checkpoints.path(step) for step in sorted(steps) if step > run.engine.step]

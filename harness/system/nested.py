@@ -1,4 +1,4 @@
-"""Tensors inside lists, tuples, dicts and dataclasses."""
+"""Walk through values that are nested in lists, tuples, mappings and dataclasses."""
 
 from __future__ import annotations
 
@@ -9,30 +9,43 @@ from typing import Any
 
 
 def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Whatever is no list, tuple or mapping, each under a name made of its keys."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+    """Yield everything in `value` that is no list, tuple or mapping, with a name for it.
+
+    The name is `name` followed by the keys that lead to the leaf, as in `losses_0_weight`.
+    """
+    if isinstance(value, Mapping):
+        for key, item in value.items():
             yield from named_leaves(item, f"{name}_{key}")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from named_leaves(item, f"{name}_{index}")
     else:
         yield name, value
 
 
-def map_nested(value: Any, change: Callable[[Any], Any], wanted: Callable[[Any], bool]) -> Any:
-    """A copy of the containers, in which each part that is `wanted` is changed."""
-    if wanted(value):
+def map_nested(value: Any, change: Callable[[Any], Any], where: Callable[[Any], bool]) -> Any:
+    """Return a copy of `value` in which `change` has replaced each part that satisfies `where`.
+
+    The containers are copied and keep their types. All other parts are shared with `value`.
+    """
+    if where(value):
         return change(value)
+
     if isinstance(value, Mapping):
-        result = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            result[key] = map_nested(item, change, wanted)
-        return result
+            mapping[key] = map_nested(item, change, where)
+        return mapping
+
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(map_nested(v, change, wanted) for v in value)
+        build = getattr(value, "_make", type(value))  # a named tuple is built by `_make`
+        return build(map_nested(item, change, where) for item in value)
+
     if is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
+        instance = copy.copy(value)
         for field in fields(value):
-            object.__setattr__(
-                twin, field.name, map_nested(getattr(value, field.name), change, wanted)
-            )
-        return twin
+            item = map_nested(getattr(value, field.name), change, where)
+            object.__setattr__(instance, field.name, item)  # the dataclass may be frozen
+        return instance
+
     return value

@@ -3,6 +3,6 @@
 from harness.tasks.classification import Classification
 from harness.tasks.next_token import NextToken
 from harness.tasks.own_loss import OwnLoss
-from harness.tasks.supervised import Regression
+from harness.tasks.regression import Regression
 
 __all__ = ["Classification", "NextToken", "OwnLoss", "Regression"]

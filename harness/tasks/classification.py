@@ -2,118 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.engine.task import Adjusting, Count
-from harness.errors import InputError, check_choice, check_float, check_list, require_extra, suggest
+from harness.engine.task import Count
+from harness.errors import (
+    InputError,
+    check_choice,
+    check_float,
+    check_list,
+    require_extra,
+    suggest,
+)
 from harness.store.schema import DataInfo
 from harness.tasks.scores import SCORES, Scores
-from harness.tasks.supervised import Supervised, precise
-from harness.tasks.targets import counted
+from harness.tasks.supervised import Supervised, at_least_float32
+from harness.tasks.targets import count_targets
 
 
-@dataclass(frozen=True, kw_only=True, init=False)
-class Classification(Supervised, Adjusting):
-    """Cross-entropy and accuracy. Validation loss is never smoothed or weighted.
+@dataclass(frozen=True, kw_only=True)
+class Classification(Supervised):
+    """Trains on cross-entropy, and reports accuracy. Validation loss is never smoothed or weighted.
 
     `class_weights` is `balanced`, a list, or a mapping from class names. `scores` may name `f1`,
     `precision`, `recall`, `balanced_accuracy` and `auroc`.
     """
 
     label_smoothing: float = 0.0
+    class_weights: str | Sequence[float] | Mapping[str, float] | None = None
+    scores: str | Sequence[str] | None = None
 
     monitor = "val_accuracy:max"
     targets = ("classes",)
-    # Not fields, since a subclass may have attributes of its own by these arguments' names.
-    _harness_settings: ClassVar[Mapping[str, Any]] = {}
-    _harness_weights: ClassVar[Tensor | None] = None
-    _harness_scores: ClassVar[Scores | None] = None
-
-    def __init__(
-        self,
-        *,
-        target_key: str = "labels",
-        label_smoothing: float = 0.0,
-        class_weights: str | Sequence[float] | Mapping[str, float] | None = None,
-        scores: str | Sequence[str] | None = None,
-    ) -> None:
-        if scores:
-            names = [scores] if isinstance(scores, str) else check_list("scores", scores)
-            scores = [check_choice("scores", name, SCORES) for name in names]
-            require_extra("task.scores", "torchmetrics", "scores")
-        weights = getattr(class_weights, "tolist", lambda: class_weights)()
-        vars(self).update(target_key=target_key, label_smoothing=label_smoothing)
-        vars(self).update(_harness_settings={"class_weights": weights, "scores": scores or None})
-        self.__post_init__()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "scores", _check_scores(self.scores))
+        class_weights: object = self.class_weights
+        if isinstance(class_weights, Tensor | np.ndarray):
+            object.__setattr__(self, "class_weights", class_weights.tolist())
         check_float("label_smoothing", self.label_smoothing, 0, 1)
 
-    def adjust_to_data(self, info: DataInfo, on_device: Callable[[Tensor], Tensor]) -> None:
-        if (given := self._harness_settings.get("class_weights")) is not None:
-            vars(self).update(_harness_weights=on_device(torch.tensor(_weights(given, info))))
+    def weights_for(self, info: DataInfo) -> list[float] | None:
+        """Return the weight of each of this data's classes, or None if there are no weights."""
+        if self.class_weights is None:
+            return None
+        if isinstance(self.class_weights, str):
+            check_choice("class_weights", self.class_weights, ["balanced"])
+            return _balanced_weights(info)
+        if isinstance(self.class_weights, Mapping):
+            return _check_weights(_weights_by_name(self.class_weights, info), info)
+        return _check_weights(self.class_weights, info)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return the cross-entropy, smoothed and weighted."""
         logits, target = self.predict(model, batch)
-        if (weights := self._harness_weights) is not None:
-            logits = precise(logits)
+        weights = self.engine_findings.class_weights
+        if weights is not None:
+            logits = at_least_float32(logits)
             weights = weights.to(logits.dtype)
         return F.cross_entropy(logits, target, weights, label_smoothing=self.label_smoothing)
 
     def loss_count(self, batch: Any) -> Count | None:
-        return self._count_targets(batch, self._harness_weights)
+        """Return the number of real targets, or the sum of their classes' weights."""
+        return self._count(batch, self.engine_findings.class_weights)
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        """Return the plain cross-entropy, the accuracy, and any `scores`."""
         logits, target = self.predict(model, batch)
         # Probabilities are a target too, and then the likeliest class is the right one.
         labels = target.argmax(1) if target.is_floating_point() else target.long()
-        correct = (logits.argmax(1) == labels).reshape(len(labels), -1).float().mean(1)
-        real = counted(labels).clamp(min=1) / labels.numel()  # as the loss skips padding
-        found = {"loss": F.cross_entropy(precise(logits), target), "accuracy": correct / real}
-        if not (names := self._harness_settings.get("scores")):
-            return found
-        scores = self._harness_scores or Scores(names, logits)
-        vars(self).update(_harness_scores=scores)
-        scores.update(precise(logits), labels)
-        return {**found, "scores": scores}
+        is_correct = logits.argmax(1) == labels
+        correct_share = is_correct.reshape(len(labels), -1).float().mean(1)
+        # Padding is never predicted, and is left out of the accuracy as it is of the loss.
+        real_share = count_targets(labels).clamp(min=1) / labels.numel()
+
+        metrics: dict[str, Any] = {
+            "loss": F.cross_entropy(at_least_float32(logits), target),
+            "accuracy": correct_share / real_share,
+        }
+        if self.scores:
+            self._set_scores.update(at_least_float32(logits), labels)
+            metrics["scores"] = self._set_scores
+        return metrics
 
     def metric_count(self, name: str, batch: Any) -> Count | None:
-        unweighted = name == "accuracy" or (name == "loss" and self._harness_weights is not None)
-        return self._count_targets(batch, None) if unweighted else None
+        """Return the number of real targets for the metrics that ignore class weights."""
+        is_weighted = self.engine_findings.class_weights is not None
+        if name == "accuracy" or (name == "loss" and is_weighted):
+            return self._count(batch, class_weights=None)
+        return None
 
-    def _count_targets(self, batch: Any, weights: Tensor | None) -> Count | None:
-        if (target := self._target_of(batch)) is None:
+    @cached_property
+    def _set_scores(self) -> Scores:
+        return Scores(self.scores or ())
+
+    def _count(self, batch: Any, class_weights: Tensor | None) -> Count | None:
+        target = self.target_to_count(batch)
+        if target is None:
             return None
-        if target.is_floating_point():  # probabilities, or a subclass's last item that is no target
-            return target[:, :1].numel() if target.ndim > 1 else None
-        return counted(target, weights)
+        if not target.is_floating_point():
+            return count_targets(target, class_weights)
+        if target.ndim > 1:  # probabilities, with the classes along the second dimension
+            return target[:, :1].numel()
+        return None  # a subclass's batch ends with something that is no target
 
 
-def _weights(given: Any, info: DataInfo) -> list[float]:
-    key, count = "class_weights", info.class_count
-    if isinstance(given, str):
-        check_choice(key, given, ["balanced"])
-        if not (counts := info.class_counts):
-            raise InputError(key, "balanced needs data whose classes are counted. Give a list")
-        present = sum(map(bool, counts))
-        return [sum(counts) / (present * own) if own else 0.0 for own in counts]
-    if isinstance(given, Mapping):
-        names, named = (
-            info.classes or [*map(str, range(count))],
-            {str(k): v for k, v in given.items()},
-        )
-        for name in named.keys() - set(names):
-            raise InputError(key, f"there is no class {name}. {suggest(name, names)}")
-        given = [named.get(name, 1) for name in names]
-    weights = [check_float(key, weight) for weight in check_list(key, given)]
-    if count and len(weights) != count:
-        raise InputError(key, f"has {len(weights)} values for {count} classes")
+def _check_scores(scores: Any) -> list[str] | None:
+    if not scores:
+        return None
+    names = [scores] if isinstance(scores, str) else check_list("scores", scores)
+    checked = [check_choice("scores", name, SCORES) for name in names]
+    require_extra("task.scores", "torchmetrics", "scores")
+    return checked
+
+
+def _balanced_weights(info: DataInfo) -> list[float]:
+    """Return weights under which each class that occurs counts the same, as in scikit-learn."""
+    counts = info.class_counts
+    if not counts:
+        cause = "balanced needs data whose classes are counted. Give a list"
+        raise InputError("class_weights", cause)
+    examples = sum(counts)
+    occurring = sum(count > 0 for count in counts)
+    return [examples / (occurring * count) if count else 0.0 for count in counts]
+
+
+def _weights_by_name(weights: Mapping[Any, float], info: DataInfo) -> list[float]:
+    """Return the weights in the classes' order. A class that is not named has weight 1."""
+    class_names = info.classes or [str(index) for index in range(info.class_count)]
+    by_name = {str(name): weight for name, weight in weights.items()}
+    for name in by_name:
+        if name not in class_names:
+            cause = f"there is no class {name}. {suggest(name, class_names)}"
+            raise InputError("class_weights", cause)
+    return [by_name.get(name, 1) for name in class_names]
+
+
+def _check_weights(values: Any, info: DataInfo) -> list[float]:
+    key = "class_weights"
+    weights = [check_float(key, value) for value in check_list(key, values)]
+    if info.class_count and len(weights) != info.class_count:
+        raise InputError(key, f"has {len(weights)} values for {info.class_count} classes")
     if not any(weights):
         raise InputError(key, "are all zero")
     return weights

@@ -1,89 +1,62 @@
-"""Tasks that compare a model's output with a target."""
+"""What the tasks that compare a model's output with a target have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from harness.engine.task import Count, Task
-from harness.errors import FullKeyError, check_choice, suggest
+from harness.engine.task import Task
+from harness.errors import FullKeyError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
 class Supervised(Task):
-    """A batch is (inputs..., target), or a dict whose other items are the model's arguments."""
+    """A task whose batches hold the model's inputs and a target.
+
+    A batch is (inputs..., target), or a dict that has the target under `target_key` and the
+    model's arguments under its other keys.
+    """
 
     target_key: str = "labels"
 
-    _harness_counts = True
-
     def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """Call the model on a batch's inputs, and return its output with the batch's target."""
         if isinstance(batch, tuple | list):
-            output, target = model(*batch[:-1]), batch[-1]
-        elif isinstance(batch, Mapping) and self.target_key in batch:
-            inputs = {key: value for key, value in batch.items() if key != self.target_key}
-            output = model(*inputs.values()) if len(inputs) == 1 else model(**inputs)
-            target = batch[self.target_key]
+            output = model(*batch[:-1])
+            target = batch[-1]
         elif isinstance(batch, Mapping):
-            hint = suggest(self.target_key, batch)
-            raise FullKeyError("task.target_key", f"a batch has no {self.target_key}. {hint}")
+            output = self._call_with_mapping(model, batch)
+            target = batch[self.target_key]
         else:
-            raise FullKeyError(
-                "task", "a batch must be (input, target) or a dict: see task=own_loss"
-            )
-        return getattr(output, "logits", output), target
+            cause = "a batch must be (input, target) or a dict: see task=own_loss"
+            raise FullKeyError("task", cause)
+        return getattr(output, "logits", output), target  # Hugging Face wraps its logits
 
-    def _target_of(self, batch: Any) -> Tensor | None:
-        """None where it can't be known without the model, as under a subclass's `predict`."""
-        if not (self._harness_counts and type(self).predict.__module__.startswith("harness.")):
+    def target_to_count(self, batch: Any) -> Tensor | None:
+        """Return the batch's target without calling the model, or None if examples are counted."""
+        if not self.engine_findings.counts_targets:
             return None
-        target = batch.get(self.target_key) if isinstance(batch, Mapping) else None
-        target = batch[-1] if isinstance(batch, tuple | list) else target
+        target = None
+        if isinstance(batch, tuple | list):
+            target = batch[-1]
+        elif isinstance(batch, Mapping):
+            target = batch.get(self.target_key)
         return target if isinstance(target, Tensor) else None
 
+    def _call_with_mapping(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
+        if self.target_key not in batch:
+            hint = suggest(self.target_key, batch)
+            raise FullKeyError("task.target_key", f"a batch has no {self.target_key}. {hint}")
+        inputs = {key: value for key, value in batch.items() if key != self.target_key}
+        if len(inputs) == 1:  # by position, so that the model may call its argument anything
+            return model(*inputs.values())
+        return model(**inputs)
 
-def precise(values: Tensor) -> Tensor:
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Return half-precision values in float32, for an accurate loss, and others as they are."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Regression(Supervised):
-    """Mean squared (`mse`), absolute (`l1`) or `huber` error, and the mean absolute error."""
-
-    criterion: str = "mse"
-
-    targets = ("values",)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "criterion", check_choice("criterion", self.criterion, _CRITERIA))
-
-    def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        output, target = super().predict(model, batch)
-        if output.squeeze().shape != target.squeeze().shape:
-            shapes = f"{tuple(output.shape)} and the target {tuple(target.shape)}"
-            raise FullKeyError("model", f"its output is {shapes}")
-        # (N, 1) against (N,) would broadcast to (N, N), and train on nonsense.
-        output = precise(output)
-        return output, target.reshape(output.shape).to(output.dtype)
-
-    def loss_count(self, batch: Any) -> Count | None:
-        return None if (target := self._target_of(batch)) is None else target.numel()
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return _CRITERIA[self.criterion](*self.predict(model, batch))
-
-    def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
-        pair = self.predict(model, batch)
-        return {"loss": _CRITERIA[self.criterion](*pair), "absolute_error": F.l1_loss(*pair)}
-
-
-_CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mse": F.mse_loss,
-    "l1": F.l1_loss,
-    "huber": F.huber_loss,
-}

@@ -9,10 +9,7 @@ from torch import nn
 
 import harness
 from harness.data import Datasets
-from harness.engine.groups import Groups
-from harness.engine.losses import gradients_only_if, weighted, weights
-from harness.engine.train_state import TrainState
-from harness.engine.update import Updater
+from harness.engine.losses import apply_weight, loss_weights, zero_gradients_if_empty
 from harness.engine.world import World
 from harness.hooks import WeightAverage
 from harness.optim import Muon
@@ -196,26 +193,16 @@ def test_what_cannot_work_is_refused_before_the_first_update(model, options, sai
     assert not Path("run/result.json").exists() or result("run")["step"] == 0
 
 
-def test_an_update_reads_nothing_back_from_the_device():
-    """A tensor on the meta device has no value, so reading one raises."""
-    world, model = World(torch.device("meta")), cases.net().to("meta")
-    task = cases.Weighted()
-    train_state = TrainState(model, task, world.device)
-    groups = Groups(cases.sgd(model.parameters()), train_state, {})
-    updater = Updater(groups, harness.Trainer(duration=1), world, veto=None)
-    batch, record = (torch.ones(2, 4, device="meta"), torch.ones(2, device="meta").long()), {}
-    updater([(batch, 0.5), (batch, 0.5)], record)
-    assert record["loss"].is_meta and task.weight.is_meta and model[0].weight.grad.is_meta
-
-
 def test_counts_that_stay_on_a_device_give_the_same_weights(monkeypatch):
-    monkeypatch.setattr("harness.engine.losses.checked", lambda count: count)
-    task, model = cases.Weighted(), cases.net()
-    pieces = [((torch.ones(1, 4), torch.tensor([label])), 1 / 3) for label in range(3)]
-    shares = weights(task, pieces, World(torch.device("cpu")))
-    assert [float(share) for share in shares] == pytest.approx([1 / 11, 10 / 11, 0])
-    with gradients_only_if(shares[2], model.parameters()):
-        (loss := weighted(task.loss(model, pieces[2][0]), shares[2])).backward()
+    monkeypatch.setattr("harness.engine.losses.check_count", lambda count: count)
+    task = cases.Weighted()
+    model = cases.net()
+    batches = [(torch.ones(1, 4), torch.tensor([label])) for label in range(3)]
+    weights = loss_weights(task, [(batch, 1 / 3) for batch in batches], World(torch.device("cpu")))
+    assert [float(weight) for weight in weights] == pytest.approx([1 / 11, 10 / 11, 0])
+    with zero_gradients_if_empty(weights[2], model.parameters()):
+        loss = apply_weight(task.loss(model, batches[2]), weights[2])
+        loss.backward()
     assert loss == 0 and not any(p.grad.any() for p in model.parameters())
 
 

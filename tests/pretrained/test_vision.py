@@ -63,7 +63,7 @@ def test_scores_leave_out_a_class_that_the_set_lacks():
 
     torch.manual_seed(0)
     logits, y = torch.randn(40, 4) - 9 * torch.eye(4)[3], torch.randint(2, (40,))
-    scores = Scores(["f1", "balanced_accuracy", "auroc"], logits)
+    scores = Scores(["f1", "balanced_accuracy", "auroc"])
     for piece in zip(logits.split(7), y.split(7), strict=True):
         scores.update(*piece)
     assert {name: float(value) for name, value in scores.compute().items()} == pytest.approx(

@@ -1,4 +1,4 @@
-"""Choose a device, and set torch up for a run."""
+"""Apply the `trainer` keys that are process-wide settings of torch."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from harness.engine.trainer import Trainer
+from harness.engine.world import World
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def torch_settings(trainer: Trainer) -> Iterator[None]:
-    """torch's are process-wide, so they are put back for the next job, or the calling script."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    """Set threads, TF32 and determinism, and put them back for the next job or the script."""
+    cudnn = torch.backends.cudnn
     with ExitStack() as undo:
 
         def assign(owner: object, name: str, value: bool) -> None:
@@ -28,7 +29,7 @@ def torch_settings(trainer: Trainer) -> Iterator[None]:
         torch.set_num_threads(trainer.threads or torch.get_num_threads())
         assign(cudnn, "benchmark", cudnn.benchmark and not trainer.deterministic)
         if trainer.tf32 is not None:
-            assign(matmul, "allow_tf32", trainer.tf32)
+            assign(torch.backends.cuda.matmul, "allow_tf32", trainer.tf32)
             assign(cudnn, "allow_tf32", trainer.tf32)
         if trainer.deterministic is not None:
             assign(cudnn, "deterministic", trainer.deterministic)
@@ -38,13 +39,14 @@ def torch_settings(trainer: Trainer) -> Iterator[None]:
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
             torch.use_deterministic_algorithms(trainer.deterministic)
-        if trainer.deterministic:  # cuBLAS reads it when it is first used
+        if trainer.deterministic:  # cuBLAS reads this when it is first used
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         yield
 
 
-def warn_of_idle_settings(trainer: Trainer, device: torch.device, ranks: int) -> None:
-    if trainer.tf32 and device.type != "cuda":
-        log.warning("trainer.tf32: has no effect on %s. It is for CUDA", device.type)
-    if trainer.shard and ranks == 1:
+def warn_of_ineffective_settings(trainer: Trainer, world: World) -> None:
+    """Warn of the settings that do nothing on this device or this number of ranks."""
+    if trainer.tf32 and world.device.type != "cuda":
+        log.warning("trainer.tf32: has no effect on %s. It is for CUDA", world.device.type)
+    if trainer.shard and world.size == 1:
         log.warning("trainer.shard: has no effect on one rank, which holds the whole model")

@@ -1,0 +1,141 @@
+"""Find the plain attributes of a model's modules that change, such as a dropout rate.
+
+A state dict leaves them out, so a resume would lose them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+_TORCH_INTERNALS = set(vars(nn.Module()))
+"""The attributes that every module has, such as `training` and `_parameters`."""
+
+
+class ModelAttributeTracker:
+    """Compares the modules' numbers and booleans with those that they had at first.
+
+    An attribute is known by its place, `module:attribute`, as in `blocks.0.dropout:p`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._restored: set[str] = set()
+        self.mark_unchanged()
+
+    def mark_unchanged(self) -> None:
+        """Take the present values as those that the model was built with."""
+        self._modules = dict(self._model.named_modules())
+        self._initial = {name: _scalars(module) for name, module in self._modules.items()}
+        self._outlines = {name: _outline(module) for name, module in self._modules.items()}
+
+    def changed(self) -> dict[str, Any]:
+        """Return the attributes that have changed, or were restored, by their places.
+
+        A module that has built a cache is left out. Its numbers may describe that cache, such as
+        the length of a table, and the cache is not saved.
+        """
+        changed = {}
+        for name, module in self._modules.items():
+            for key, value in _scalars(module).items():
+                place = f"{name}:{key}"
+                differs = self._initial[name].get(key) != value
+                if place in self._restored or (differs and not self._has_built_cache(name)):
+                    changed[place] = value
+        return changed
+
+    def restore(self, changed: Mapping[str, Any]) -> None:
+        """Set the numbers in `changed`, and put any others back to their initial values.
+
+        A boolean is left as it is, since it may stand for a setup that has to be done again.
+        """
+        values = {}
+        for place in self.changed():
+            name, key = split_place(place)
+            values[place] = self._initial[name].get(key)
+        values.update(changed)
+
+        for place, value in values.items():
+            name, key = split_place(place)
+            if type(value) in (int, float) and name in self._modules:
+                vars(self._modules[name])[key] = value
+                self._restored.add(place)
+
+    def _has_built_cache(self, name: str) -> bool:
+        return _outline(self._modules[name]) != self._outlines[name]
+
+
+def split_place(place: str) -> tuple[str, str]:
+    """Return the module's name and the attribute's, from `module:attribute`."""
+    name, _, key = place.rpartition(":")
+    return name, key
+
+
+def unrestored_booleans(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    """Return the dotted names of the booleans whose saved value the model does not have."""
+    modules = dict(model.named_modules())
+    names = []
+    for place, value in saved.items():
+        name, key = split_place(place)
+        if type(value) is bool and getattr(modules.get(name), key, None) != value:
+            names.append(f"{name}.{key}" if name else key)
+    return names
+
+
+@contextmanager
+def preserve_attributes(model: nn.Module) -> Iterator[None]:
+    """Put back the numbers and booleans of the user's modules, but for one that builds a cache."""
+    before = []
+    for module in model.modules():
+        if not isinstance(module, LazyModuleMixin):  # it is meant to learn its sizes
+            before.append((module, _scalars(module), _outline(module)))
+    try:
+        yield
+    finally:
+        for module, scalars, outline in before:
+            is_torchs = type(module).__module__.startswith("torch.")
+            if is_torchs or _outline(module) != outline:
+                continue
+            for new_key in _scalars(module).keys() - scalars.keys():
+                del vars(module)[new_key]
+            vars(module).update(scalars)
+
+
+def _scalars(module: nn.Module) -> dict[str, Any]:
+    scalars: dict[str, Any] = {}
+    for key, value in vars(module).items():
+        if key in _TORCH_INTERNALS:
+            continue
+        if type(value) in (bool, int):
+            scalars[key] = value
+        elif isinstance(value, float):
+            scalars[key] = float(value)  # NumPy's floats can't be loaded from a checkpoint
+    return scalars
+
+
+def _outline(module: nn.Module) -> list[tuple[str, object]]:
+    """Return the names and sizes of a module's buffers, and of its attributes that are no numbers.
+
+    If this changes, the module is taken to have built a cache.
+    """
+    attributes = {}
+    for key, value in vars(module).items():
+        if key not in _TORCH_INTERNALS and not isinstance(value, int | float):
+            attributes[key] = value
+    buffers = vars(module).get("_buffers")
+    if isinstance(buffers, dict):  # a scripted module's are something else
+        attributes.update(buffers)
+    return [(key, _size_or_type(value)) for key, value in attributes.items()]
+
+
+def _size_or_type(value: object) -> object:
+    shape = getattr(value, "shape", None)
+    if shape:
+        return shape
+    if isinstance(value, dict | list | set):
+        return len(value)
+    return type(value)

@@ -1,0 +1,85 @@
+"""Small batches of the run's data, on which the model is tried before training."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from harness.engine.feed import BatchSplit, Feed
+from harness.engine.losses import named_losses
+from harness.engine.precision import autocast
+from harness.engine.train_state import TrainState
+from harness.engine.trainer import Trainer
+
+_USUAL_SIZE = 8
+_SMALLEST_SIZE = 4
+"""With no gradients kept, this many examples take less memory than one does in training."""
+_BATCHES_FOR_PROBES = 16
+
+
+class Sample(NamedTuple):
+    """A batch, and the number of its examples."""
+
+    batch: Any
+    size: int
+
+
+class Samples:
+    """Reads a few examples at a time. They are the same on all ranks."""
+
+    def __init__(self, feed: Feed, trainer: Trainer, batch_size: int) -> None:
+        self._feed = feed
+        self._trainer = trainer
+        self._batch_size = batch_size
+        micro_batch_size = trainer.micro_batch_size or _USUAL_SIZE
+        self._size = min(_USUAL_SIZE, max(_SMALLEST_SIZE, micro_batch_size))
+        # `loss` may keep gradients, so its batch is no larger than a micro-batch.
+        self._batch_for_loss = self._first_validation_batch(micro_batch_size).batch
+
+    def validation(self) -> Sample:
+        """Return the first few validation examples."""
+        return self._first_validation_batch(self._size)
+
+    def training(self) -> list[Sample]:
+        """Return the first update's examples, a few at a time. A stream, which may not rewind,
+        gives none."""
+        size = min(self._feed.sizes.get("train", 0), self._batch_size)
+        if not size:
+            return []
+        batch_split = BatchSplit(micro_batch_size=self._size)
+        with closing(self._feed.train(0, None, batch_split)) as updates:
+            micro_batches = next(updates).micro_batches
+        return [Sample(batch, round(share * size)) for batch, share in micro_batches]
+
+    def batches(self) -> Generator[Any, None, None]:
+        """Yield some training batches and then some validation batches, as they are asked for."""
+        for sample in self.training()[:_BATCHES_FOR_PROBES]:
+            yield sample.batch
+        batch_split = BatchSplit(micro_batch_size=self._size)
+        with closing(self._feed.evaluate("val", batch_split)) as batches:
+            for batch, _ in islice(batches, _BATCHES_FOR_PROBES):
+                yield batch
+
+    def loss(self, state: TrainState) -> Tensor:
+        """Return the task's loss on a few examples.
+
+        A loss that fails on validation examples, as a detector's does, is tried again on training
+        examples in train mode. The caller puts the modes back.
+        """
+        with autocast(self._trainer, state.device):
+            try:
+                return named_losses(state.task.loss(state.model, self._batch_for_loss))["loss"]
+            except Exception:
+                training = self.training()
+                if not training:
+                    raise
+            state.model.train()
+            return named_losses(state.task.loss(state.model, training[0].batch))["loss"]
+
+    def _first_validation_batch(self, size: int) -> Sample:
+        with closing(self._feed.evaluate("val", BatchSplit(micro_batch_size=size))) as batches:
+            return Sample(*next(batches))

@@ -1,0 +1,54 @@
+"""Check that a task is well formed, and fits the data."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import fields
+
+from harness.engine.task import Task
+from harness.errors import InputError
+from harness.store.schema import DataInfo
+from harness.tasks.supervised import Supervised
+
+log = logging.getLogger(__name__)
+
+_TASK_FOR_TARGETS = {"classes": "classification", "values": "regression", "tokens": "next_token"}
+
+
+def check_task(task: Task, info: DataInfo) -> None:
+    """Refuse a task that can't learn from this data, or whose attributes clash with ours."""
+    if info.targets and task.targets and info.targets not in task.targets:
+        raise InputError(
+            "task",
+            f"needs targets that are {task.targets[0]}, and the data has {info.targets}: try "
+            f"task={_TASK_FOR_TARGETS[info.targets]}. Integer labels are classes, and floats are "
+            "values",
+        )
+    if not callable(task.loss_count):
+        cause = "loss_count is the name of a method that the engine calls. Rename the attribute"
+        raise InputError("task", cause)
+    if isinstance(task, Supervised):
+        _refuse_hidden_class_attributes(task)
+    if info.class_counts and sum(count > 0 for count in info.class_counts) == 1:
+        log.warning("data: every training example is of one class, so there is nothing to learn")
+
+
+def is_overridden(task: Task, method: str) -> bool:
+    """Return whether the task's class gets this method from the user's code, and not from ours."""
+    defined_in = getattr(getattr(type(task), method), "__module__", "")
+    return not defined_in.startswith("harness.")
+
+
+def _refuse_hidden_class_attributes(task: Supervised) -> None:
+    """Refuse `class Mine(Classification): class_weights = ...`, which would have no effect.
+
+    The base class's constructor sets each of its arguments on the instance, and so hides it.
+    """
+    for field in fields(task):
+        in_class = getattr(type(task), field.name, field.default)
+        if in_class is not field.default and getattr(task, field.name) is field.default:
+            raise InputError(
+                "task",
+                f"{type(task).__name__} sets {field.name} in its class body, where the argument of "
+                "that name hides it. Pass it to the constructor, or rename the attribute",
+            )

@@ -1,0 +1,78 @@
+"""Find the modules and tensors that a task holds, so that they are moved, trained and saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from harness.checks.model_attributes import ModelAttributeTracker
+from harness.checks.task_state import TaskStateTracker, is_elsewhere, tensors_on
+from harness.engine.task import Task
+from harness.engine.train_state import TrainState
+from harness.system.nested import named_leaves
+
+
+def inspect_train_state(model: nn.Module, task: Task, device: torch.device) -> TrainState:
+    """Look through a task's attributes, move what it holds to `device`, and return the state."""
+    prefix = "the_task" if hasattr(model, "task") else "task"
+    task_modules = task if isinstance(task, nn.Module) else nn.Module()
+    extra_parameters: dict[str, Tensor] = {}
+    in_the_model = {*model.modules(), *model.parameters()}
+
+    for attribute, value in _attributes_of(task).items():
+        leaves = dict(named_leaves(value, attribute))
+        for name, leaf in leaves.items():
+            if not isinstance(leaf, nn.Module | Tensor) or leaf in in_the_model:
+                continue
+            if isinstance(leaf, nn.Module | nn.Parameter):
+                _register(task_modules, name, leaf)
+            elif leaf.requires_grad and leaf.is_leaf:
+                leaf.data = leaf.data.to(device)  # in place, since an optimizer may hold it
+                extra_parameters[f"{prefix}.{name}"] = leaf
+        if any(is_elsewhere(leaf, device) for leaf in leaves.values()):
+            object.__setattr__(task, attribute, tensors_on(device, value))
+    task_modules.to(device)
+
+    return TrainState(
+        model=model,
+        task=task,
+        device=device,
+        task_modules=task_modules,
+        task_prefix=prefix,
+        extra_parameters=extra_parameters,
+        model_attributes=ModelAttributeTracker(model),
+        task_state=TaskStateTracker(task, extra_parameters, device),
+        volatile_weights=volatile_weights,
+    )
+
+
+def volatile_weights(model: nn.Module) -> Iterator[Tensor]:
+    """Yield the weights that a change of mode, or a forward pass, may rewrite."""
+    for module in model.modules():
+        # An embedding with `max_norm` rescales the rows that it looks up.
+        if has_custom_mode_switch(module) or getattr(module, "max_norm", None):
+            yield from module.parameters()
+
+
+def has_custom_mode_switch(module: nn.Module) -> bool:
+    """Return whether a module has a `train` or `eval` of the user's, which may merge an adapter."""
+    for method in (module.train, module.eval):
+        defined_in = getattr(method, "__module__", "")
+        if not defined_in.startswith(("torch.", "transformers.")):
+            return True
+    return False
+
+
+def _attributes_of(task: Task) -> dict[str, object]:
+    """Return the task's attributes, without those in which torch registers a module's parts."""
+    internals = vars(nn.Module()) if isinstance(task, nn.Module) else {}
+    return {name: value for name, value in vars(task).items() if name not in internals}
+
+
+def _register(container: nn.Module, name: str, part: nn.Module | nn.Parameter) -> None:
+    name = name.replace(".", "_")
+    if hasattr(container, name):  # such as `float` or `training`, which every module has
+        name += "_"
+    setattr(container, name, part)

@@ -1,0 +1,247 @@
+"""One optimizer update: gradient accumulation, loss scaling, the ranks' exchange and clipping."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.engine.exchange import GradientExchange
+from harness.engine.feed import MicroBatch
+from harness.engine.groups import ParameterGroups
+from harness.engine.losses import (
+    apply_weight,
+    loss_weights,
+    named_losses,
+    zero_gradients_if_empty,
+)
+from harness.engine.precision import autocast
+from harness.engine.records import Record
+from harness.engine.skip_step import SkipStep, StepSkipped
+from harness.engine.train_state import TrainState
+from harness.engine.trainer import Trainer
+from harness.engine.world import World
+from harness.store.schema import State
+
+
+@dataclass(kw_only=True, eq=False)
+class Objective:
+    """A loss, and the optimizer that minimises it."""
+
+    loss: Callable[[Any], Any]
+    """Takes a batch, and returns what `Task.loss` does."""
+    groups: ParameterGroups
+    """The optimizer, with its parameters."""
+    optimizer_step: Callable[[], None]
+    """Does what `optimizer.step()` does, maybe faster."""
+    requires_closure: bool = False
+    """Whether the optimizer computes all of its gradients through a closure, as L-BFGS does."""
+    asks_for_closure: bool = False
+    """Whether it uses the gradients and then needs a closure for more, as SAM does. That shows
+    only when its first step raises."""
+
+
+class Step:
+    """Makes one update from its micro-batches, for each objective in turn.
+
+    In the common case it reads nothing back from the device, so the host never waits for it.
+    """
+
+    def __init__(
+        self,
+        objectives: Sequence[Objective],
+        train_state: TrainState,
+        trainer: Trainer,
+        world: World,
+        exchange: GradientExchange,
+        skip: SkipStep | None = None,
+    ) -> None:
+        """`skip` is given only if some hook looks at gradients, since it costs time."""
+        self.objectives = objectives
+        self.train_state = train_state
+        self.trainer = trainer
+        self.world = world
+        self.exchange = exchange
+        self.skip = skip
+        self.loss_names = {"loss"}
+        """The keys of a record that hold only this rank's part of a loss."""
+        self._is_fp16 = trainer.precision == "fp16"
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self._is_fp16)
+        self._one = torch.ones((), device=world.device)
+        self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
+
+    def __call__(self, micro_batches: Sequence[MicroBatch], record: Record) -> None:
+        """Update the weights, and write the losses and gradient norms into `record`."""
+        for objective in self.objectives:
+            objective.groups.refresh()
+        if self.world.size > 1:  # rank 0's buffers are the ones that get saved
+            self.world.broadcast(self.train_state.buffers(self.train_state.model))
+        if self.skip:
+            self.skip.save_buffers()
+        try:
+            for objective in self.objectives:
+                self._minimize(objective, micro_batches, record)
+        except StepSkipped:
+            record["skipped"] = 1
+            self._skipped += 1
+            if self.scaler.is_enabled():  # it expects an update after each unscaling
+                self.scaler.update(self.scaler.get_scale())
+
+    @property
+    def skipped_steps(self) -> int:
+        """The updates that were left out, by a hook or because fp16 gradients overflowed."""
+        return int(self._skipped)
+
+    def gradient_norm(self, groups: ParameterGroups, order: int = 2) -> Tensor:
+        """Return the norm of these parameters' gradients, which is the same on every rank."""
+        gradients = [p.grad for p in groups.to_clip if p.grad is not None]
+        return self.exchange.gradient_norm(gradients, order)
+
+    def load_state(self, state: State) -> None:
+        """Take the loss scale and the count of skipped updates from a saved state."""
+        if state.scaler:
+            self.scaler.load_state_dict(state.scaler)
+        self._skipped.fill_(state.skipped_steps)
+
+    def _minimize(
+        self, objective: Objective, micro_batches: Sequence[MicroBatch], record: Record
+    ) -> None:
+        """Compute one objective's gradients, and step its optimizer in the way that it needs."""
+        if not objective.requires_closure:
+            self._compute_gradients(objective, micro_batches, record, self.skip)
+
+        if objective.requires_closure or objective.asks_for_closure:
+            self._step_with_closure(objective, micro_batches, record)
+        elif self._is_fp16:
+            self._step_with_scaler(objective.groups.optimizer)
+        else:
+            try:
+                objective.optimizer_step()
+            except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+                if "closure" not in str(error).lower():
+                    raise
+                objective.asks_for_closure = True
+                self._step_with_closure(objective, micro_batches, record)
+
+    def _step_with_scaler(self, optimizer: torch.optim.Optimizer) -> None:
+        scale_before = self._loss_scale()
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        # The scaler lowers its scale exactly when it has skipped an update that overflowed.
+        self._skipped += self._loss_scale() < scale_before
+
+    def _step_with_closure(
+        self, objective: Objective, micro_batches: Sequence[MicroBatch], record: Record
+    ) -> None:
+        def closure() -> Any:
+            with torch.enable_grad():
+                if "loss" in record:  # only the first gradients are logged, and shown to hooks
+                    loss = self._compute_gradients(objective, micro_batches, {}, None)
+                else:
+                    loss = self._compute_gradients(objective, micro_batches, record, self.skip)
+            return self.world.all_reduce_sum(loss) / self.world.size
+
+        objective.groups.optimizer.step(closure)
+
+    def _compute_gradients(
+        self,
+        objective: Objective,
+        micro_batches: Sequence[MicroBatch],
+        record: Record,
+        skip: SkipStep | None,
+    ) -> Tensor:
+        """Leave the whole batch's gradient in `.grad`, and return this rank's part of the loss."""
+        groups = objective.groups
+        for parameter in groups.parameters:
+            parameter.grad = None
+        if self.trainer.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+
+        losses = self._accumulate_gradients(objective, micro_batches)
+        self.loss_names.update(losses)
+        record.update(losses)
+
+        self.exchange.finish(groups.parameters)
+        groups.add_unfrozen_parameters()
+        if skip or self.trainer.grad_clip or self.trainer.log_grad_norm:
+            self._measure_and_clip(groups, record, skip)
+        return losses["loss"]
+
+    def _accumulate_gradients(
+        self, objective: Objective, micro_batches: Sequence[MicroBatch]
+    ) -> dict[str, Tensor]:
+        """Make a forward and a backward pass for each micro-batch. Returns the summed losses."""
+        weights = loss_weights(self.train_state.task, micro_batches, self.world)
+        is_whole_batch = len(micro_batches) == 1 and self.world.size == 1
+        sums: dict[str, Tensor] = {}
+        for index, (batch, _) in enumerate(micro_batches):
+            weight = weights[index]
+            # A weight on the device is never read, so any part of a batch may be empty.
+            may_be_empty = not is_whole_batch if isinstance(weight, Tensor) else not weight
+            with self.exchange.micro_batch(is_last=index == len(micro_batches) - 1):
+                losses = self._forward(objective, batch, weight)
+                if not may_be_empty:
+                    self._backward(losses["loss"])
+                elif losses["loss"].requires_grad:
+                    receivers = self.exchange.gradient_receivers(objective.groups.parameters)
+                    with zero_gradients_if_empty(weight, receivers):
+                        self._backward(losses["loss"])
+            for name, loss in losses.items():
+                sums[name] = sums[name] + loss.detach() if name in sums else loss.detach()
+        return sums
+
+    def _forward(self, objective: Objective, batch: Any, weight: Any) -> dict[str, Tensor]:
+        """Return a micro-batch's losses, times its weight in the batch."""
+        with autocast(self.trainer, self.world.device):
+            losses = named_losses(objective.loss(batch))
+        # Multiplying also makes a copy. That is needed even at weight 1 for a compiled graph's
+        # output, which the next pass overwrites, and for a part, which may be a parameter.
+        needs_copy = self.trainer.compile or len(losses) > 1
+        if needs_copy or isinstance(weight, Tensor) or weight != 1:
+            return {name: apply_weight(loss, weight) for name, loss in losses.items()}
+        return losses
+
+    def _backward(self, loss: Tensor) -> None:
+        if self._is_fp16:
+            loss = self.scaler.scale(loss)
+        loss.backward()
+
+    def _measure_and_clip(
+        self, groups: ParameterGroups, record: Record, skip: SkipStep | None
+    ) -> None:
+        """Log the gradient's norm, show the gradients to hooks, and clip them, in that order."""
+        if self._is_fp16:
+            self._unscale_gradients(groups)
+        norm = None
+        if self.trainer.log_grad_norm:
+            norm = self.gradient_norm(groups)
+            record["grad_norm"] = norm
+            record["grad_norm_l1"] = self.gradient_norm(groups, order=1)
+        if skip and not self._has_overflowed(groups, record["loss"]):
+            skip.ask_hooks()
+            norm = None  # a hook may have changed the gradients
+        if self.trainer.grad_clip:
+            if norm is None:
+                norm = self.gradient_norm(groups)
+            nn.utils.clip_grads_with_norm_(groups.to_clip, self.trainer.grad_clip, norm)
+
+    def _unscale_gradients(self, groups: ParameterGroups) -> None:
+        self.scaler.unscale_(groups.optimizer)
+        for parameter in groups.not_in_optimizer.values():  # these count towards the norm too
+            if parameter.grad is not None:
+                parameter.grad /= self._loss_scale()
+
+    def _has_overflowed(self, groups: ParameterGroups, loss: Tensor) -> bool:
+        """If fp16 overflowed, these are not the true gradients, and the scaler skips the update."""
+        if not self._is_fp16:
+            return False
+        loss_is_finite = self.world.all_reduce_sum(loss).isfinite()
+        gradient_is_finite = self.gradient_norm(groups).isfinite()
+        return bool(loss_is_finite & ~gradient_is_finite)
+
+    def _loss_scale(self) -> Tensor:
+        """Return the scale as a tensor, since `scaler.get_scale()` would wait for the device."""
+        return self.scaler.scale(self._one)

@@ -1,0 +1,169 @@
+"""Add an optimizer, a scheduler and hooks to a run's components, which gives its engine."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from harness.checks.hooks import check_hooks, find_listeners
+from harness.checks.modes import set_training_modes
+from harness.checks.optimizer import argument_names, check_optimizer, requires_closure
+from harness.checks.preflight import preflight
+from harness.engine.groups import ParameterGroups
+from harness.engine.hook import Hook, Listeners
+from harness.engine.loop import Engine
+from harness.engine.step import Objective
+from harness.engine.task import set_findings
+from harness.errors import prefix_keys
+from harness.hooks.scheduler import Scheduler
+from harness.optim import Muon
+from harness.optim.direct_step import DirectStep
+from harness.run.components import Components
+from harness.run.placement import compile_model, place_optimizer
+from harness.store import migrate
+from harness.store.schema import State
+from harness.system.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Training:
+    """An engine, with the components and the scheduler that it was built from."""
+
+    components: Components
+    scheduler: Scheduler
+    engine: Engine
+
+    def start(self, state: State | None = None) -> None:
+        """Load a saved state, if there is one, and try the model on a batch."""
+        engine = self.engine
+        if state:
+            self.load_state(state)
+        if engine.world.size > 1 and not self.components.is_sharded:
+            engine.world.broadcast(engine.groups.parameters)  # a script's ranks may draw their own
+
+        plateau = self.scheduler.plateau
+        monitored = {"trainer.monitor": engine.monitor.metric}
+        if plateau:
+            monitored["scheduler.monitor"] = plateau.watched.metric
+        preflight(engine, self.components.info, self.components.samples, monitored)
+        if plateau and self.scheduler.guessed:
+            log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
+
+    def load_state(self, state: State) -> None:
+        """Give the engine a stored state, of any format."""
+        engine = self.engine
+        upgraded = migrate.upgrade_state(
+            state,
+            parameter_names=[name for name, _ in engine.model.named_parameters()],
+            configured_groups=len(engine.optimizer.param_groups),
+            initial_flags=engine.train_state.flags(),
+        )
+        engine.load_state(upgraded)
+
+
+def build_training(
+    components: Components,
+    folder: Path,
+    save: Callable[[], None],
+    stop: StopRequest,
+    built_in_hooks: Mapping[str, Hook],
+    without_hooks: Collection[str] = (),
+) -> Training:
+    """Put the model in its training modes, and build the optimizer, the hooks and the engine.
+
+    Args:
+        folder: Where hooks write.
+        save: What the engine calls to have a checkpoint written.
+        built_in_hooks: They are called after the scheduler, and before the plan's hooks.
+        without_hooks: The names of any of the plan's hooks to leave out.
+    """
+    plan = components.plan
+    state = components.train_state
+    task = state.task
+    monitor = plan.monitor(task)
+    scheduler = plan.scheduler().watching(monitor, task.monitor)
+
+    # The modes come first, since a model's own `train()` may freeze parameters.
+    eval_modules = set_training_modes(state, components.samples)
+    set_findings(task, replace(task.engine_findings, eval_modules=eval_modules))
+    groups = _build_optimizer(components, scheduler)
+
+    built_in = {"scheduler": scheduler, **built_in_hooks}
+    configured = {name: hook for name, hook in plan.hooks().items() if name not in without_hooks}
+    check_hooks(configured, reserved_names=built_in)
+    hooks = built_in | configured
+    listeners = _listeners(components, hooks, groups.optimizer)
+
+    engine = Engine(
+        train_state=state,
+        objectives=[_main_objective(components, groups)],
+        exchange=components.exchange,
+        feed=components.feed,
+        batch_split=components.batch_split,
+        evaluator=components.evaluator,
+        hooks=hooks,
+        listeners=listeners,
+        trainer=plan.trainer,
+        intervals=plan.intervals,
+        monitor=monitor,
+        seed=plan.seed,
+        world=components.world,
+        folder=folder,
+        config=plan.config,
+        save=save,
+        stop=stop,
+    )
+    return Training(components, scheduler, engine)
+
+
+def _build_optimizer(components: Components, scheduler: Scheduler) -> ParameterGroups:
+    plan = components.plan
+    state = components.train_state
+    optimizer, pending_groups = plan.optimizer(state)
+    check_optimizer(optimizer, state.model, plan.trainer)
+    place_optimizer(optimizer, plan.trainer, state.device)
+    if isinstance(optimizer, Muon):
+        optimizer.split_by_type(state.model)
+    with prefix_keys("scheduler"):
+        scheduler.attach(optimizer)
+    return ParameterGroups(optimizer, state, pending_groups, argument_names(optimizer))
+
+
+def _listeners(
+    components: Components, hooks: Mapping[str, Hook], optimizer: Optimizer
+) -> Listeners:
+    listeners = find_listeners(hooks, components.world.rank)
+    if components.is_sharded:
+        from harness.checks.sharding import check_training_can_shard, guard_rank0_hooks
+        from harness.distributed.fsdp import ShardedExchange
+
+        assert isinstance(components.exchange, ShardedExchange)
+        check_training_can_shard(components.train_state, optimizer, hooks)
+        guard_rank0_hooks(listeners, hooks, components.exchange)
+    return listeners
+
+
+def _main_objective(components: Components, groups: ParameterGroups) -> Objective:
+    """Return the task's loss, with the run's optimizer."""
+    trainer = components.plan.trainer
+    task = components.train_state.task
+    model = components.train_state.model
+    if trainer.compile:  # only training is compiled: evaluations and hooks get the plain model
+        model = compile_model(model, groups.optimizer, trainer, components.world)
+
+    def loss(batch: Any) -> Any:
+        return task.loss(model, batch)
+
+    return Objective(
+        loss=loss,
+        groups=groups,
+        optimizer_step=DirectStep(groups.optimizer),
+        requires_closure=requires_closure(groups.optimizer),
+    )

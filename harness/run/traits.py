@@ -1,0 +1,71 @@
+"""Describe a run as it is built today, for `migrate` to compare with a stored one."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from harness.checks.train_state import has_custom_mode_switch
+from harness.config.plan import Plan
+from harness.engine.feed import BatchSplit
+from harness.engine.loop import Engine
+from harness.hooks import WeightAverage
+from harness.optim import Muon
+from harness.run.training import Training
+from harness.schedules.rates_file import read_rates
+from harness.store import migrate
+from harness.store.schema import State
+from harness.store.settings import flatten
+
+_EXAMPLES_TO_COUNT = 256
+
+
+def corrections_since(state: State, training: Training) -> list[str]:
+    """Return a sentence on each thing that is computed otherwise than when `state` was saved."""
+    if not migrate.is_outdated(state):
+        return []
+    return list(migrate.corrections(state, _traits(training)))
+
+
+def _traits(training: Training) -> migrate.RunTraits:
+    engine = training.engine
+    model = engine.model
+    findings = engine.task.engine_findings
+    plateau = training.scheduler.plateau
+    is_averaged = any(isinstance(hook, WeightAverage) for hook in engine.hooks.values())
+    has_half_weights = any(parameter.element_size() < 4 for parameter in model.parameters())
+    return migrate.RunTraits(
+        fingerprints_without=engine.feed.fingerprints_without,
+        examples_count_unequally=_examples_count_unequally(engine),
+        shifts_labels=findings.shift_labels,
+        eval_modules=findings.eval_modules,
+        custom_mode_switches=[n for n, m in model.named_modules() if has_custom_mode_switch(m)],
+        task_has_state=bool(engine.train_state.save_task()),
+        requires_grad={name: p.requires_grad for name, p in model.named_parameters()},
+        misplaced_in_muon=engine.optimizer.misplaced()
+        if isinstance(engine.optimizer, Muon)
+        else [],
+        rates_file_counters=_rates_file_counters(training.components.plan),
+        plateau_watches=str(plateau.watched) if plateau else None,
+        averages_half_weights=is_averaged and has_half_weights,
+    )
+
+
+def _examples_count_unequally(engine: Engine) -> bool:
+    counts = set()
+    with closing(engine.feed.evaluate("val", BatchSplit(micro_batch_size=1))) as examples:
+        for example, _ in islice(examples, _EXAMPLES_TO_COUNT):
+            counts.add(float(engine.task.loss_count(example) or 0))
+    return len(counts) > 1
+
+
+def _rates_file_counters(plan: Plan) -> dict[str, str]:
+    settings = dict(flatten(plan.config["scheduler"], "scheduler"))
+    counters = {}
+    for key in plan.files():
+        interval = settings.get(key.removesuffix("file") + "interval")
+        rates = read_rates(Path(settings[key]), str(interval).lower() == "epoch")
+        if rates.places is not None:
+            counters[key] = str(rates.counter)
+    return counters

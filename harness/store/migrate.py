@@ -1,0 +1,218 @@
+"""All that is known of older formats. The rest of the package sees only the present one.
+
+A format 1 checkpoint differs from format 2 in these ways:
+
+- It has no `flags`, `task`, `tuned`, `started_hooks`, `legs`, `kept` or `shards`.
+- Its `groups` give each parameter's place in `model.parameters()`, and not its name.
+- A stream's position is the stream's own state, with nothing to check a jump to it by.
+- Its `data` has only the `fingerprint`, and neither of the other checksums.
+- Its run computed some things wrongly, which `corrections` lists.
+
+A missing key means what its default in `harness.store.schema` does, so most need no code here.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.errors import join_names
+from harness.store.schema import AnyState, Checkpoint, Config, Flags, ReadingStep, State
+from harness.system.nested import map_nested
+
+FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
+"""A feed's `fingerprints_without`."""
+
+_READING_STEPS_SINCE_FORMAT_1: dict[ReadingStep, str] = {
+    "compositing": "transparent images lost their transparency, and now lie on a white background",
+    "validation_aliases": (
+        "the .npz file's validation set was passed over for its name, and is now used"
+    ),
+}
+
+_OPTIONAL_KEYS = {
+    "trainer": (
+        "stop_at",
+        "monitor",
+        "checkpoint_every",
+        "micro_batch_size",
+        "grad_clip",
+        "threads",
+        "tf32",
+        "deterministic",
+        "shard",
+        "keep_at",
+    ),
+    "sweep": ("tune", "halving", "pilots"),
+}
+"""The keys, by section, that a stored config may lack. Null means what their absence did."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunTraits:
+    """The facts about a run, as it is built today, that decide which `corrections` it meets."""
+
+    fingerprints_without: FingerprintsWithout
+    examples_count_unequally: bool
+    """Whether the task's `loss_count` differs from example to example, as with padding."""
+    shifts_labels: bool
+    eval_modules: Sequence[str]
+    """The modules that stay in eval mode."""
+    custom_mode_switches: Sequence[str]
+    """The modules that have a `train` or `eval` of their own."""
+    task_has_state: bool
+    requires_grad: Mapping[str, bool]
+    """For each of the model's parameters, in order, whether it is trained."""
+    misplaced_in_muon: Sequence[str]
+    """The parameters that only their loaded state keeps with Muon."""
+    rates_file_counters: Mapping[str, str]
+    """For each key that names a rates file with a column of steps or epochs, that column."""
+    plateau_watches: str | None
+    averages_half_weights: bool
+
+
+def is_outdated(state: State) -> bool:
+    """Return whether a release of format 1 computed this state.
+
+    Its `format` won't tell, since a sweep's job stores a shared prefix's checkpoints as its own.
+    """
+    return state.flags is None
+
+
+def upgrade_config(stored: Config) -> Config:
+    """Return a stored config with null for the keys that it lacks, for overrides to set."""
+    config = dict(stored)
+    for section, keys in _OPTIONAL_KEYS.items():
+        if section in stored:
+            config[section] = dict.fromkeys(keys) | stored[section]
+    if str(stored["data"].get("_target_")).startswith("harness."):
+        config["data"] = {"batch_ramp": None} | stored["data"]
+    if stored["scheduler"].get("_target_") == "harness.schedules.WSD":
+        config["scheduler"] = {"cooldown_start": None} | stored["scheduler"]
+    return config
+
+
+def upgrade_state(
+    state: AnyState, parameter_names: Sequence[str], configured_groups: int, initial_flags: Flags
+) -> AnyState:
+    """Return a stored state in the form that the engine loads.
+
+    Args:
+        parameter_names: The names of the model's parameters, in order.
+        configured_groups: How many parameter groups the optimizer has as it is built.
+        initial_flags: The flags of the model and the task as they are built.
+    """
+    # A branch's first checkpoint copies its parent's position, so any format may have an old one.
+    position = map_nested(state.data_position, _anchored, _is_unanchored_position)
+    state = replace(state, data_position=position)
+    if not is_outdated(state):
+        return state
+
+    names = dict(enumerate(parameter_names))
+    groups = []
+    for places in state.groups:
+        groups.append([names.get(place, place) for place in places])
+    # What was frozen was not recorded. Whatever is in a group that a hook added had been thawed.
+    thawed = {name for group in groups[configured_groups:] for name in group}
+    frozen = [name for name in initial_flags.frozen if name not in thawed]
+    return replace(state, groups=groups, flags=replace(initial_flags, frozen=frozen))
+
+
+def model_flags(state: State) -> Flags:
+    """Return the flags under which a state's weights were saved: in format 1, all in train mode."""
+    return state.flags or Flags(frozen=[], in_eval=[], task_in_eval=[])
+
+
+def thaw_log_level(state: State) -> int:
+    """Return how loudly to report a thawed parameter. Format 1 never trained one, so it is news."""
+    return logging.WARNING if is_outdated(state) else logging.INFO
+
+
+def comparable_fingerprint(
+    state: Checkpoint, fingerprint: str, fingerprints_without: FingerprintsWithout
+) -> str:
+    """Return today's `fingerprint`, or the stored one if an older reading of the data gives it."""
+    if is_outdated(state):
+        for _, old_fingerprint in _old_readings(fingerprints_without):
+            if old_fingerprint == state.inputs.get("data"):
+                return old_fingerprint
+    return fingerprint
+
+
+def corrections(state: State, traits: RunTraits) -> Iterator[str]:
+    """Yield a sentence on each fault of format 1 that an outdated state's run has met."""
+    for change, _ in _old_readings(traits.fingerprints_without):
+        yield change
+    yield from _corrections_of_the_loss(traits)
+    yield from _corrections_of_the_model(state, traits)
+    yield from _corrections_of_the_schedule(state, traits)
+    if traits.averages_half_weights:
+        yield "half-precision weights were averaged in half precision, and now are in float32"
+
+
+def _corrections_of_the_loss(traits: RunTraits) -> Iterator[str]:
+    if traits.examples_count_unequally:
+        yield (
+            "micro-batches, ranks and validation batches were weighted by their examples, and now "
+            "are by their targets. Earlier validation figures, and so the best, are not comparable"
+        )
+    if traits.shifts_labels:
+        yield "the model was trained to copy its input, and now the labels are shifted. Start anew"
+
+
+def _corrections_of_the_model(state: State, traits: RunTraits) -> Iterator[str]:
+    if traits.eval_modules:
+        yield f"{join_names(traits.eval_modules)} trained in train mode, and now stay in eval mode"
+    if traits.custom_mode_switches:
+        modules = join_names(name or "the model" for name in traits.custom_mode_switches)
+        yield (
+            f"the own train() of {modules} was not called after evaluations, and now is. If "
+            "their eval() merges weights, the saved ones are wrong: start anew"
+        )
+    if traits.task_has_state:
+        yield "the task's state was not saved, so it starts afresh. Its parameters now train"
+
+    places_in_optimizer = {place for group in state.groups for place in group}
+    frozen = []
+    for place, (name, requires_grad) in enumerate(traits.requires_grad.items()):
+        if place in places_in_optimizer and not requires_grad:
+            frozen.append(name)
+    if frozen:
+        names = join_names(frozen)
+        yield f"what was frozen was not saved. These are, as when the run began: {names}"
+    if traits.misplaced_in_muon:
+        names = join_names(traits.misplaced_in_muon)
+        yield f"{names} stay with Muon, where a new run gives them to AdamW"
+
+
+def _corrections_of_the_schedule(state: State, traits: RunTraits) -> Iterator[str]:
+    for key, counter in traits.rates_file_counters.items():
+        yield f"{key} was read as a row an interval, and now its {counter} column places the rows"
+    plateau = state.hooks["scheduler"]["plateau"]
+    if not (plateau and traits.plateau_watches):
+        return
+    if plateau["watching"] != traits.plateau_watches:
+        yield f"plateau watched {plateau['watching']}, and now watches {traits.plateau_watches}"
+    if (plateau["best"] or 0) < 0:
+        yield "plateau took a flat, negative metric for an improving one, and now cuts the rate"
+
+
+def _old_readings(fingerprints_without: FingerprintsWithout) -> Iterator[tuple[str, str]]:
+    """Yield each way in which format 1 read this data otherwise, and the fingerprint it got."""
+    for step, change in _READING_STEPS_SINCE_FORMAT_1.items():
+        fingerprint = fingerprints_without[step]() if step in fingerprints_without else None
+        if fingerprint:
+            yield change, fingerprint
+
+
+def _is_unanchored_position(value: object) -> bool:
+    if not isinstance(value, dict) or value.keys() != {"passes", "read", "stream"}:
+        return False
+    return value["stream"] is not None
+
+
+def _anchored(position: dict[str, Any]) -> dict[str, Any]:
+    """The stream's state was taken at `read` itself, and no examples after it were recorded."""
+    return {**position, "at": position["read"], "checks": []}
