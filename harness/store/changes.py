@@ -1,4 +1,4 @@
-"""Which settings may differ from a saved state's, and how two configs differ."""
+"""Compare configs: which settings identify a run, and which may change when its state is loaded."""
 
 from __future__ import annotations
 
@@ -13,29 +13,36 @@ from typing import Any
 from harness.store.schema import REPORTS_ONLY, Config
 from harness.store.settings import flatten, is_location
 
+HASH_LENGTH = 10
+"""The number of hexadecimal digits in a config's hash."""
+
 
 class When(Flag):
-    """The occasions on which a state is taken up under other settings."""
+    """The occasions on which a saved state is loaded under settings other than its own."""
 
     NEVER = 0
     RESUME = auto()
-    """Such a setting does not decide the result, and has no part in a job's name."""
+    """A run goes on. What may change here does not decide the result, or a job's name."""
     BRANCH = auto()
+    """A new run starts from another's checkpoint."""
     SHARE = auto()
     """A job of a sweep takes updates that another has computed."""
     EVALUATE = auto()
+    """A checkpoint is scored, and not trained."""
 
 
 _ANY_TRAINING = When.RESUME | When.BRANCH | When.SHARE
 
+# The occasions on which each setting may change. The first pattern that fits a key, or a section
+# that the key is in, decides. A key that no pattern fits may never change.
 MAY_CHANGE = {
-    # The first pattern that fits a key, or a section that the key is in, decides.
     "trainer.stop_at": _ANY_TRAINING,
     "trainer.checkpoint_every": _ANY_TRAINING,
     "trainer.checkpoint_minutes": _ANY_TRAINING,
     "trainer.keep_at": _ANY_TRAINING,
-    "trainer.device": _ANY_TRAINING | When.EVALUATE,  # it moves only the rounding
-    "trainer.threads": When.RESUME | When.BRANCH | When.EVALUATE,  # likewise
+    # The device and the threads move only the rounding.
+    "trainer.device": _ANY_TRAINING | When.EVALUATE,
+    "trainer.threads": When.RESUME | When.BRANCH | When.EVALUATE,
     "trainer.deterministic": When.RESUME | When.BRANCH | When.EVALUATE,
     "trainer.shard": When.RESUME | When.BRANCH | When.EVALUATE,
     "trainer.log_grad_norm": When.RESUME | When.BRANCH,
@@ -46,7 +53,8 @@ MAY_CHANGE = {
     "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
     "trainer": When.BRANCH,
     "scheduler": When.BRANCH | When.SHARE,
-    "optimizer._target_": When.NEVER,  # these decide what state the optimizer holds
+    # The next five decide what state the optimizer holds.
+    "optimizer._target_": When.NEVER,
     "optimizer.layer_decay": When.NEVER,
     "optimizer.amsgrad": When.NEVER,
     "optimizer.centered": When.NEVER,
@@ -56,7 +64,8 @@ MAY_CHANGE = {
     "hooks.tensorboard": _ANY_TRAINING,
     "hooks": When.BRANCH,
     "data.workers": _ANY_TRAINING | When.EVALUATE,
-    "data.crop_pad": When.BRANCH,  # only training is augmented
+    # The next three affect training alone, so an evaluation would ignore them.
+    "data.crop_pad": When.BRANCH,
     "data.flip": When.BRANCH,
     "data.batch_ramp": When.BRANCH,
     "data": When.BRANCH | When.EVALUATE,
@@ -67,70 +76,102 @@ MAY_CHANGE = {
 }
 
 
-@cache
+@cache  # a sweep asks about every key of every job
 def may_change(key: str, when: When) -> bool:
-    fitting = (p for p in MAY_CHANGE if fnmatchcase(key, p) or fnmatchcase(key, f"{p}.*"))
-    return bool(when & MAY_CHANGE.get(next(fitting, ""), When.NEVER))
+    """Return whether the dotted `key` may change on at least one of the occasions in `when`."""
+    for pattern, occasions in MAY_CHANGE.items():
+        if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*"):
+            return bool(when & occasions)
+    return False
 
 
 def can_branch(key: str, stored: Config) -> bool:
-    """Whether the state saved under `stored` still fits after this setting changes."""
+    """Return whether a checkpoint saved under the config `stored` still fits if `key` changes."""
     optimizer = stored["optimizer"]
     # SGD starts a momentum buffer when it first needs one. RMSprop does not.
-    unbuffered = "RMSprop" in optimizer.get("_target_", "") and not optimizer.get("momentum")
-    return may_change(key, When.BRANCH) and not (key == "optimizer.momentum" and unbuffered)
+    is_rmsprop = "RMSprop" in optimizer.get("_target_", "")
+    if key == "optimizer.momentum" and is_rmsprop and not optimizer.get("momentum"):
+        return False
+    return may_change(key, When.BRANCH)
 
 
 def identity_keys(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
-    """The settings that affect the result. Null is the same as absent."""
-    free, reporters = When.RESUME | but, _reporters(config)
-    return {
-        key: value
-        for key, value in flatten(config)
-        if value is not None and not may_change(key, free) and not key.startswith(reporters)
-    }
+    """Return the settings that affect a run's result, by dotted key. Null counts as absent.
 
-
-def _reporters(config: Mapping[str, Any]) -> tuple[str, ...]:
-    hooks = flatten(config.get("hooks"), "hooks")
-    return tuple(key.removesuffix(REPORTS_ONLY) for key, _ in hooks if key.endswith(REPORTS_ONLY))
+    Settings that may change on the occasions in `but` are left out too.
+    """
+    ignored_occasions = When.RESUME | but
+    reporting_hooks = _reporting_hook_prefixes(config)
+    settings = {}
+    for key, value in flatten(config):
+        if value is None or may_change(key, ignored_occasions) or key.startswith(reporting_hooks):
+            continue
+        settings[key] = value
+    return settings
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    before, after = identity_keys(old), identity_keys(new)
-    keys = (k for k in {**before, **after} if not k.startswith(_reporters(old) + _reporters(new)))
-    pairs = {key: (before.get(key), after.get(key)) for key in keys}
-    return {key: pair for key, pair in pairs.items() if _differ(*pair) and not _moved(key, pair)}
+    """Return the old and the new value of each setting that differs and affects the result."""
+    old_settings = identity_keys(old)
+    new_settings = identity_keys(new)
+    reporting_hooks = _reporting_hook_prefixes(old) + _reporting_hook_prefixes(new)
+    changes = {}
+    for key in old_settings | new_settings:
+        if key.startswith(reporting_hooks):
+            continue
+        old_value = old_settings.get(key)
+        new_value = new_settings.get(key)
+        if _values_differ(old_value, new_value) and not _is_moved_input(key, old_value, new_value):
+            changes[key] = (old_value, new_value)
+    return changes
 
 
 def data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
-    """The keys that differ among those that decide the batches, paths included."""
-    before, after = identity_keys(old), identity_keys(new)
-    keys = (key for key in {*before, *after} if key == "seed" or key.startswith("data."))
-    return {key for key in keys if _differ(before.get(key), after.get(key))}
-
-
-def _differ(old: Any, new: Any) -> bool:
-    return bool(old != new) and repr(old) != repr(new)  # NaN is not equal to itself
-
-
-def _moved(key: str, pair: tuple[Any, Any]) -> bool:
-    """Data and rates files may move, since their content is compared instead."""
-    return key == "data.path" or (is_location(key) and key != "init_from" and None not in pair)
+    """Return the keys that differ among those that decide the batches, paths included."""
+    old_settings = identity_keys(old)
+    new_settings = identity_keys(new)
+    changed_keys = set()
+    for key in old_settings | new_settings:
+        decides_batches = key == "seed" or key.startswith("data.")
+        if decides_batches and _values_differ(old_settings.get(key), new_settings.get(key)):
+            changed_keys.add(key)
+    return changed_keys
 
 
 def config_hash(config: Mapping[str, Any], but: When = When.NEVER) -> str:
-    """A short name for the decisive settings, in which 1e3 and 1000 are alike."""
+    """Return a short hash of the settings that `identity_keys` gives. Job folders end with it."""
     text = json.dumps(identity_keys(config, but), sort_keys=True, default=str)
-    canonical = json.dumps(json.loads(text, parse_float=_whole_as_int))
-    return hashlib.sha256(canonical.encode()).hexdigest()[:10]
+    # Read the text back and write it again, so that 1e3 and 1000 hash alike at any depth.
+    canonical = json.dumps(json.loads(text, parse_float=_parse_as_int_if_exact))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:HASH_LENGTH]
 
 
 def prefix_hash(config: Config) -> str:
-    """Equal for jobs that differ only in schedule and length."""
+    """Return a hash that is equal for jobs that differ only in schedule and length."""
     return config_hash(config, but=When.SHARE)
 
 
-def _whole_as_int(text: str) -> float:
+def _reporting_hook_prefixes(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return a prefix such as `hooks.wandb.` for each hook that has no effect on training."""
+    prefixes = []
+    for key, _ in flatten(config.get("hooks"), "hooks"):
+        if key.endswith(REPORTS_ONLY):
+            prefixes.append(key.removesuffix(REPORTS_ONLY))
+    return tuple(prefixes)
+
+
+def _values_differ(old: Any, new: Any) -> bool:
+    # NaN is not equal to itself, but it prints the same.
+    return bool(old != new) and repr(old) != repr(new)
+
+
+def _is_moved_input(key: str, old: Any, new: Any) -> bool:
+    """Return whether the change only moves data or a rates file, whose content is compared."""
+    if key == "data.path":
+        return True
+    return is_location(key) and key != "init_from" and old is not None and new is not None
+
+
+def _parse_as_int_if_exact(text: str) -> float:
     value = float(text)
     return int(value) if value.is_integer() else value

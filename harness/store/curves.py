@@ -1,62 +1,116 @@
-"""curves.png: a run's rate, its losses and its monitored metric."""
+"""Draw curves.png: a run's learning rate, its losses and its monitored metric."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.store.plot import COLOURS, binned, log_scale, mark_skips, styled
+from harness.store.plot import COLOURS, Series, binned, log_scale, mark_skips, styled
 from harness.store.tables import EVALS, STEPS
 from harness.system.files import as_write_error
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS_PER_CURVE = 600
+"""A longer run's updates are averaged down to about this many points."""
+
+_PANEL_WIDTH_INCHES = 3.7
+_PANEL_HEIGHT_INCHES = 3
+_QUICK_PNG = {"compress_level": 2}
+
 
 def draw_curves(folder: Path, steps: int, metric: str) -> None:
-    updates = binned(STEPS.rows(folder), max(1, steps // 600))
-    evals = binned(EVALS.rows(folder), 1)
-    others = [name for name in evals if name not in ("step", "epoch", "val_loss")]
-    third = [metric] if metric in others else others[:1]
-    batch = ["batch_size"] * ("batch_size" in updates)
-    skips = (row["step"] for row in STEPS.rows(folder) if row.get("skipped"))
-    is_log = min(updates["loss"][1], default=0) > 0
+    """Write curves.png in a run's folder, from its logs of `steps` updates.
+
+    The rate and the loss have a panel each. One more shows `metric`, or else another of the
+    evaluations' metrics, and a last one shows the batch size if that was logged.
+    """
+    updates = binned(STEPS.rows(folder), max(1, steps // _POINTS_PER_CURVE))
+    evaluations = binned(EVALS.rows(folder), 1)
+    shown_metric = _choose_metric(evaluations, metric)
+    has_batch_size = "batch_size" in updates
+    _, losses = updates["loss"]
+    is_logarithmic = min(losses, default=0) > 0
+    skipped_steps = []
+    if "skipped" in updates:
+        skipped_steps = [row["step"] for row in STEPS.rows(folder) if row.get("skipped")]
+
+    titles = ["learning rate", "loss"]
+    if shown_metric is not None:
+        titles.append(shown_metric)
+    if has_batch_size:
+        titles.append("batch_size")
+
     with styled():
-        rate, loss, *rest = map(_emptied, _panels(2 + len(third + batch), is_log))
-        rates = [name for name in updates if name == "lr" or name.startswith(("lr_", "group_lr_"))]
-        for name in rates:
-            rate.plot(*updates[name], label=name)
-        rate.set_ylim(0, None)
-        if 1 < len(rates) <= len(COLOURS):
-            rate.legend(loc="upper right")
-        loss.plot(*updates["loss"], label="training", linewidth=0.8)
-        loss.plot(*evals["val_loss"], ".-", label="validation")
-        mark_skips(loss, skips if "skipped" in updates else (), COLOURS[3], "skipped")
-        if is_log:
-            log_scale(loss, "y")
-        loss.legend(loc="upper right")
-        for axes, name in zip(rest, third + batch, strict=True):
-            if name in third:
-                axes.plot(*evals[name], ".-", color=COLOURS[1])
-            else:
-                axes.plot(*updates[name], drawstyle="steps-post")
-                axes.set_ylim(0, None)
-        for axes, title in zip(
-            (rate, loss, *rest), ("learning rate", "loss", *third, *batch), strict=True
-        ):
+        panels = _panels(len(titles), is_logarithmic)
+        for axes in panels:
+            _clear(axes)
+
+        _draw_rates(panels[0], updates)
+        _draw_losses(panels[1], updates, evaluations, skipped_steps, is_logarithmic)
+        if shown_metric is not None:
+            panels[2].plot(*evaluations[shown_metric], ".-", color=COLOURS[1])
+        if has_batch_size:
+            panels[-1].plot(*updates["batch_size"], drawstyle="steps-post")
+            panels[-1].set_ylim(0, None)
+        for axes, title in zip(panels, titles, strict=True):
             axes.set_title(title, y=1)
             axes.minorticks_off()
-        with as_write_error(path := folder / "curves.png"):
-            rate.figure.savefig(path, pil_kwargs={"compress_level": 2})
+
+        path = folder / "curves.png"
+        with as_write_error(path):
+            panels[0].figure.savefig(path, pil_kwargs=_QUICK_PNG)
+
+
+def _choose_metric(evaluations: Series, monitored: str) -> str | None:
+    """Return the metric that gets a panel. The validation loss is in the panel of the loss."""
+    metrics = [name for name in evaluations if name not in ("step", "epoch", "val_loss")]
+    if monitored in metrics:
+        return monitored
+    return metrics[0] if metrics else None
+
+
+def _draw_rates(axes: Axes, updates: Series) -> None:
+    names = [name for name in updates if name == "lr" or name.startswith(("lr_", "group_lr_"))]
+    for name in names:
+        axes.plot(*updates[name], label=name)
+    axes.set_ylim(0, None)
+    # Once the colours repeat, a legend can't tell the lines apart.
+    if 1 < len(names) <= len(COLOURS):
+        axes.legend(loc="upper right")
+
+
+def _draw_losses(
+    axes: Axes,
+    updates: Series,
+    evaluations: Series,
+    skipped_steps: Iterable[float],
+    is_logarithmic: bool,
+) -> None:
+    axes.plot(*updates["loss"], label="training", linewidth=0.8)
+    axes.plot(*evaluations["val_loss"], ".-", label="validation")
+    mark_skips(axes, skipped_steps, COLOURS[3], "skipped")
+    if is_logarithmic:
+        log_scale(axes, "y")
+    axes.legend(loc="upper right")
 
 
 @cache
-def _panels(count: int, is_log: bool) -> list[Any]:
-    """Making axes and their ticks takes longer than a small job trains, so a sweep's jobs use the
-    same ones. Margins and labels have fixed places, since finding them draws everything twice."""
+def _panels(count: int, is_logarithmic: bool) -> list[Any]:
+    """Return a row of `count` axes in one figure, which may hold an earlier run's curves.
+
+    Making axes and their ticks takes longer than a small job trains, so a sweep's jobs use the
+    same ones. `is_logarithmic` is only part of the cache's key: `_clear` leaves an axis's scale.
+    """
     from matplotlib.figure import Figure
 
-    margins = {"left": 0.07, "right": 0.98, "bottom": 0.16, "top": 0.9, "wspace": 0.25}
-    figure = Figure((3.7 * count, 3), 100)
+    figure = Figure((_PANEL_WIDTH_INCHES * count, _PANEL_HEIGHT_INCHES), dpi=100)
+    # Margins and labels have fixed places, since finding them draws everything twice.
     figure.set_layout_engine("none")
+    margins = {"left": 0.07, "right": 0.98, "bottom": 0.16, "top": 0.9, "wspace": 0.25}
     panels = figure.subplots(1, count, gridspec_kw=margins)
     for axes in panels:
         axes.set_xlabel("update")
@@ -66,10 +120,13 @@ def _panels(count: int, is_log: bool) -> list[Any]:
     return list(panels)
 
 
-def _emptied(axes: Any) -> Any:
-    for artist in [*axes.lines, *filter(None, [axes.get_legend()])]:
-        artist.remove()
+def _clear(axes: Axes) -> None:
+    """Remove an earlier run's curves, legend and limits. `axes.clear()` would remake the ticks."""
+    for line in list(axes.lines):
+        line.remove()
+    legend = axes.get_legend()
+    if legend is not None:
+        legend.remove()
     axes.relim()
     axes.set_prop_cycle(None)
     axes.autoscale()
-    return axes

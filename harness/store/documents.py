@@ -1,4 +1,7 @@
-"""Small JSON files that carry their format's version."""
+"""Read and write small JSON files that carry the version of their format.
+
+A record is such a file whose keys are the fields of a dataclass: `Launch` or `Result`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import Field, asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +23,10 @@ Record = TypeVar("Record", Launch, Result)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """None if it isn't there."""
+    """Return what `write_json` was given, or None if there is no such file.
+
+    A file that can't be read raises `Damaged`, and one of a newer format is refused.
+    """
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = content.pop("format")
@@ -33,26 +39,33 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write `content` atomically, with the format's version under the key `format`."""
     with atomic_write(path) as file:
         file.write(json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
 
 
 def read_record(path: Path, kind: type[Record]) -> Record | None:
-    if (content := read_json(path)) is None:
+    """Return the record in a file, or None if there is no such file. Unknown keys are ignored."""
+    content = read_json(path)
+    if content is None:
         return None
-    known = {field.name: content[field.name] for field in fields(kind) if field.name in content}
+    values = {}
     for field in fields(kind):
-        usual = field.default_factory() if callable(field.default_factory) else field.default
-        is_typed = isinstance(usual, int | str | list | dict)
-        if is_typed and not isinstance(known.get(field.name, usual), type(usual)):
+        if field.name not in content:
+            continue
+        if not _has_type_of_default(content[field.name], field):
             raise Damaged(path, f"is damaged (its {field.name} is of the wrong kind)")
-    if kind is Result and known.get("status") not in _STATUSES:
+        values[field.name] = content[field.name]
+    if kind is Result and values.get("status") not in _STATUSES:
         raise Damaged(path, "is damaged (it has no status)")
-    return kind(**known)
+    return kind(**values)
 
 
 def record_or(path: Path, default: Record) -> Record:
-    """A run can go on without its records, so a damaged one counts as missing."""
+    """Return the record in a file, or `default` if the file is missing or damaged.
+
+    A run can go on without its records, so damage is no reason to refuse it.
+    """
     try:
         return read_record(path, type(default)) or default
     except Damaged:
@@ -60,15 +73,29 @@ def record_or(path: Path, default: Record) -> Record:
 
 
 def write_record(path: Path, record: Record) -> None:
+    """Write a record. A damaged file in its place is kept under another name, with a warning."""
     try:
         read_record(path, type(record))
     except Damaged as error:
-        log.warning("%s. It is kept as %s, and written anew", error, set_aside(path).name)
-    write_json(path, _strict(asdict(record)))
+        backup = set_aside(path)
+        log.warning("%s. It is kept as %s, and written anew", error, backup.name)
+    write_json(path, _replace_non_finite(asdict(record)))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity: they are written as null."""
+def _has_type_of_default(value: Any, field: Field[Any]) -> bool:
+    """Check a value against its field's default, if that is an int, a string, a list or a dict."""
+    default = field.default
+    if callable(field.default_factory):
+        default = field.default_factory()
+    if not isinstance(default, int | str | list | dict):
+        return True
+    return isinstance(value, type(default))
+
+
+def _replace_non_finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None, also in nested dicts."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return {key: _replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,8 +1,8 @@
-"""TensorBoard event files.
+"""Write TensorBoard event files.
 
 torch's SummaryWriter sends each scalar through a queue and a thread, which costs as much as a small
-model's whole update. This writes one record for each step, directly: TensorBoard's own record
-writer computes its checksums in Python.
+model's whole update, and TensorBoard's own record writer computes its checksums in Python. This
+module uses neither, and writes one record for each step.
 """
 
 from __future__ import annotations
@@ -15,65 +15,85 @@ from typing import Any
 
 from harness.system.files import as_write_error
 
-_OURS = "events.out.tfevents.*.harness"
+_HARNESS_EVENT_FILES = "events.out.tfevents.*.harness"
+"""The suffix tells our files from those that a user's own writer puts in the same folder."""
+
+_MAX_BUFFERED_CHUNKS = 10_000
+_CRC_MASK_DELTA = 0xA282EAD8  # fixed by the TFRecord format
 
 
 def empty_events(folder: Path) -> None:
-    """A live TensorBoard goes on from an empty file to the next, and from a missing one to none."""
-    for path in folder.glob(_OURS):
+    """Truncate the event files that the harness wrote in `folder`.
+
+    They are not removed, because a live TensorBoard goes on from an empty file to the next, but
+    stops at a missing one.
+    """
+    for path in folder.glob(_HARNESS_EVENT_FILES):
         with as_write_error(path):
             path.write_bytes(b"")
 
 
 def remove_events(folder: Path) -> None:
-    """Remove the event files that were written here, and leave anyone else's."""
-    for path in folder.glob(_OURS):
+    """Remove the event files that the harness wrote in `folder`, and leave anyone else's."""
+    for path in folder.glob(_HARNESS_EVENT_FILES):
         path.unlink()
 
 
 class EventFile:
-    """A new event file in `folder`."""
+    """A writer of one new event file in `folder`. It buffers events until `flush` or `close`."""
 
     def __init__(self, folder: Path) -> None:
         import google_crc32c
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        self._event, self._crc = Event, google_crc32c.value
+        # These are kept so that logging an update runs no import statement.
+        self._new_event = Event
+        self._crc32c = google_crc32c.value
+
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.harness"
-        self._unwritten: list[bytes] = []
+        self._buffer: list[bytes] = []
         with as_write_error(self._path):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("wb")
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
         # This has a live TensorBoard forget what it has read of earlier files.
-        self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
+        self._append(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
 
-    def scalars(self, values: Mapping[str, float], step: int, when: float) -> None:
-        event = self._event(wall_time=when, step=step)
-        add = event.summary.value.add
+    def scalars(self, values: Mapping[str, float], step: int, wall_time: float) -> None:
+        """Add one event with all of a step's values, by tag."""
+        event = self._new_event(wall_time=wall_time, step=step)
+        add_value = event.summary.value.add
         for tag, value in values.items():
-            add(tag=tag, simple_value=value)
-        self._write(event)
+            add_value(tag=tag, simple_value=value)
+        self._append(event)
 
     def summary(self, summary: Any) -> None:
-        self._write(self._event(wall_time=time.time(), summary=summary))
+        """Add a `Summary` protocol buffer, such as those of TensorBoard's hparams plugin."""
+        self._append(self._new_event(wall_time=time.time(), summary=summary))
 
     def flush(self) -> None:
-        records, self._unwritten = self._unwritten, []
+        """Write the buffered events, so that TensorBoard can read them."""
+        chunks = self._buffer
+        self._buffer = []
         with as_write_error(self._path):
-            self._file.writelines(records)
+            self._file.writelines(chunks)
             self._file.flush()
 
     def close(self) -> None:
+        """Write the buffered events, and close the file even if that fails."""
         with as_write_error(self._path), self._file:
             self.flush()
 
-    def _write(self, event: Any) -> None:
-        """A TFRecord is a length and then the content, each followed by its masked CRC-32C."""
+    def _append(self, event: Any) -> None:
+        """Buffer an event as a TFRecord: its length, then its content, each with a checksum."""
         content = event.SerializeToString()
-        for part in (struct.pack("<Q", len(content)), content):
-            crc = self._crc(part)
-            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-            self._unwritten.append(part + struct.pack("<I", masked))
-        if len(self._unwritten) > 10_000:
+        length = struct.pack("<Q", len(content))
+        self._buffer.append(length + self._masked_checksum(length))
+        self._buffer.append(content + self._masked_checksum(content))
+        if len(self._buffer) > _MAX_BUFFERED_CHUNKS:
             self.flush()
+
+    def _masked_checksum(self, data: bytes) -> bytes:
+        crc = self._crc32c(data)
+        rotated = crc >> 15 | crc << 17
+        return struct.pack("<I", (rotated + _CRC_MASK_DELTA) & 0xFFFFFFFF)

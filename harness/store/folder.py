@@ -1,11 +1,11 @@
-"""A run folder's small files, and its lock."""
+"""Read and write a run folder's config and records, and guard the folder against other writers."""
 
 from __future__ import annotations
 
 import logging
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from harness.system.files import atomic_write, set_aside
 
 log = logging.getLogger(__name__)
 
-OWN_FILES = (
+_RUN_FILES = (
     "config.yaml",
     "launch.json",
     "result.json",
@@ -28,16 +28,19 @@ OWN_FILES = (
     "curves.png",
     "traceback.txt",
 )
-_SECTIONS = {"trainer", "scheduler", "optimizer", "model", "data", "task", "hooks"}
+_CONFIG_SECTIONS = {"trainer", "scheduler", "optimizer", "model", "data", "task", "hooks"}
 
 
 class FolderInUse(InputError):
-    """Another live process holds the folder."""
+    """Another live process holds the folder's lock."""
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder for this process. The system frees the lock of a process that dies."""
+    """Make the folder if need be, and hold its lock, or raise `FolderInUse` without waiting.
+
+    The system frees the lock of a process that dies.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock", timeout=0)
@@ -46,10 +49,11 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         cause = "is in use by another process"
-        if outlives_its_holder(file := Path(lock.lock_file)):
+        lock_file = Path(lock.lock_file)
+        if outlives_its_holder(lock_file):
             cause += (
                 ", or was when that was killed: this file system has no flock to tell. If nothing "
-                f"is running in it, remove {file}"
+                f"is running in it, remove {lock_file}"
             )
         raise FolderInUse(folder, cause) from None
     except OSError as error:
@@ -61,115 +65,158 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def outlives_its_holder(lock: Path) -> bool:
-    """Where there is no flock, a lock is a file with the holder's host and process in it."""
-    with suppress(OSError):
+    """Return whether a lock file is of the kind that stays locked when its holder is killed.
+
+    Where there is no flock, a lock is a file with the holder's host and process in it. Elsewhere
+    the file is empty.
+    """
+    try:
         return lock.stat().st_size > 0
-    return False
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """One run's files. While a checkpoint is whole, the run can do without any of the others."""
+    """The folder of one run. While a checkpoint is intact, the run can do without other files."""
 
     path: Path
 
     @property
     def checkpoints(self) -> Path:
+        """The folder that holds the run's checkpoints."""
         return self.path / "checkpoints"
 
     @property
     def traceback(self) -> Path:
+        """The file that holds the traceback of the error that ended the run, if one did."""
         return self.path / "traceback.txt"
 
     def exists(self) -> bool:
-        return (self.path / "config.yaml").is_file() or self.has_checkpoints()
+        """Return whether the folder holds a run: a config, or a checkpoint."""
+        return self._config_file.is_file() or self.has_checkpoints()
 
     def has_checkpoints(self) -> bool:
+        """Return whether there is any checkpoint file, intact or not."""
         return any(self.checkpoints.glob("step-*.pt"))
 
     def is_blank(self) -> bool:
-        """True if it holds no run, or one that failed before it had saved anything."""
-        return not self.exists() or (
-            self.result().status == "failed" and not self.has_checkpoints()
-        )
+        """Return whether the folder holds no run, or one that failed before it saved anything."""
+        if not self.exists():
+            return True
+        return self.result().status == "failed" and not self.has_checkpoints()
 
     def foreign_files(self) -> list[Path]:
-        """Those that a new run would overwrite, in a folder that holds none."""
-        found = [] if self.exists() else [p for n in OWN_FILES if (p := self.path / n).exists()]
-        with suppress(Damaged):  # a kill can come between launch.json and config.yaml
-            if len(found) == 1 and read_record(self.path / "launch.json", Launch):
-                return []
-        return found
+        """Return the files that a new run would overwrite here, and that belong to no run."""
+        if self.exists():
+            return []
+        paths = [self.path / name for name in _RUN_FILES]
+        existing = [path for path in paths if path.exists()]
+        # A kill can come between the writing of launch.json and of config.yaml.
+        if len(existing) == 1 and self._has_readable_launch():
+            return []
+        return existing
 
     def config(self) -> Config:
-        """From config.yaml or, if that is lost, from the newest checkpoint."""
+        """Return the run's config, from config.yaml or, if that is lost, the newest checkpoint."""
         if not self.exists():
             cause = "has no config.yaml" if self.path.is_dir() else "no such folder"
             raise InputError(self.path, f"is not a run folder: {cause}")
         try:
-            return self._written_config()
+            return self._read_config()
         except Damaged:
             from harness.store.checkpoint import Checkpoints
 
-            if newest := Checkpoints(self.checkpoints).newest():
-                return newest.config
-            raise
+            newest = Checkpoints(self.checkpoints).newest()
+            if newest is None:
+                raise
+            return newest.config
 
     def launch(self) -> Launch:
-        return record_or(self.path / "launch.json", Launch())
+        """Return how the run was started, or an empty record if launch.json is lost."""
+        return record_or(self._launch_file, Launch())
 
     def result(self) -> Result:
-        return record_or(self.path / "result.json", NOT_RUN)
+        """Return how the run last ended, or `NOT_RUN` if result.json is missing or damaged."""
+        return record_or(self._result_file, NOT_RUN)
 
     def create(self, config: Config, launch: Launch) -> None:
-        write_record(self.path / "launch.json", launch)
+        """Write a new run's launch.json and config.yaml."""
+        write_record(self._launch_file, launch)
         self._write_config(config)
 
     def mend(self, config: Config, launch: Launch) -> None:
-        """Write again whichever of `create`'s files is missing or damaged."""
+        """Write launch.json and config.yaml again, where they are missing or damaged."""
         if self.launch() == Launch():
-            write_record(self.path / "launch.json", launch)
+            write_record(self._launch_file, launch)
         try:
-            self._written_config()
+            self._read_config()
         except Damaged as error:
-            path = self.path / "config.yaml"
-            kept = f", and the old one kept as {set_aside(path).name}" if path.exists() else ""
-            log.warning("%s. It is written anew from the checkpoint%s", error, kept)
+            backup_note = ""
+            if self._config_file.exists():
+                backup = set_aside(self._config_file)
+                backup_note = f", and the old one kept as {backup.name}"
+            log.warning("%s. It is written anew from the checkpoint%s", error, backup_note)
             self._write_config(config)
 
     def write_result(self, result: Result) -> None:
-        write_record(self.path / "result.json", result)
+        """Write result.json."""
+        write_record(self._result_file, result)
 
     def write_failure(self, reached: Result, cause: Exception | str) -> None:
-        error = cause if isinstance(cause, str) else describe_error(cause)
-        self.write_result(replace(reached, status="failed", error=error))
+        """Record that the run failed, with how far it had `reached`, and any traceback."""
+        message = cause if isinstance(cause, str) else describe_error(cause)
+        self.write_result(replace(reached, status="failed", error=message))
         if isinstance(cause, Exception):
             with atomic_write(self.traceback) as file:
                 file.writelines(traceback.format_exception(cause))
 
-    def _written_config(self) -> Config:
-        path = self.path / "config.yaml"
+    @property
+    def _config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def _launch_file(self) -> Path:
+        return self.path / "launch.json"
+
+    @property
+    def _result_file(self) -> Path:
+        return self.path / "result.json"
+
+    def _has_readable_launch(self) -> bool:
+        try:
+            return read_record(self._launch_file, Launch) is not None
+        except Damaged:
+            return False
+
+    def _read_config(self) -> Config:
+        """Return what config.yaml holds, or raise `Damaged` if it is missing or incomplete."""
+        path = self._config_file
         try:
             config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
         except (OSError, yaml.YAMLError) as error:
             raise Damaged(path, f"can't be read ({describe_error(error)})") from error
-        needed = _SECTIONS if self.has_checkpoints() else {"trainer"}
-        if not isinstance(config, dict) or needed - config.keys():
+        required = _CONFIG_SECTIONS if self.has_checkpoints() else {"trainer"}
+        if not isinstance(config, dict) or not required.issubset(config):
             raise Damaged(path, "is not the config of a run")
         return config
 
     def _write_config(self, config: Config) -> None:
-        with atomic_write(self.path / "config.yaml") as file:
+        with atomic_write(self._config_file) as file:
             yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
 
 
 def check_output(flag: str, path: Path, configs: Iterable[Config] = ()) -> None:
-    """Refuse to write a command's output over a run's own file, or an input of these configs."""
+    """Refuse a command's output path if it is a run's own file, or an input of one of `configs`.
+
+    `flag` is the command-line flag that gave the path, which the refusal names.
+    """
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(flag, f"{path} must be a file in a folder that exists")
-    real = path.resolve()
-    if real.name in OWN_FILES and RunFolder(real.parent).exists():
+    resolved = path.resolve()
+    if resolved.name in _RUN_FILES and RunFolder(resolved.parent).exists():
         raise InputError(flag, f"{path} is one of a run's own files. Choose another name")
-    for key, value in (pair for config in configs for pair in flatten(config)):
-        if is_location(key) and value is not None and Path(value).resolve() == real:
-            raise InputError(flag, f"{path} is read as {key}. Choose another name")
+    for config in configs:
+        for key, value in flatten(config):
+            if is_location(key) and value is not None and Path(value).resolve() == resolved:
+                raise InputError(flag, f"{path} is read as {key}. Choose another name")

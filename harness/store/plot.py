@@ -1,4 +1,4 @@
-"""The look that every picture shares."""
+"""The style and the plotting steps that all pictures share. matplotlib is imported on first use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 """Mostly Okabe and Ito's palette, which colour-blind readers can tell apart."""
 
 Series = dict[str, tuple[list[float], list[float]]]
-
+"""The curves of a log: for each column's name, its steps and its values."""
 
 _STYLE: Any = {
     "axes.prop_cycle": f"cycler(color={COLOURS})",
@@ -32,9 +32,14 @@ _STYLE: Any = {
     "lines.linewidth": 1.4,
     "text.parse_math": False,  # a user's label with dollar signs stays text
 }
+_FIGURE_DEFAULTS: dict[str, Any] = {"dpi": 130, "layout": "constrained"}
+
+_SKIP_MARK_HEIGHT = 0.98
+"""Where skipped updates are marked, as a fraction of the panel's height."""
 
 
 def styled() -> AbstractContextManager[None]:
+    """Return a context in which matplotlib draws in the harness's style."""
     import matplotlib
 
     return matplotlib.rc_context(_STYLE)
@@ -42,59 +47,79 @@ def styled() -> AbstractContextManager[None]:
 
 @contextmanager
 def picture(path: Path, width: float, height: float, **options: Any) -> Iterator[Figure]:
-    """A figure that is saved when the block ends."""
+    """Yield a styled figure of this size in inches, and save it to `path` when the block ends.
+
+    `options` go to matplotlib's `Figure`.
+    """
     from matplotlib.figure import Figure
 
     with styled():
-        figure = Figure((width, height), **{"dpi": 130, "layout": "constrained", **options})
+        figure = Figure((width, height), **(_FIGURE_DEFAULTS | options))
         yield figure
         try:
             with as_write_error(path):
                 figure.savefig(path)
-        except ValueError as error:
+        except ValueError as error:  # such as a suffix that is no picture format
             raise InputError(path, str(error)) from error
 
 
 def log_scale(axes: Any, axis: str) -> None:
-    """A logarithmic axis with plain labels: matplotlib's own are math, which is switched off."""
+    """Make the axis `x` or `y` logarithmic, with ticks that suit the data drawn so far."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    axes.set(**{f"{axis}scale": "log"})
-    low, high = sorted(getattr(axes, f"get_{axis}lim")())
-    steps = (
-        (1,)
-        if high > 300 * low
-        else (1, 2, 5)
-        if high > 4 * low
-        else (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
-    )
-    ruler = getattr(axes, f"{axis}axis")
-    ruler.set_major_locator(LogLocator(subs=steps))
-    ruler.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    ruler.set_minor_formatter(NullFormatter())
+    if axis == "x":
+        axes.set_xscale("log")
+        limits = axes.get_xlim()
+        ticked_axis = axes.xaxis
+    else:
+        axes.set_yscale("log")
+        limits = axes.get_ylim()
+        ticked_axis = axes.yaxis
+    low, high = sorted(limits)
+    ticked_axis.set_major_locator(LogLocator(subs=_ticks_per_decade(low, high)))
+    # matplotlib's own labels are math text, which the style switches off.
+    ticked_axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    ticked_axis.set_minor_formatter(NullFormatter())
+
+
+def _ticks_per_decade(low: float, high: float) -> tuple[float, ...]:
+    """Return the multiples of each power of ten that get a tick: more, on a narrower axis."""
+    if high > 300 * low:
+        return (1,)
+    if high > 4 * low:
+        return (1, 2, 5)
+    return (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 
 
 def mark_skips(axes: Any, steps: Iterable[float], colour: str, label: str | None = None) -> None:
-    """Along the top of the panel."""
-    if steps := list(steps):
-        place = axes.get_xaxis_transform()
-        axes.plot(steps, [0.98] * len(steps), "v", color=colour, transform=place, label=label)
+    """Mark each skipped update with a triangle along the top of the panel."""
+    steps = list(steps)
+    if not steps:
+        return
+    heights = [_SKIP_MARK_HEIGHT] * len(steps)
+    axes.plot(steps, heights, "v", color=colour, transform=axes.get_xaxis_transform(), label=label)
 
 
 def binned(rows: Iterable[Mapping[str, float]], width: int) -> Series:
-    """Each column against `step`, averaged over `width` rows at a time, so memory stays flat."""
+    """Return each column against `step`, averaged over `width` rows at a time.
+
+    The rows are read one by one, so a long log needs no more memory than its curves. Looking up a
+    column that the log lacks gives an empty curve.
+    """
     series: Series = defaultdict(lambda: ([], []))
     counts: dict[str, int] = defaultdict(int)
     for row in rows:
         for name, value in row.items():
-            if name == "loss" and row.get("skipped"):  # it would swamp its neighbours
+            # A skipped update's loss would swamp its neighbours.
+            if name == "loss" and row.get("skipped"):
                 continue
             steps, values = series[name]
-            seen = counts[name] % width
+            already_in_bin = counts[name] % width
             counts[name] += 1
-            if seen:
-                steps[-1] += (row["step"] - steps[-1]) / (seen + 1)
-                values[-1] += (value - values[-1]) / (seen + 1)
+            if already_in_bin:
+                # The last point is the running mean of its bin.
+                steps[-1] += (row["step"] - steps[-1]) / (already_in_bin + 1)
+                values[-1] += (value - values[-1]) / (already_in_bin + 1)
             else:
                 steps.append(row["step"])
                 values.append(value)

@@ -1,4 +1,4 @@
-"""A config as dotted keys."""
+"""View a nested config as dotted keys and values, as they are typed in overrides."""
 
 from __future__ import annotations
 
@@ -7,27 +7,31 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_LOCATION = re.compile(r"init_from|data\.(path|val_path|extra_val\.\w+)|scheduler\.(.+\.)?file")
+_LOCATION_KEY = re.compile(r"init_from|data\.(path|val_path|extra_val\.\w+)|scheduler\.(.+\.)?file")
 
 
 def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. A list is one value, unless it holds mappings."""
+    """Yield each dotted key of a config with its value. `prefix` is the key of `node` itself.
+
+    A list is one value, unless it holds mappings: then its items are keyed by their index.
+    """
     if isinstance(node, list) and any(isinstance(item, Mapping) for item in node):
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):
         yield prefix, node
         return
     for key, value in node.items():
-        yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
+        dotted_key = f"{prefix}.{key}" if prefix else str(key)
+        yield from flatten(value, dotted_key)
 
 
 def is_location(key: str) -> bool:
-    """Whether the key says where an input is."""
-    return _LOCATION.fullmatch(key) is not None
+    """Return whether a dotted key holds the path of an input: data, weights or a rates file."""
+    return _LOCATION_KEY.fullmatch(key) is not None
 
 
 def format_value(value: Any) -> str:
-    """A value as it is typed in an override."""
-    return (
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-    )
+    """Return a value as it is typed in an override, such as `null` or `[1,2]`."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), default=str)

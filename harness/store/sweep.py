@@ -1,4 +1,4 @@
-"""A sweep's folder: one run folder a job, named for what decides its result."""
+"""Find and name the files of a sweep's folder, which holds one run folder for each job."""
 
 from __future__ import annotations
 
@@ -7,68 +7,98 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.store.changes import config_hash
+from harness.store.changes import HASH_LENGTH, config_hash
 from harness.store.documents import record_or, write_record
 from harness.store.folder import RunFolder
 from harness.store.schema import Config, Launch
 
-_REPORT = ("report.csv", "report.png", "report.html")
-_SLUG_LENGTH = 60
+_SWEEP_FILES = ("sweep.json", "report.csv", "report.png", "report.html")
+_JOB_FOLDER_GLOB = "*-" + "[0-9a-f]" * HASH_LENGTH
+_MAX_SLUG_LENGTH = 60
 
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """Holds sweep.json, the jobs' folders and the report."""
+    """The folder of one sweep. It holds sweep.json, the jobs' folders and the report."""
 
     path: Path
 
     @property
     def scratch(self) -> Path:
-        """What jobs share while the sweep is unfinished. Nothing in it is needed afterwards."""
+        """The folder for what jobs share. Nothing in it is needed once the sweep has finished."""
         return self.path / ".shared"
 
     @property
     def stop_marker(self) -> Path:
-        """Holds the number of the signal that is stopping the sweep."""
+        """The file that holds the number of the signal that is stopping the sweep."""
         return self.scratch / "stop"
 
     def exists(self) -> bool:
-        """Its record may be lost: its jobs are enough."""
-        jobs = self.path.glob(f"*-{'[0-9a-f]' * 10}/config.yaml")
-        return (self.path / "sweep.json").is_file() or any(jobs)
+        """Return whether the folder holds a sweep. A job is enough, as sweep.json may be lost."""
+        if self._launch_file.is_file():
+            return True
+        return any(self.path.glob(f"{_JOB_FOLDER_GLOB}/config.yaml"))
 
     def foreign_files(self) -> list[Path]:
-        """Those that a new sweep would overwrite, in a folder that holds none."""
+        """Return the files that a new sweep would overwrite here, and that belong to no sweep."""
         if self.runs() or self.launch() != Launch():
             return []
-        return [path for name in ("sweep.json", *_REPORT) if (path := self.path / name).exists()]
+        paths = [self.path / name for name in _SWEEP_FILES]
+        return [path for path in paths if path.exists()]
 
     def launch(self) -> Launch:
-        """How the sweep was last started."""
-        return record_or(self.path / "sweep.json", Launch())
+        """Return how the sweep was last started, or an empty record if sweep.json is lost."""
+        return record_or(self._launch_file, Launch())
 
     def record(self, launch: Launch) -> None:
-        write_record(self.path / "sweep.json", launch)
+        """Write how the sweep was started to sweep.json."""
+        write_record(self._launch_file, launch)
 
     def run(self, name: str) -> RunFolder:
+        """Return the folder of the job with this name, which need not exist yet."""
         return RunFolder(self.path / name)
 
     def runs(self) -> list[RunFolder]:
-        inside = (path for path in sorted(self.path.glob("*/")) if not path.name.startswith("."))
-        return [run for run in map(RunFolder, inside) if run.exists()]
+        """Return the subfolders that hold a run, sorted by name. Hidden ones are left out."""
+        runs = []
+        for path in sorted(self.path.glob("*/")):
+            run = RunFolder(path)
+            if not path.name.startswith(".") and run.exists():
+                runs.append(run)
+        return runs
 
     def names(self) -> dict[str, str]:
-        """Its job folders, by the hash that each ends with."""
-        return {path.name[-10:]: path.name for path in self.path.glob(f"*-{'[0-9a-f]' * 10}")}
+        """Return the names of the job folders, by the config hash that each ends with."""
+        return {path.name[-HASH_LENGTH:]: path.name for path in self.path.glob(_JOB_FOLDER_GLOB)}
 
     def job_name(
         self, config: Config, swept: Iterable[str], known: Mapping[str, str] | None = None
     ) -> str:
-        """A slug of the swept overrides, and a hash, by which a widened grid finds its old jobs."""
-        code = config_hash(config)
-        if existing := (self.names() if known is None else known).get(code):
-            return existing
-        pairs = (override.partition("=") for override in swept)
-        slug = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, _, value in pairs)
-        slug = re.sub(r"[^\w.-]+", "", slug.replace("%", "pc"), flags=re.ASCII).lstrip(".-")
-        return f"{slug[:_SLUG_LENGTH] or 'job'}-{code}"
+        """Return the name of a job's folder: a slug of the `swept` overrides, then a config hash.
+
+        A folder that already has the hash keeps its name, so a widened grid finds its old jobs.
+        `known` is the result of `names()`, which saves listing the folder for each job.
+        """
+        if known is None:
+            known = self.names()
+        job_hash = config_hash(config)
+        if job_hash in known:
+            return known[job_hash]
+        return f"{_slug(swept)}-{job_hash}"
+
+    @property
+    def _launch_file(self) -> Path:
+        return self.path / "sweep.json"
+
+
+def _slug(overrides: Iterable[str]) -> str:
+    """Turn overrides such as `optimizer.lr=0.1` and `seed=2` into `lr-0.1_seed-2`."""
+    parts = []
+    for override in overrides:
+        key, _, value = override.partition("=")
+        short_key = key.rpartition(".")[2]
+        parts.append(f"{short_key}-{value}")
+    slug = "_".join(parts).replace("%", "pc")
+    slug = re.sub(r"[^\w.-]+", "", slug, flags=re.ASCII)
+    slug = slug.lstrip(".-")  # so that the folder is not hidden, nor taken for a flag
+    return slug[:_MAX_SLUG_LENGTH] or "job"

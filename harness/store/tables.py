@@ -1,4 +1,4 @@
-"""steps.csv, evals.csv and rounds.csv."""
+"""Read and write a run's CSV logs: steps.csv, evals.csv and rounds.csv."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import shutil
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -21,158 +21,247 @@ from harness.system.sheets import Sheet, count, decimal
 log = logging.getLogger(__name__)
 
 Row = dict[str, float]
+"""One line of a log, by column. Empty cells are left out."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """One of a run's logs. It is read leniently, since people open and save it in spreadsheets."""
+    """One kind of log, whose methods take the run folder that holds the file.
+
+    The file is read leniently, since people open and save it in spreadsheets. A missing file
+    counts as one with no rows.
+    """
 
     name: str
+    """The name of the file."""
     first_columns: tuple[str, ...]
+    """The columns that the file always starts with."""
     lag: int
     """A row exists once `step + lag` updates are complete."""
 
     def columns(self, folder: Path) -> list[str]:
-        with self._sheet(folder) as sheet:
-            return list(dict.fromkeys([*self.first_columns, *filter(None, self._names(sheet))]))
+        """Return `first_columns`, followed by the other columns that the file has."""
+        with self._open_sheet(folder) as sheet:
+            header = self._header(sheet) if sheet else []
+        columns = list(self.first_columns)
+        for name in header:
+            if name and name not in columns:
+                columns.append(name)
+        return columns
 
     def rows(self, folder: Path, completed: float = math.inf) -> Iterator[Row]:
-        """The readable rows that existed after `completed` updates, one at a time."""
-        return (row for row in self._parsed(folder) if row and row["step"] + self.lag <= completed)
+        """Yield the readable rows that existed after `completed` updates."""
+        for row in self._parse_lines(folder):
+            if row is not None and row["step"] + self.lag <= completed:
+                yield row
 
     def missing(self, folder: Path, steps: Sequence[int]) -> list[Sequence[int]]:
-        """The stretches of `steps` that have no row."""
-        seen = bytearray(len(steps) + 1)
-        seen[-1] = 1
+        """Return the stretches of `steps`, which must be sorted, that have no row."""
+        # A run may have millions of steps, so each gets a byte: 1 if it has a row.
+        has_row = bytearray(len(steps))
         for row in self.rows(folder):
-            place = bisect_left(steps, row["step"])
-            if row["step"] in steps[place : place + 1]:
-                seen[place] = 1
-        gaps, end = [], 0
-        while (start := seen.find(0, end)) >= 0:
-            end = seen.find(1, start)
-            gaps.append(steps[start:end])
+            index = bisect_left(steps, row["step"])
+            if index < len(steps) and steps[index] == row["step"]:
+                has_row[index] = 1
+        has_row.append(1)  # this ends a gap that reaches the last step
+
+        gaps = []
+        gap_start = has_row.find(0)
+        while gap_start >= 0:
+            gap_end = has_row.find(1, gap_start)
+            gaps.append(steps[gap_start:gap_end])
+            gap_start = has_row.find(0, gap_end)
         return gaps
 
     def is_damaged(self, folder: Path) -> bool:
-        """Whether it holds text that `rows` leaves out. A kill may cut the last line short."""
-        rows = self._parsed(folder)
-        return any(row is None for row in rows) and any(True for _ in rows)
+        """Return whether the file holds text that `rows` leaves out.
+
+        The last line does not count, since a kill may cut it short.
+        """
+        follows_unreadable_line = False
+        for row in self._parse_lines(folder):
+            if follows_unreadable_line:
+                return True
+            follows_unreadable_line = row is None
+        return False
 
     def copy(
         self, source: Path, target: Path, completed: float, columns: Sequence[str] = ()
     ) -> None:
-        """Write the target's table anew, as the source's stood after `completed` updates."""
+        """Write the log in the folder `target`, as that in `source` was after `completed` updates.
+
+        The two folders may be the same. The columns are the source's, unless `columns` are given.
+        """
         with atomic_write(target / self.name) as file:
-            names = columns or self.columns(source)
-            csv.writer(file, lineterminator="\n").writerow(names)
-            _write(file, names, self.rows(source, completed))
+            columns = columns or self.columns(source)
+            csv.writer(file, lineterminator="\n").writerow(columns)
+            _write_rows(file, columns, self.rows(source, completed))
 
-    def _parsed(self, folder: Path) -> Iterator[Row | None]:
-        """None stands for a line that can't be read."""
-        with self._sheet(folder) as sheet:
-            names = self._names(sheet)
-            try:
-                for _, cells in sheet.rows() if sheet else ():
-                    yield _row(names, cells)
-            except csv.Error:
-                sheet = None
+    def _parse_lines(self, folder: Path) -> Iterator[Row | None]:
+        """Yield a row for each line below the header, or None for a line that can't be read."""
+        with self._open_sheet(folder) as sheet:
+            if sheet is not None:
+                header = self._header(sheet)
+                try:
+                    for _, cells in sheet.rows():
+                        yield _parse_row(header, cells)
+                    return
+                except csv.Error:
+                    pass
+        # There was no header, or the CSV reader gave up. What is left counts as two unreadable
+        # lines, so that it is not taken for a last line that a kill cut short.
         path = folder / self.name
-        if not sheet and path.is_file() and path.stat().st_size:
-            yield from (None, None)
+        if path.is_file() and path.stat().st_size > 0:
+            yield None
+            yield None
 
-    def _names(self, sheet: Sheet | None) -> list[str]:
-        names = sheet.names if sheet else []
-        return [name.lower() if name.lower() in self.first_columns else name for name in names]
+    def _header(self, sheet: Sheet) -> list[str]:
+        """Return the file's column names, with those of `first_columns` back in lower case."""
+        header = []
+        for name in sheet.names:
+            if name.lower() in self.first_columns:
+                name = name.lower()
+            header.append(name)
+        return header
 
     @contextmanager
-    def _sheet(self, folder: Path) -> Iterator[Sheet | None]:
-        if not (folder / self.name).is_file():
+    def _open_sheet(self, folder: Path) -> Iterator[Sheet | None]:
+        """Yield the open file, or None if it is missing or has no header with a `step` column."""
+        path = folder / self.name
+        if not path.is_file():
             yield None
             return
-        with (folder / self.name).open(encoding="utf-8-sig", errors="replace") as file:
-            sheet = None
-            with suppress(csv.Error):
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            try:
                 sheet = Sheet.find(file, lambda name: name == "step")
+            except csv.Error:
+                sheet = None
             yield sheet
 
 
-def _row(names: Sequence[str], cells: Sequence[str]) -> Row | None:
-    try:
-        row = {
-            name: int(count(cell))
-            if name in ("step", "epoch") or cell.isdecimal()
-            else decimal(cell)
-            for name, cell in zip(names, cells, strict=True)
-            if cell
-        }
-    except (ValueError, OverflowError):
-        return None
-    return row if "step" in row else None
-
-
 STEPS = Table("steps.csv", ("step", "epoch", "lr", "loss", "elapsed"), lag=1)
+"""The log with a row for each update. Its `step` is the update's number, from 0."""
+
 EVALS = Table("evals.csv", ("step", "epoch"), lag=0)
+"""The log with a row for each evaluation. Its `step` is the number of updates before it."""
+
 ROUNDS = Table("rounds.csv", ("step",), lag=0)
-"""The evaluations at the ends of a sweep's rounds."""
+"""The log of the evaluations at the ends of a sweep's rounds."""
+
+
+def measurements(row: Mapping[str, float]) -> dict[str, float]:
+    """Return a row without the columns that only say when it was logged."""
+    return {name: value for name, value in row.items() if name not in ("step", "epoch", "elapsed")}
 
 
 def missing_rows(
     folder: Path, completed: int, evaluates: Callable[[int], bool], since: int
 ) -> list[str]:
-    """A sentence on each log that lacks rows. `evaluates` has held since update `since`."""
-    evaluated = list(filter(evaluates, range(since + 1, completed + 1)))
-    found = []
-    for table, steps in ((STEPS, range(completed)), (EVALS, evaluated)):
-        if gaps := table.missing(folder, steps):
-            spans = [f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps]
-            found.append(f"{folder / table.name} has no rows for steps {join_names(spans)}")
-    return found
+    """Return a sentence on each log that lacks rows, in a run of `completed` updates.
+
+    `evaluates` tells whether an evaluation is due after a number of updates. It has only held
+    since update `since`, so earlier evaluations are not looked for.
+    """
+    evaluated_steps = [step for step in range(since + 1, completed + 1) if evaluates(step)]
+    expected_steps = {STEPS: range(completed), EVALS: evaluated_steps}
+    sentences = []
+    for table, steps in expected_steps.items():
+        gaps = table.missing(folder, steps)
+        if gaps:
+            spans = join_names(_describe_span(gap) for gap in gaps)
+            sentences.append(f"{folder / table.name} has no rows for steps {spans}")
+    return sentences
 
 
 class TableWriter:
-    """Appends to a table, after dropping the rows that came later than `completed` updates."""
+    """A writer that appends to a log, once it has dropped the rows after `completed` updates."""
 
     def __init__(self, table: Table, folder: Path, completed: int) -> None:
-        self._table, self._path = table, folder / table.name
+        self._table = table
+        self._folder = folder
+        self._path = folder / table.name
         if table.is_damaged(folder):
-            kept = set_aside(self._path, copy=True).name
-            log.warning("%s has lines that can't be read. They are kept in %s", self._path, kept)
-        self._open(table.columns(folder), completed)
+            backup = set_aside(self._path, copy=True)
+            log.warning(
+                "%s has lines that can't be read. They are kept in %s", self._path, backup.name
+            )
+        self._columns = table.columns(folder)
+        self._file = self._rewrite_and_open(completed)
 
     def append(self, rows: Sequence[Mapping[str, float]]) -> None:
-        if set().union(*rows).difference(self._columns):
-            self.sync()
-            self.close()
-            names = dict.fromkeys([*self._columns, *(name for row in rows for name in row)])
-            self._open(list(names), math.inf)
+        """Write rows at the end of the log. A key that is new becomes a new column."""
+        keys = set().union(*rows)
+        if not keys.issubset(self._columns):
+            self._add_columns(rows)
         with as_write_error(self._path):
-            _write(self._file, self._columns, rows)
+            _write_rows(self._file, self._columns, rows)
             self._file.flush()
 
     def sync(self) -> None:
         """Get the rows to the disk, even if the file has been removed or saved over meanwhile."""
         with as_write_error(self._path):
-            own = os.fstat(self._file.fileno())
-            if not (self._path.exists() and os.path.samestat(own, self._path.stat())):
-                log.warning("%s was removed or replaced, and is written anew", self._path)
-                if self._path.exists():
-                    set_aside(self._path)
-                with self._file, atomic_write(self._path) as file:
-                    self._file.seek(0)
-                    shutil.copyfileobj(self._file, file)
-                self._open(self._columns, math.inf)
+            if self._was_removed_or_replaced():
+                self._restore_file()
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        """Close the file, without waiting for the disk."""
         with as_write_error(self._path):
             self._file.close()
 
-    def _open(self, columns: list[str], completed: float) -> None:
-        self._table.copy(self._path.parent, self._path.parent, completed, columns)
-        self._columns = columns
-        self._file = self._path.open("a+", encoding="utf-8", newline="")
+    def _add_columns(self, rows: Sequence[Mapping[str, float]]) -> None:
+        """Write the file again, with a column for each new key of `rows`."""
+        self.sync()
+        self.close()
+        for row in rows:
+            for name in row:
+                if name not in self._columns:
+                    self._columns.append(name)
+        self._file = self._rewrite_and_open()
+
+    def _was_removed_or_replaced(self) -> bool:
+        if not self._path.exists():
+            return True
+        return not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+
+    def _restore_file(self) -> None:
+        """Put the rows back at the log's path. The file that is still open has all of them."""
+        log.warning("%s was removed or replaced, and is written anew", self._path)
+        if self._path.exists():
+            set_aside(self._path)
+        with self._file, atomic_write(self._path) as restored:
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, restored)
+        self._file = self._rewrite_and_open()
+
+    def _rewrite_and_open(self, completed: float = math.inf) -> IO[str]:
+        """Write the log again under the present columns, and open it to append to it."""
+        self._table.copy(self._folder, self._folder, completed, self._columns)
+        return self._path.open("a+", encoding="utf-8", newline="")  # `_restore_file` reads it
 
 
-def _write(file: IO[str], columns: Sequence[str], rows: Iterable[Mapping[str, float]]) -> None:
+def _parse_row(header: Sequence[str], cells: Sequence[str]) -> Row | None:
+    """Return a line's numbers, or None if it has no step, a bad number, or the wrong length."""
+    row: Row = {}
+    try:
+        for name, cell in zip(header, cells, strict=True):
+            if not cell:
+                continue
+            if name in ("step", "epoch") or cell.isdecimal():
+                row[name] = int(count(cell))
+            else:
+                row[name] = decimal(cell)
+    except (ValueError, OverflowError):
+        return None
+    return row if "step" in row else None
+
+
+def _write_rows(file: IO[str], columns: Sequence[str], rows: Iterable[Mapping[str, float]]) -> None:
+    """Write each row's values in the order of `columns`, with an empty cell for one it lacks."""
     csv.writer(file, lineterminator="\n").writerows(map(row.get, columns) for row in rows)
+
+
+def _describe_span(steps: Sequence[int]) -> str:
+    if len(steps) == 1:
+        return str(steps[0])
+    return f"{steps[0]} to {steps[-1]}"

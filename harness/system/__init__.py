@@ -1,1 +1,4 @@
-"""What the operating system provides: files, signals, process settings and shell quoting."""
+"""The lowest layer: files, signals, process settings, CSV parsing and the like.
+
+Nothing here knows of runs or schedules.
+"""

@@ -1,4 +1,4 @@
-"""Writes that a kill or a power cut can't leave half done."""
+"""Write files and folders so that a kill or a power cut can't leave them half done."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from harness.errors import RunError
 
+_READ_WRITE_BITS = 0o666
+
 
 @contextmanager
 def as_write_error(path: Path) -> Iterator[None]:
-    """The system's error for a failed write does not say which file it was."""
+    """Turn an OSError into a RunError that names `path`, which the system's own error does not."""
     try:
         yield
     except OSError as error:
@@ -23,54 +24,74 @@ def as_write_error(path: Path) -> Iterator[None]:
 
 
 def set_aside(path: Path, copy: bool = False) -> Path:
-    """Keep a file that is about to be replaced, under a name that is free."""
-    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
-    kept = next(name for name in names if not name.exists())
-    with as_write_error(kept):
-        (shutil.copyfile if copy else os.rename)(path, kept)
-    return kept
+    """Move a file that is about to be replaced to `NAME.damaged`, and return the new path.
+
+    A number is added if that name is taken. With `copy`, the file also stays where it is.
+    """
+    backup = path.with_name(f"{path.name}.damaged")
+    number = 0
+    while backup.exists():
+        number += 1
+        backup = path.with_name(f"{path.name}.damaged{number}")
+    with as_write_error(backup):
+        if copy:
+            shutil.copyfile(path, backup)
+        else:
+            path.rename(backup)
+    return backup
 
 
 @contextmanager
 def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    """Write `path` whole and synced, or leave what was there."""
+    """Yield an open file that replaces `path`, synced to the disk, once the block has ended.
+
+    If the block raises or the process dies, `path` stays as it was. Text is written as UTF-8.
+    """
     partial = path.with_name(f".{path.name}.partial")
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
+    text_options: dict[str, Any] = {}
+    if "b" not in mode:
+        text_options = {"encoding": "utf-8", "newline": ""}
     try:
         with as_write_error(path):
-            with partial.open(mode, **text) as file:
+            with partial.open(mode, **text_options) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    _sync(path.parent)  # the rename is durable once its folder is synced
+    _sync_to_disk(path.parent)  # the rename is durable once its folder is synced
 
 
 @contextmanager
 def atomic_dir(folder: Path) -> Iterator[Path]:
-    """Fill the folder that this yields. It appears as `folder` whole and synced, or not at all."""
+    """Yield an empty folder to fill. It appears as `folder` complete and synced, or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         with as_write_error(folder):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             yield partial
-            for path in [*partial.rglob("*"), partial]:
-                if path.is_file():  # safetensors makes files that only their owner can read
-                    path.chmod(partial.stat().st_mode & 0o666)
-                _sync(path)
+            # safetensors makes files that only their owner can read. The new folder's own
+            # permissions show what the user's umask allows.
+            file_permissions = partial.stat().st_mode & _READ_WRITE_BITS
+            for path in partial.rglob("*"):
+                if path.is_file():
+                    path.chmod(file_permissions)
+                _sync_to_disk(path)
+            _sync_to_disk(partial)
             partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    _sync(folder.parent)
+    _sync_to_disk(folder.parent)
 
 
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _sync_to_disk(path: Path) -> None:
+    """Wait until a file or a folder is on the disk. Only POSIX systems can open a folder."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,4 +1,8 @@
-"""Numbers against steps, in CSV files as scripts, spreadsheets, TensorBoard and W&B save them."""
+"""Read a training log from a CSV file, as scripts, spreadsheets, TensorBoard and W&B save them.
+
+Each of those names its columns in its own way, so this module guesses from the names which column
+holds the learning rate, and which is the counter: the steps or the epochs.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,150 +20,188 @@ from harness.system.sheets import Sheet, count, decimal
 
 MAX_BYTES = 256 * 2**20
 
-_STEPS = ("global step", "step", "steps", "iteration", "iter", "update", "updates")
-_EPOCHS = ("epoch", "epochs")
+# In order of preference. A trainer's own count comes before a tracker's `step`, which counts calls
+# of `log`.
+_STEP_NAMES = ("global step", "step", "steps", "iteration", "iter", "update", "updates")
+_EPOCH_NAMES = ("epoch", "epochs")
 _SEPARATOR = re.compile(r"[,;|\t]")
-_RATE = re.compile(r"\b(lr|learning ?rate|rate)\b")
+_RATE_WORD = re.compile(r"\b(lr|learning ?rate|rate)\b")
+_MAX_WORDS_IN_RATE_HEADER = 3
+"""A longer line that mentions the rate is taken for a title."""
 
 
 class Series(NamedTuple):
-    """A column's filled cells, in the counter's order."""
+    """The filled cells of a column, in the counter's order."""
 
     at: list[float]
+    """The step or the epoch of each value."""
     values: list[float]
 
 
+class _Point(NamedTuple):
+    """A filled cell, with its line in the file and its step or epoch."""
+
+    line: int
+    at: float
+    value: float
+
+
 def words(name: str) -> str:
-    """`train/learning_rate` as `train learning rate`. W&B puts a run's name before ` - `."""
-    return " ".join(re.findall(r"[^\W_]+", name.rpartition(" - ")[2].lower()))
+    """Return a column's name as lower-case words: `train/Loss` gives `train loss`."""
+    name = name.rpartition(" - ")[2]  # W&B puts a run's name before ` - `
+    return " ".join(re.findall(r"[^\W_]+", name.lower()))
 
 
 def is_rate(name: str) -> bool:
-    own = words(name)
-    return (
-        bool(_RATE.search(own))
-        and ("rate" not in own.replace("learning rate", "").split() or own == "rate")
-        and not {"momentum", "decay"} & {*own.split()}
-    )
+    """Return whether a column's name says that it holds a learning rate."""
+    text = words(name)
+    if text == "rate":
+        return True
+    if not _RATE_WORD.search(text):
+        return False
+    is_other_rate = "rate" in text.replace("learning rate", "").split()  # such as `error rate`
+    is_other_setting = "momentum" in text.split() or "decay" in text.split()  # such as `lr decay`
+    return not is_other_rate and not is_other_setting
 
 
 @dataclass(frozen=True)
 class Log:
-    """Its methods raise ValueError with a cause, which `reading` turns into a refusal."""
+    """The text of a log's cells. Columns are given and returned by their index.
+
+    Its methods raise ValueError with a cause, which `reading` turns into a refusal.
+    """
 
     names: list[str]
+    """The header's names."""
     rows: list[tuple[int, list[str]]]
+    """The line number and the cells of each row."""
 
     def columns(self, is_wanted: Callable[[str], bool]) -> list[int]:
-        """Or else TensorBoard's `Value`. W&B adds a minimum and a maximum beside each column."""
-        own = [
-            (i, n) for i, n in enumerate(self.names) if not n.upper().endswith(("__MIN", "__MAX"))
-        ]
-        return [i for i, n in own if is_wanted(n)] or [i for i, n in own if n.lower() == "value"]
+        """Return the columns whose names are wanted, or else TensorBoard's `Value` column."""
+        wanted = []
+        named_value = []
+        for column, name in enumerate(self.names):
+            # W&B adds a minimum and a maximum beside each column.
+            if name.upper().endswith(("__MIN", "__MAX")):
+                continue
+            if is_wanted(name):
+                wanted.append(column)
+            elif name.lower() == "value":
+                named_value.append(column)
+        return wanted or named_value
 
     def only(self, columns: list[int], what: str, advice: str = "Keep one") -> int:
+        """Return the one column in `columns`. None, or several, is an error that names `what`."""
         if len(columns) > 1:
-            raise ValueError(
-                f"has {len(columns)} columns of {what}: "
-                f"{join_names(self.names[i] for i in columns)}. {advice}"
-            )
+            names = join_names(self.names[column] for column in columns)
+            raise ValueError(f"has {len(columns)} columns of {what}: {names}. {advice}")
         if not columns:
-            raise ValueError(
-                f"has no column named {what}, only {join_names(filter(None, self.names), 8)}"
-            )
+            names = join_names([name for name in self.names if name], most=8)
+            raise ValueError(f"has no column named {what}, only {names}")
         return columns[0]
 
     def rates(self, among: Iterable[int] | None = None) -> int:
-        found = [i for i in self.columns(is_rate) if among is None or i in among]
-        return self.only([i for i in found if words(self.names[i]) == "lr"] or found, "lr")
+        """Return the column of the learning rate. Of several, one that is called `lr` wins."""
+        candidates = self.columns(is_rate)
+        if among is not None:
+            allowed = set(among)
+            candidates = [column for column in candidates if column in allowed]
+        named_lr = [column for column in candidates if words(self.names[column]) == "lr"]
+        return self.only(named_lr or candidates, "lr")
 
     @property
     def steps(self) -> int | None:
-        """A trainer's own count comes before a tracker's, which counts calls of `log`."""
-        own = [words(name) for name in self.names]
-        found = (
-            i
-            for kind in _STEPS
-            for i, name in enumerate(own)
-            if name == kind or (" " in kind and name.endswith(kind))
-        )
-        return next(found, None)
+        """The column that counts updates, if there is one."""
+        for step_name in _STEP_NAMES:
+            for column, name in enumerate(self.names):
+                if _is_named(name, step_name):
+                    return column
+        return None
 
     @property
     def epochs(self) -> int | None:
-        return next(
-            (i for i, name in enumerate(self.names) if words(name).rpartition(" ")[2] in _EPOCHS),
-            None,
-        )
+        """The column that counts epochs, if there is one."""
+        for column, name in enumerate(self.names):
+            last_word = words(name).rpartition(" ")[2]
+            if last_word in _EPOCH_NAMES:
+                return column
+        return None
 
     def cells(
-        self, column: int, read: Callable[[str], float] = decimal, any_number: bool = False
+        self, column: int, parse: Callable[[str], float] = decimal, any_number: bool = False
     ) -> list[float | None]:
-        found: list[float | None] = []
+        """Return a column's number in each row, or None where the cell is empty.
+
+        The numbers must be finite and not negative, unless `any_number` is set.
+        """
+        values: list[float | None] = []
         for line, cells in self.rows:
             text = cells[column] if column < len(cells) else ""
+            if not text:
+                values.append(None)
+                continue
             try:
-                value = read(text) if text else None
+                value = parse(text)
             except ValueError:
                 raise ValueError(
                     f"line {line}: {self.names[column]} is {text!r}, which is not a number"
                 ) from None
-            if not (value is None or any_number or 0 <= value < math.inf):
+            if not any_number and not 0 <= value < math.inf:
                 raise ValueError(
                     f"line {line}: {self.names[column]} is {text}, but must be finite and "
                     "not negative"
                 )
-            found.append(value)
-        return found
+            values.append(value)
+        return values
 
     def series(self, column: int, counter: int, any_number: bool = False) -> Series:
-        """Where a resumed run went back, its later rows count."""
-        places = self.cells(counter, decimal if counter == self.epochs else count)
-        pairs = zip(self.rows, places, self.cells(column, any_number=any_number), strict=True)
-        filled = [(row[0], at, value) for row, at, value in pairs if value is not None]
-        rows = [(line, at, value) for line, at, value in filled if at is not None]
-        if len(rows) < len(filled):
-            line = next(line for line, at, _ in filled if at is None)
-            raise ValueError(f"line {line}: has no {self.names[counter]}")
-        if not rows:
-            raise ValueError(f"has no rows with a value for {self.names[column]}")
-        kept: dict[float, float] = {}
-        for (_, before, _), (line, at, value) in pairwise([(0, -1.0, 0.0), *rows]):
-            if at < before and at in kept:
-                if at == rows[0][1]:
+        """Return a column's values against the column `counter`, of steps or epochs.
+
+        Where a resumed run went back and logged steps again, its later rows count.
+        """
+        points = self._points(column, counter, any_number)
+        value_at: dict[float, float] = {}
+        previous_at = -math.inf
+        for point in points:
+            went_back = point.at < previous_at and point.at in value_at
+            if went_back:
+                if point.at == points[0].at:
                     raise ValueError(
-                        f"line {line}: {self.names[counter]} starts again at {at:g}. Keep "
-                        "one run in a file"
+                        f"line {point.line}: {self.names[counter]} starts again at "
+                        f"{point.at:g}. Keep one run in a file"
                     )
-                kept = {own: old for own, old in kept.items() if own < at}
-            kept[at] = value
-        order = sorted(kept)
-        return Series(order, [kept[at] for at in order])
+                value_at = {at: value for at, value in value_at.items() if at < point.at}
+            value_at[point.at] = point.value
+            previous_at = point.at
+        positions = sorted(value_at)
+        return Series(positions, [value_at[at] for at in positions])
+
+    def _points(self, column: int, counter: int, any_number: bool) -> list[_Point]:
+        """Return the column's filled cells in the file's order. There must be at least one."""
+        # An epoch may be a fraction, and a step may have its thousands grouped.
+        parse_counter = decimal if counter == self.epochs else count
+        positions = self.cells(counter, parse_counter)
+        values = self.cells(column, any_number=any_number)
+        points = []
+        for (line, _), at, value in zip(self.rows, positions, values, strict=True):
+            if value is None:
+                continue
+            if at is None:
+                raise ValueError(f"line {line}: has no {self.names[counter]}")
+            points.append(_Point(line, at, value))
+        if not points:
+            raise ValueError(f"has no rows with a value for {self.names[column]}")
+        return points
 
 
 @contextmanager
 def reading(path: Path, key: str) -> Iterator[Log]:
-    """Whatever is wrong with the file, inside the block too, is refused under `key`."""
+    """Yield the log in a file, and refuse whatever is wrong with it as bad input under `key`.
+
+    That includes a ValueError that is raised inside the block.
+    """
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"is past the limit of {MAX_BYTES >> 20} MiB")
-        if not path.is_file():
-            raise ValueError("is not an ordinary file")
-        # Only the numbers matter, so a title in another encoding may come out garbled.
-        with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            sheet = Sheet.find(lines, "lr".__eq__, _is_counter, _is_rate_alone)
-            if sheet is None:
-                raise ValueError(
-                    "has no column named lr or step. It must be a CSV file in UTF-8, with "
-                    "a header row"
-                )
-            log = Log(sheet.names, list(sheet.rows()))
-        for line, cells in log.rows:
-            if any(cells[len(log.names) :]):
-                raise ValueError(
-                    f"line {line} has more cells than the header. Is a comma a decimal mark?"
-                )
-        yield log
+        yield _read_log(path)
     except OSError as error:
         raise InputError(key, f"{path}: {error.strerror}") from error
     except InputError:
@@ -169,16 +210,49 @@ def reading(path: Path, key: str) -> Iterator[Log]:
         raise InputError(key, f"{path}: {error}") from error
 
 
-def _is_counter(name: str) -> bool:
-    own = words(name)
-    return not _SEPARATOR.search(name) and (
-        own in (*_STEPS, *_EPOCHS) or own.endswith("global step")
-    )
+def _read_log(path: Path) -> Log:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"is past the limit of {MAX_BYTES // 2**20} MiB")
+    if not path.is_file():
+        raise ValueError("is not an ordinary file")
+    # Only the numbers matter, so a title in another encoding may come out garbled.
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        sheet = Sheet.find(lines, _is_lr_header, _is_counter_header, _is_rate_header)
+        if sheet is None:
+            raise ValueError(
+                "has no column named lr or step. It must be a CSV file in UTF-8, with a header row"
+            )
+        rows = list(sheet.rows())
+    for line, cells in rows:
+        cells_past_header = cells[len(sheet.names) :]
+        if any(cells_past_header):
+            raise ValueError(
+                f"line {line} has more cells than the header. Is a comma a decimal mark?"
+            )
+    return Log(sheet.names, rows)
 
 
-def _is_rate_alone(name: str) -> bool:
-    return (
-        not _SEPARATOR.search(name)
-        and (is_rate(name) or name == "value")
-        and len(words(name).split()) < 4
-    )
+def _is_named(name: str, step_name: str) -> bool:
+    """Return whether a column has this name. Only `global step` may come after other words."""
+    if step_name == "global step":
+        return words(name).endswith(step_name)
+    return words(name) == step_name
+
+
+def _is_lr_header(name: str) -> bool:
+    return name == "lr"
+
+
+def _is_counter_header(name: str) -> bool:
+    if _SEPARATOR.search(name):  # the line was split at the wrong separator
+        return False
+    if words(name) in _EPOCH_NAMES:
+        return True
+    return any(_is_named(name, step_name) for step_name in _STEP_NAMES)
+
+
+def _is_rate_header(name: str) -> bool:
+    if _SEPARATOR.search(name):  # the line was split at the wrong separator
+        return False
+    is_short = len(words(name).split()) <= _MAX_WORDS_IN_RATE_HEADER
+    return is_short and (is_rate(name) or name == "value")

@@ -1,4 +1,8 @@
-"""Process-wide tuning. It is for processes that the command line owns, never done on import."""
+"""Read and change the state of the whole process: its memory, rank, messages and directory.
+
+The tuning is for processes that the command line owns. None of it is done on import, since a
+script that imports the harness has its own settings.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,37 @@ from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -3, -4, 14
+# glibc's options for `mallopt`, from <malloc.h>.
+_M_TRIM_THRESHOLD = -1  # free memory beyond this, at the top of the heap, goes back to the system
+_M_MMAP_THRESHOLD = -3  # a block of this size or more gets a mapping of its own
+_M_MMAP_MAX = -4  # how many blocks may have mappings of their own
+# Linux's advice for `madvise`, from <sys/mman.h>.
+_MADV_HUGEPAGE = 14
+
+_MIB = 2**20
+_LARGEST_C_INT = 2**31 - 1
+_DEFAULT_MMAP_MAX = 2**16
+_HUGE_PAGE_SPAN = 2**31 - 64 * _MIB
+"""It is a little under the trim threshold, so that freeing it does not shrink the heap again."""
+
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 def collect_less_often() -> None:
-    """Imports and Hydra make many objects and little garbage: collecting it slows start-up."""
-    gc.set_threshold(20_000)
+    """Have the garbage collector run less often, which shortens start-up.
+
+    Imports and Hydra make many objects and little garbage.
+    """
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
 
 
-@cache
+@cache  # so that it runs once in a process
 def load_torch() -> None:
-    """Import torch, with memory set up for training."""
+    """Import torch, with the allocator and the garbage collector set up for training."""
     if _may_tune_malloc():
         _keep_memory_in_the_heap()
-    # The import makes a million objects that never die, which the collector would walk many times.
     collect_less_often()
+    # The import makes a million objects that never die, which the collector would walk many times.
     gc.disable()
     try:
         import torch
@@ -39,49 +59,67 @@ def load_torch() -> None:
         gc.enable()
 
 
-def _may_tune_malloc() -> bool:
-    return platform.libc_ver()[0] == "glibc" and os.environ.get("HARNESS_TUNE_MALLOC") != "0"
-
-
 def hand_memory_back() -> None:
-    """For a sharded run, whose gathered blocks would leave the heap full of holes."""
-    if _may_tune_malloc():
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 2**16)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**24)
-        libc.malloc_trim(0)
+    """Have the allocator return large blocks to the system, undoing what `load_torch` set.
 
-
-def _keep_memory_in_the_heap() -> None:
-    """By default glibc maps each large activation, faults it in and hands it back, every update."""
+    A sharded run needs this, since the blocks that it gathers would leave the heap full of holes.
+    """
+    if not _may_tune_malloc():
+        return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    # Ask for huge pages on the heap's next stretch, which takes no memory until it is used.
-    size, libc.malloc.restype = 2**31 - 2**26, ctypes.c_void_p
-    if start := libc.malloc(ctypes.c_size_t(size)):
-        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        libc.madvise(first_page, ctypes.c_size_t(size), _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
+    libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MIB)
+    libc.mallopt(_M_TRIM_THRESHOLD, 16 * _MIB)
+    libc.malloc_trim(0)
 
 
 def free_memory() -> None:
-    """After a run, for the next one: it may be another process's turn on this GPU."""
+    """Release a finished run's memory, since it may be another process's turn on this GPU."""
     gc.collect()
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch is not None:
         torch.cuda.empty_cache()
 
 
+def _may_tune_malloc() -> bool:
+    library, _ = platform.libc_ver()
+    return library == "glibc" and os.environ.get("HARNESS_TUNE_MALLOC") != "0"
+
+
+def _keep_memory_in_the_heap() -> None:
+    """Have glibc reuse freed memory.
+
+    By default it maps each large activation, faults it in and hands it back, in every update.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, _LARGEST_C_INT)
+
+    # Ask for huge pages on the heap's next stretch, which takes no memory until it is used.
+    libc.malloc.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(_HUGE_PAGE_SPAN)
+    address = libc.malloc(size)
+    if address:
+        first_page = address - address % mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(first_page), size, _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(address))
+
+
 def rank_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    """Return the number of ranks that the launcher started, which is 1 without a launcher."""
+    if "RANK" not in os.environ:
+        return 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def is_first_rank() -> bool:
+    """Return whether this process is rank 0, or the only one."""
     return os.environ.get("RANK", "0") == "0"
 
 
-class _Messages(logging.Handler):
+class _PlainHandler(logging.Handler):
+    """A handler that prints warnings to stderr and the rest to stdout, with no time or name."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
@@ -90,16 +128,20 @@ class _Messages(logging.Handler):
 
 
 def show_messages(level: int = logging.INFO) -> None:
-    """Print what the package logs, plainly, whatever Hydra does with the root logger."""
+    """Print what the package logs from `level` up, whatever Hydra does with the root logger."""
     logger = logging.getLogger("harness")
-    logger.handlers, logger.propagate = [_Messages()], False
+    logger.handlers = [_PlainHandler()]
+    logger.propagate = False
     logger.setLevel(level)
 
 
 @contextmanager
 def working_in(folder: str) -> Iterator[None]:
-    """Work where a run was first started, if that still exists: its modules and files are there."""
-    if not (folder and Path(folder).is_dir()):
+    """Change to the directory where a run was first started, if it is known and still exists.
+
+    The run's modules and files are there. The directory stays on `sys.path` afterwards.
+    """
+    if not folder or not Path(folder).is_dir():
         yield
         return
     if folder not in sys.path:

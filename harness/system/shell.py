@@ -1,4 +1,4 @@
-"""Commands printed for the user to paste."""
+"""Format paths and commands that are printed for the user to paste into a shell."""
 
 from __future__ import annotations
 
@@ -9,16 +9,23 @@ from pathlib import Path
 
 
 def short_path(path: Path) -> str:
-    """Relative where it lies under the working directory, and never taken for a flag."""
+    """Return a path relative to the working directory if it lies under it, and else as it is."""
     if not path.is_relative_to(Path.cwd()):
         return str(path)
     relative = str(path.relative_to(Path.cwd()))
-    return f"./{relative}" if relative.startswith(("-", "~")) else relative
+    if relative.startswith(("-", "~")):  # it would be taken for a flag or a home directory
+        return f"./{relative}"
+    return relative
 
 
 def harness_command(*arguments: object) -> str:
-    """`python -m harness ...`, naming this very interpreter if `python` is another."""
-    python = (
-        "python" if shutil.which("python") == sys.executable else short_path(Path(sys.executable))
-    )
-    return shlex.join([python, "-m", "harness", *map(str, arguments)])
+    """Return the quoted command `python -m harness ARGUMENTS`.
+
+    It names this very interpreter if the `python` on the PATH is another.
+    """
+    python = "python"
+    if shutil.which("python") != sys.executable:
+        python = short_path(Path(sys.executable))
+    command = [python, "-m", "harness"]
+    command.extend(str(argument) for argument in arguments)
+    return shlex.join(command)

@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizers, which both data and models need."""
+"""Load Hugging Face's tokenizers, which both data sources and models need."""
 
 from __future__ import annotations
 
@@ -7,22 +7,25 @@ from typing import Any
 
 from harness.errors import FullKeyError, describe_error, require_extra
 
+_MAX_CAUSE_LENGTH = 300
+
 
 def load_tokenizer(name: str) -> Any:
-    """From a folder, or from this machine's copy of the hub's, or else from the hub."""
+    """Load a tokenizer from a folder, or from the local cache of the hub, or else from the hub."""
     require_extra("data.tokenizer", "transformers", "huggingface")
     from transformers import AutoTokenizer
 
-    folder, cause = Path(name).expanduser(), "it has no vocabulary"
-    for offline in (True, False):
+    folder = Path(name).expanduser()
+    source = folder if folder.is_dir() else name
+    cause = "it has no vocabulary"
+    for local_files_only in (True, False):
         try:
-            found = AutoTokenizer.from_pretrained(
-                folder if folder.is_dir() else name, local_files_only=offline
-            )
+            tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=local_files_only)
         except Exception as error:
-            cause = describe_error(error)[:300]
+            cause = describe_error(error)[:_MAX_CAUSE_LENGTH]
             continue
         # Given a model's config alone, transformers makes one that turns all text into nothing.
-        if len(found) > len(found.all_special_ids) + 1:
-            return found
+        has_vocabulary = len(tokenizer) > len(tokenizer.all_special_ids) + 1
+        if has_vocabulary:
+            return tokenizer
     raise FullKeyError("data.tokenizer", f"could not load {name} ({cause})")
