@@ -1,4 +1,4 @@
-"""The hooks that configs name. Importing them doesn't import torch."""
+"""The hooks that come with the harness, as configs name them. Importing them loads no torch."""
 
 from harness.hooks.averaging import ScheduleFreeWeights, WeightAverage
 from harness.hooks.early_stop import EarlyStop

@@ -13,33 +13,53 @@ if TYPE_CHECKING:
 
 
 class EarlyStop(BuiltIn):
-    """Stop after `patience` evaluations in a row that don't beat the best by `min_delta`."""
+    """A hook that ends the run when the metric `trainer.monitor` has stopped improving.
+
+    The run ends after `patience` evaluations in a row that don't beat the best value so far by
+    `min_delta`.
+    """
 
     shareable = True
 
     def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
-        self.patience, self.min_delta = (
-            check_int("patience", patience),
-            check_float("min_delta", min_delta),
-        )
+        self.patience = check_int("patience", patience)
+        self.min_delta = check_float("min_delta", min_delta)
         self._best: float | None = None
-        self._waited, self._monitor = 0, ""
+        self._evaluations_since_best = 0
+        self._monitor = ""
 
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
+        """Compare the monitored metric with the best, and stop if patience has run out."""
         value = metrics[engine.monitor.metric]
         if self._monitor != str(engine.monitor):  # a branch may watch another metric
-            self._best, self._waited, self._monitor = None, 0, str(engine.monitor)
-        self._waited += 1
+            self._monitor = str(engine.monitor)
+            self._forget_best()
         if engine.monitor.better(value, self._best, by=self.min_delta):
-            self._best, self._waited = value, 0
-        if self._waited >= self.patience:
+            self._best = value
+            self._evaluations_since_best = 0
+        else:
+            self._evaluations_since_best += 1
+        if self._evaluations_since_best >= self.patience:
             engine.stop_early()
 
     def after_new_data(self) -> None:
-        self._best, self._waited = None, 0
+        """Start afresh, since a best value on other data is no guide."""
+        self._forget_best()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "waited": self._waited, "monitor": self._monitor}
+        """Return the best value, the evaluations since, and the metric that they are of."""
+        return {
+            "best": self._best,
+            "waited": self._evaluations_since_best,
+            "monitor": self._monitor,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best, self._waited, self._monitor = state["best"], state["waited"], state["monitor"]
+        """Restore what `state_dict` returned."""
+        self._best = state["best"]
+        self._evaluations_since_best = state["waited"]
+        self._monitor = state["monitor"]
+
+    def _forget_best(self) -> None:
+        self._best = None
+        self._evaluations_since_best = 0

@@ -1,4 +1,4 @@
-"""Log to MLflow."""
+"""Log a run to MLflow."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import require_extra
-from harness.hooks.tracker import Rows, Tracker, remembered, settings
+from harness.hooks.tracker import Rows, Tracker, flat_config, read_tracker_file
 from harness.store.documents import write_json
 from harness.store.schema import Result
 from harness.store.settings import format_value
@@ -19,18 +19,26 @@ from harness.store.settings import format_value
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
-_STATUS = {"finished": "FINISHED", "stopped": "KILLED"}
-_DEFAULTS = {
+_MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED"}
+"""MLflow's word for how a run ended. Any other end is FAILED."""
+
+_ENVIRONMENT_DEFAULTS = {
     # With MLflow's own, a server that is down would hold up training for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_ALLOW_FILE_STORE": "true",  # the only local store that mlflow-skinny has
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+_MAX_PARAM_LENGTH = 6000
 
 
 class MLflow(Tracker):
-    """Null is MLFLOW_TRACKING_URI, or else ./mlruns. A sweep's jobs are children of one run."""
+    """A hook that logs the config, each evaluation and one update in `every` to MLflow.
+
+    `uri` defaults to MLFLOW_TRACKING_URI, or else ./mlruns. `experiment` defaults to
+    MLFLOW_EXPERIMENT_NAME, or else `lr-harness`, and `name` to the name of the run folder.
+    The jobs of a sweep are children of one MLflow run.
+    """
 
     def __init__(
         self,
@@ -41,75 +49,107 @@ class MLflow(Tracker):
     ) -> None:
         super().__init__(every)
         require_extra("hooks.mlflow", "mlflow", "mlflow")
-        self.uri, self.experiment, self.name = uri, experiment, name
+        self.uri = uri
+        self.experiment = experiment
+        self.name = name
+        # `open` connects, once the run has passed its checks and begun.
+        self._client: Any = None
+        self._run_id = ""
 
     def open(self, engine: Engine, run_id: str | None, sweep: Path | None) -> str:
-        for key, value in _DEFAULTS.items():
+        """Go on with the MLflow run `run_id` if it still exists, or else start one."""
+        for key, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(key, value)
         from filelock import FileLock
         from mlflow import MlflowClient
-        from mlflow.entities import Param
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        uri = str(self.uri or os.environ.get("MLFLOW_TRACKING_URI") or "mlruns")
-        uri = (
-            uri if ":" in uri or uri == "databricks" else Path(uri).expanduser().absolute().as_uri()
-        )
+        uri = self._tracking_uri()
         # Jobs that start together must not each make the store, the experiment and the parent.
-        with (
-            FileLock((sweep or engine.folder) / ".mlflow.lock"),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            self._client: Any = MlflowClient(uri)
-            if self._is_there(run_id):
-                self._id = str(run_id)
+        lock = FileLock((sweep or engine.folder) / ".mlflow.lock")
+        with lock, warnings.catch_warnings(action="ignore"):
+            self._client = MlflowClient(uri)
+            if self._is_active(run_id):
+                self._run_id = str(run_id)
                 self._client.update_run(run_id, "RUNNING")
-                return self._id
-            tags = {"mlflow.parentRunId": self._parent(sweep)} if sweep else {}
-            self._id = self._create(str(self.name or engine.folder.name), tags)
-        params = [
-            Param(_key(key), format_value(value)[:6000]) for key, value in settings(engine).items()
-        ]
-        self._client.log_batch(self._id, params=params)
-        return self._id
+                return self._run_id
+            tags = {}
+            if sweep:
+                tags["mlflow.parentRunId"] = self._find_or_create_parent(sweep)
+            self._run_id = self._create_run(str(self.name or engine.folder.name), tags)
+        self._log_config(engine)
+        return self._run_id
 
     def send(self, rows: Rows) -> None:
+        """Log the rows as one batch of metrics."""
         from mlflow.entities import Metric
 
-        now = int(1000 * time.time())
-        metrics = [Metric(_key(k), v, now, step) for step, own in rows for k, v in own.items()]
-        self._client.log_batch(self._id, metrics)
+        milliseconds = int(1000 * time.time())
+        metrics = []
+        for step, values in rows:
+            for name, value in values.items():
+                metrics.append(Metric(_valid_key(name), value, milliseconds, step))
+        self._client.log_batch(self._run_id, metrics)
 
     def close(self, result: Result, summary: dict[str, float]) -> None:
+        """Log the summary at the last step, and mark the MLflow run as ended."""
         self.send([(result.step, summary)])
-        self._client.set_tag(self._id, "status", result.status)
-        self._client.set_terminated(self._id, _STATUS.get(result.status, "FAILED"))
+        self._client.set_tag(self._run_id, "status", result.status)
+        self._client.set_terminated(self._run_id, _MLFLOW_STATUS.get(result.status, "FAILED"))
 
-    def _is_there(self, run_id: str | None) -> bool:
+    def _tracking_uri(self) -> str:
+        """Return where to log. A plain path becomes an absolute `file:` URI."""
+        uri = str(self.uri or os.environ.get("MLFLOW_TRACKING_URI") or "mlruns")
+        if ":" in uri or uri == "databricks":
+            return uri
+        return Path(uri).expanduser().absolute().as_uri()
+
+    def _log_config(self, engine: Engine) -> None:
+        from mlflow.entities import Param
+
+        params = []
+        for key, value in flat_config(engine).items():
+            params.append(Param(_valid_key(key), format_value(value)[:_MAX_PARAM_LENGTH]))
+        self._client.log_batch(self._run_id, params=params)
+
+    def _is_active(self, run_id: str | None) -> bool:
+        """Return whether MLflow has this run, and it has not been deleted."""
         from mlflow.exceptions import MlflowException
 
+        if not run_id:
+            return False
         try:
-            return bool(run_id and self._client.get_run(run_id).info.lifecycle_stage == "active")
+            run = self._client.get_run(run_id)
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return False
             raise
+        return bool(run.info.lifecycle_stage == "active")
 
-    def _create(self, name: str, tags: dict[str, str]) -> str:
-        title = str(self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lr-harness")
-        found = self._client.get_experiment_by_name(title)
-        experiment = found.experiment_id if found else self._client.create_experiment(title)
-        return str(self._client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+    def _create_run(self, name: str, tags: dict[str, str]) -> str:
+        """Create an MLflow run, and its experiment if need be. Return the run's id."""
+        experiment_name = str(
+            self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lr-harness"
+        )
+        experiment = self._client.get_experiment_by_name(experiment_name)
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = self._client.create_experiment(experiment_name)
+        run = self._client.create_run(experiment_id, tags=tags, run_name=name)
+        return str(run.info.run_id)
 
-    def _parent(self, sweep: Path) -> str:
-        run_id = remembered(sweep / "mlflow.json").get("id")
-        if not self._is_there(run_id):
-            run_id = self._create(sweep.name, {})
+    def _find_or_create_parent(self, sweep: Path) -> str:
+        """Return the id of the MLflow run that stands for the sweep, whose folder remembers it."""
+        tracker_file = sweep / "mlflow.json"
+        run_id = read_tracker_file(tracker_file).get("id")
+        if not self._is_active(run_id):
+            run_id = self._create_run(sweep.name, {})
             self._client.set_terminated(run_id)
-            write_json(sweep / "mlflow.json", {"id": run_id})
+            write_json(tracker_file, {"id": run_id})
         return str(run_id)
 
 
-def _key(name: str) -> str:
-    """MLflow refuses other characters."""
+def _valid_key(name: str) -> str:
+    """Replace the characters that MLflow refuses in the name of a metric or a parameter."""
     return re.sub(r"[^\w./ -]", "_", name)

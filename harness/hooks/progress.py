@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
-_AVERAGED = 20
+_LOSSES_AVERAGED = 20
+_BAR_REFRESH_SECONDS = 0.1
 
 
 class Progress(Hook):
-    """A bar in a terminal. Elsewhere, a plain line every `seconds` and at the end.
+    """A hook that shows the step, the rate, the loss, the monitored metric and the time left.
 
-    Its loss is the mean over the last 20 updates.
+    In a terminal it draws a bar. Elsewhere it prints a plain line every `seconds`, and one at the
+    end. The loss is the mean over the last 20 updates.
     """
 
     every_rank = False
@@ -32,44 +34,78 @@ class Progress(Hook):
     def __init__(self, seconds: float = 10) -> None:
         self.seconds = check_float("seconds", seconds)
         self._bar: rich.progress.Progress | None = None
+        self._recent_losses: deque[float] = deque(maxlen=_LOSSES_AVERAGED)
+        self._rate_and_loss = ""
+        self._first_step = 0
+        self._started_at = 0.0
+        self._last_shown_at = 0.0
 
     def on_fit_start(self, engine: Engine) -> None:
-        self._first_step, self._latest = engine.step, ""
-        self._losses: deque[float] = deque(maxlen=_AVERAGED)
-        self._began = self._shown = time.monotonic()
+        """Start timing from the present step, and start the bar if there is a terminal."""
+        self._recent_losses.clear()
+        self._rate_and_loss = ""
+        self._first_step = engine.step
+        self._started_at = time.monotonic()
+        self._last_shown_at = self._started_at
         if sys.stdout.isatty():
-            from rich.progress import BarColumn, Progress, TextColumn
-
-            text = TextColumn("{task.description}", markup=False)
-            self._bar = Progress(BarColumn(None), text, auto_refresh=False, transient=True)
-            self._task = self._bar.add_task("", total=engine.clock.total, completed=engine.step)
-            self._bar.start()
+            self._start_bar(engine)
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
-        self._losses.extend(record["loss"] for record in records if not record.get("skipped"))
-        loss = sum(self._losses) / len(self._losses) if self._losses else records[-1]["loss"]
-        self._latest = f"lr {records[-1].get('lr', 0):.2e}  loss {loss:.4f}"
-        due = time.monotonic() - self._shown >= (0.1 if self._bar else self.seconds)
-        if due and (self._bar or not engine.finished):
+        """Take in the latest updates, and show them if it is time to."""
+        for record in records:
+            if not record.get("skipped"):
+                self._recent_losses.append(record["loss"])
+        latest = records[-1]
+        if self._recent_losses:
+            loss = sum(self._recent_losses) / len(self._recent_losses)
+        else:
+            loss = latest["loss"]
+        self._rate_and_loss = f"lr {latest.get('lr', 0):.2e}  loss {loss:.4f}"
+
+        seconds_since_shown = time.monotonic() - self._last_shown_at
+        if self._bar:
+            is_due = seconds_since_shown >= _BAR_REFRESH_SECONDS
+        else:
+            # `on_fit_end` prints the last line.
+            is_due = seconds_since_shown >= self.seconds and not engine.finished
+        if is_due:
             self._show(engine)
 
     def on_fit_end(self, engine: Engine) -> None:
+        """Remove the bar, and print a last line if the run has just finished."""
         if self._bar:
             self._bar.stop()
             self._bar = None
-        if engine.finished and self._latest:
+        if engine.finished and self._rate_and_loss:
             self._show(engine)
 
+    def _start_bar(self, engine: Engine) -> None:
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        text = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(BarColumn(None), text, auto_refresh=False, transient=True)
+        self._bar.add_task("", total=engine.clock.total, completed=engine.step)
+        self._bar.start()
+
     def _show(self, engine: Engine) -> None:
-        self._shown = time.monotonic()
-        pace = (self._shown - self._began) / max(1, engine.step - self._first_step)
-        left = timedelta(
-            seconds=0 if engine.finished else round(pace * (engine.clock.total - engine.step))
-        )
-        name, metrics = engine.monitor.metric, engine.evaluations.metrics
-        score = f"  {name} {metrics[name]:.4f}" if name in metrics else ""
-        line = f"{engine.step}/{engine.clock.total}  {self._latest}{score}  {left} left"
+        self._last_shown_at = time.monotonic()
+        parts = [f"{engine.step}/{engine.clock.total}", self._rate_and_loss]
+        metric = engine.monitor.metric
+        if metric in engine.evaluations.metrics:
+            parts.append(f"{metric} {engine.evaluations.metrics[metric]:.4f}")
+        parts.append(f"{self._time_left(engine)} left")
+        line = "  ".join(parts)
+
         if self._bar:
-            self._bar.update(self._task, completed=engine.step, description=line, refresh=True)
+            (task_id,) = self._bar.task_ids
+            self._bar.update(task_id, completed=engine.step, description=line, refresh=True)
         else:
             print(f"step {line}", flush=True)
+
+    def _time_left(self, engine: Engine) -> timedelta:
+        """Estimate the time left from the speed of the updates that this process has run."""
+        if engine.finished:
+            return timedelta(0)
+        updates_run = max(1, engine.step - self._first_step)
+        seconds_per_update = (time.monotonic() - self._started_at) / updates_run
+        return timedelta(seconds=round(seconds_per_update * (engine.clock.total - engine.step)))

@@ -1,4 +1,4 @@
-"""TensorBoard scalars: a copy of the CSV logs."""
+"""Copy a run's CSV logs to TensorBoard, as scalars."""
 
 from __future__ import annotations
 
@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING
 from harness.engine.hook import BuiltIn
 from harness.errors import check_int
 from harness.store.events import EventFile, empty_events
-from harness.store.tables import EVALS, STEPS
+from harness.store.tables import EVALS, STEPS, measurements
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
-_NOT_SCALARS = ("step", "epoch", "elapsed")
-
 
 class TensorBoard(BuiltIn):
-    """Logs each evaluation, and one update in `every`.
+    """A hook that logs each evaluation, and one update in `every`, to the run's `tensorboard/`.
 
     A resumed run writes its history again from the CSV files, so that each step shows once
     whatever a kill left behind.
@@ -29,33 +27,45 @@ class TensorBoard(BuiltIn):
 
     def __init__(self, every: int = 1) -> None:
         self.every = check_int("every", every)
+        self._file: EventFile | None = None
+        # When the run would have started, had it never paused. A row's `elapsed` counts from it.
+        self._started_at = 0.0
 
     def on_fit_start(self, engine: Engine) -> None:
+        """Replace any earlier event files with a new one, which holds the history so far."""
         folder = engine.folder / "tensorboard"
         empty_events(folder)
         self._file = EventFile(folder)
-        self._began = time.time() - engine.cost.elapsed
-        self._updates(STEPS.rows(engine.folder, engine.step))
-        for row in EVALS.rows(engine.folder, engine.step):
-            self._write(row, time.time())
-        self._file.flush()
+        self._started_at = time.time() - engine.cost.elapsed
+        self._write(
+            updates=STEPS.rows(engine.folder, engine.step),
+            evaluations=EVALS.rows(engine.folder, engine.step),
+        )
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
-        self._updates(records)
-        self._file.flush()
+        """Log the latest updates."""
+        self._write(updates=records)
 
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
-        self._write({"step": engine.step, **metrics}, time.time())
-        self._file.flush()
+        """Log an evaluation's metrics."""
+        self._write(evaluations=[{"step": engine.step, **metrics}])
 
     def on_fit_end(self, engine: Engine) -> None:
-        self._file.close()
+        """Close the event file."""
+        if self._file is not None:
+            self._file.close()
 
-    def _updates(self, records: Iterable[Mapping[str, float]]) -> None:
-        for record in records:
-            if record["step"] % self.every == 0:
-                self._write(record, self._began + record.get("elapsed", 0))
-
-    def _write(self, row: Mapping[str, float], when: float) -> None:
-        scalars = {name: value for name, value in row.items() if name not in _NOT_SCALARS}
-        self._file.scalars(scalars, int(row["step"]), when)
+    def _write(
+        self,
+        updates: Iterable[Mapping[str, float]] = (),
+        evaluations: Iterable[Mapping[str, float]] = (),
+    ) -> None:
+        """Write rows of the two logs, and flush them so that a live TensorBoard shows them."""
+        assert self._file is not None, "on_fit_start opens the file"
+        for row in updates:
+            if row["step"] % self.every == 0:
+                wall_time = self._started_at + row.get("elapsed", 0)
+                self._file.scalars(measurements(row), int(row["step"]), wall_time)
+        for row in evaluations:
+            self._file.scalars(measurements(row), int(row["step"]), time.time())
+        self._file.flush()

@@ -1,4 +1,4 @@
-"""Log to Weights & Biases."""
+"""Log a run to Weights & Biases."""
 
 from __future__ import annotations
 
@@ -7,15 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import check_choice, require_extra
-from harness.hooks.tracker import Rows, Tracker, settings
+from harness.hooks.tracker import Rows, Tracker, flat_config
 from harness.store.schema import Result
 
 if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
+_TIMEOUT_SECONDS = 30
+_RUN_ID_BYTES = 6
+
 
 class WandB(Tracker):
-    """A null setting is left to W&B's own environment variables. A sweep's jobs form a group."""
+    """A hook that logs the config, each evaluation and one update in `every` to Weights & Biases.
+
+    `name` defaults to the name of the run folder. `group` defaults to that of the sweep's folder,
+    so a sweep's jobs form a group. Any other setting that is None is left to W&B's own environment
+    variables. `mode` is `online`, `offline` or `disabled`.
+    """
 
     def __init__(
         self,
@@ -29,36 +37,55 @@ class WandB(Tracker):
     ) -> None:
         super().__init__(every)
         require_extra("hooks.wandb", "wandb", "wandb")
-        self.mode: Any = mode and check_choice("mode", mode, ("online", "offline", "disabled"))
-        given = {"project": project, "entity": entity, "name": name, "group": group}
-        self._names = {key: str(value) for key, value in given.items() if value is not None}
-        self._tags = [str(tag) for tag in ([tags] if isinstance(tags, str) else tags or ())]
+        if mode:
+            mode = check_choice("mode", mode, ("online", "offline", "disabled"))
+        self.mode: Any = mode
+        names = {"project": project, "entity": entity, "name": name, "group": group}
+        self._names = {key: str(value) for key, value in names.items() if value is not None}
+        if isinstance(tags, str):
+            tags = [tags]
+        self._tags = [str(tag) for tag in tags or ()]
+        # `open` connects, once the run has passed its checks and begun.
+        self._run: Any = None
 
     def open(self, engine: Engine, run_id: str | None, sweep: Path | None) -> str:
+        """Go on with the W&B run `run_id`, or start one, and log the config to it."""
         import wandb
 
-        names: dict[str, Any] = {"name": engine.folder.name, "group": sweep and sweep.name}
-        names |= self._names
-        quiet = wandb.Settings(silent=True, console="off", init_timeout=30, login_timeout=30)
+        names: dict[str, Any] = {
+            "name": engine.folder.name,
+            "group": sweep.name if sweep else None,
+        }
+        names.update(self._names)
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=_TIMEOUT_SECONDS,
+            login_timeout=_TIMEOUT_SECONDS,
+        )
         self._run = wandb.init(
             **names,
-            id=run_id or secrets.token_hex(6),
+            id=run_id or secrets.token_hex(_RUN_ID_BYTES),
             resume="allow",
             reinit="create_new",
             tags=self._tags or None,
             mode=self.mode,
             dir=engine.folder,
-            settings=quiet,
+            settings=settings,
         )
-        self._run.config.update(settings(engine), allow_val_change=True)
+        self._run.config.update(flat_config(engine), allow_val_change=True)
         # W&B's own step may never go back, and an evaluation shares its number with an update.
+        # So each row has its step in a column, which every chart uses as its x axis.
         self._run.define_metric("*", step_metric="update")
         return str(self._run.id)
 
     def send(self, rows: Rows) -> None:
+        """Log each row, with its step in the column `update`."""
         for step, values in rows:
             self._run.log({"update": step, **values})
 
     def close(self, result: Result, summary: dict[str, float]) -> None:
+        """Set the W&B run's summary and finish it, as a failure if the training was one."""
         self._run.summary.update({**summary, "status": result.status})
-        self._run.finish(exit_code=int(result.status in ("diverged", "failed")))
+        has_failed = result.status in ("diverged", "failed")
+        self._run.finish(exit_code=1 if has_failed else 0)

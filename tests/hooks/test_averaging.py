@@ -1,3 +1,5 @@
+"""Weight averaging, Schedule-Free and Muon, compared with plain loops."""
+
 import pytest
 import torch
 from torch import nn
@@ -20,6 +22,7 @@ def network():
 
 
 def fit(model, optimizer, schedule=None, **hooks):
+    """Train for four full-batch updates, and return the model that the run evaluated."""
     pairs = torch.utils.data.TensorDataset(X, Y)
     trainer = harness.Trainer(duration=4, checkpoint_every=1, keep_checkpoints=4, device="cpu")
     data = Datasets(train=pairs, val=pairs, batch_size=8)
@@ -36,7 +39,7 @@ def fit(model, optimizer, schedule=None, **hooks):
     return harness.load_model("run", into=network())
 
 
-def by_hand(model, *optimizers, rates=(0.1,) * 4):
+def train_in_plain_loop(model, *optimizers, rates=(0.1, 0.1, 0.1, 0.1)):
     for rate in rates:
         model.zero_grad()
         nn.functional.mse_loss(model(X), Y).backward()
@@ -58,34 +61,38 @@ def test_the_average_weighs_each_update_and_refreshes_batch_norm(decay, shares):
 def test_schedule_free_evaluates_its_authors_eval_weights():
     from schedulefree import AdamWScheduleFree
 
-    ours, theirs = network(), network()
-    evaluated = fit(ours, AdamWScheduleFree(ours.parameters(), 0.1), switch=ScheduleFreeWeights())
-    optimizer = AdamWScheduleFree(theirs.parameters(), 0.1)
+    model = network()
+    reference = network()
+    optimizer = AdamWScheduleFree(model.parameters(), 0.1)
+    evaluated = fit(model, optimizer, switch=ScheduleFreeWeights())
+
+    optimizer = AdamWScheduleFree(reference.parameters(), 0.1)
     optimizer.train()
-    by_hand(theirs, optimizer)
+    train_in_plain_loop(reference, optimizer)
     optimizer.eval()
     torch.testing.assert_close(
-        list(evaluated.parameters()), list(theirs.parameters()), atol=1e-4, rtol=1e-4
+        list(evaluated.parameters()), list(reference.parameters()), atol=1e-4, rtol=1e-4
     )
-    assert not torch.allclose(evaluated[0].weight, ours[0].weight, atol=1e-3)
+    assert not torch.allclose(evaluated[0].weight, model[0].weight, atol=1e-3)
 
 
 def test_muon_is_torchs_for_matrices_and_adamw_for_the_rest():
-    ours, theirs = network(), network()
-    fit(ours, Muon(ours.named_parameters(), 0.1, adamw_match=["2.*"]), Linear())
-    matrix, *rest = theirs.parameters()
+    model = network()
+    reference = network()
+    fit(model, Muon(model.named_parameters(), 0.1, adamw_match=["2.*"]), Linear())
+
+    matrix, *rest = reference.parameters()
     muon = torch.optim.Muon([matrix], weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
-    by_hand(theirs, muon, torch.optim.AdamW(rest), rates=(0.1, 0.075, 0.05, 0.025))
+    train_in_plain_loop(reference, muon, torch.optim.AdamW(rest), rates=(0.1, 0.075, 0.05, 0.025))
     torch.testing.assert_close(
-        list(ours.parameters()), list(theirs.parameters()), atol=2e-3, rtol=0
+        list(model.parameters()), list(reference.parameters()), atol=2e-3, rtol=0
     )
 
 
-@pytest.mark.parametrize("rival", ["optimizer=schedule_free", "optimizer=muon", "hooks=average"])
-def test_how_often_it_is_evaluated_never_changes_its_training(train, rival):
-    often, once = (
-        last(train(f"every{n}", *NOISY, rival, f"trainer.eval_every={n}")) for n in (1, 20)
-    )
+@pytest.mark.parametrize("override", ["optimizer=schedule_free", "optimizer=muon", "hooks=average"])
+def test_how_often_it_is_evaluated_never_changes_its_training(train, override):
+    often = last(train("every1", *NOISY, override, "trainer.eval_every=1"))
+    once = last(train("every20", *NOISY, override, "trainer.eval_every=20"))
     for key in ("model", "evaluated_model", "optimizer"):
         assert plain(often[key]) == plain(once[key])
 

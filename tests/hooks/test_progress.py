@@ -1,3 +1,5 @@
+"""The progress lines that a run prints."""
+
 import re
 from statistics import fmean
 

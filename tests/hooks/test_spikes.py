@@ -1,3 +1,5 @@
+"""Skipped updates, the spike guard, and the advice after a run diverges."""
+
 import shlex
 
 import pytest
@@ -22,18 +24,27 @@ from tests.zoo.loops import by_harness
 GUARD = "hooks=spike_guard"
 
 
-def poisoned(at="[8]", times="nan", more=()):
-    own = ["task._target_=tests.user_code.Poisoned", f"+task.at={at}", f"+task.times='{times}'"]
-    return ["task=custom", *own, *more]
+def poisoned(at="[8]", times="nan"):
+    """Return the overrides for a task whose loss is multiplied by `times` at the steps `at`."""
+    return [
+        "task=custom",
+        "task._target_=tests.user_code.Poisoned",
+        f"+task.at={at}",
+        f"+task.times='{times}'",
+    ]
 
 
 def skipped(run):
     return [int(row["step"]) for row in table(f"{run}/steps.csv") if row.get("skipped")]
 
 
-class Looking(harness.Hook):
+class GradientRecorder(harness.Hook):
+    """Records the gradient's norm and the weights at each update, and skips the steps `skip`."""
+
     def __init__(self, skip=()):
-        self.skip, self.norms, self.weights = skip, [], []
+        self.skip = skip
+        self.norms = []
+        self.weights = []
 
     def on_gradients(self, engine):
         gradients = [p.grad.flatten() for p in engine.model.parameters() if p.grad is not None]
@@ -47,20 +58,24 @@ class Looking(harness.Hook):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_hook_sees_the_gradients_unscaled_and_unclipped(precision):
     by_harness("wrapped", "plain", log_grad_norm=True, duration=1)
-    look = Looking()
-    by_harness(
-        "wrapped", "run", {"look": look}, grad_clip=1e-3, precision=precision, micro_batch_size=2
-    )
-    assert look.norms[0] == pytest.approx(column("plain", "grad_norm")[0], rel=0.02)
+    recorder = GradientRecorder()
+    hooks = {"look": recorder}
+    by_harness("wrapped", "run", hooks, grad_clip=1e-3, precision=precision, micro_batch_size=2)
+    assert recorder.norms[0] == pytest.approx(column("plain", "grad_norm")[0], rel=0.02)
 
 
 @pytest.mark.parametrize(
     ("name", "precision"), [("wrapped", "fp32"), ("wrapped", "fp16"), ("a_closure", "fp32")]
 )
 def test_a_skipped_update_changes_no_weight_and_the_clock_goes_on(name, precision):
-    by_harness(name, "run", {"look": (look := Looking(skip=[2]))}, precision=precision)
-    assert look.weights[1] != look.weights[2] == look.weights[3] != look.weights[4]
-    assert skipped("run") == [2] and result("run")["skipped_steps"] == 1
+    recorder = GradientRecorder(skip=[2])
+    by_harness(name, "run", {"look": recorder}, precision=precision)
+    weights_before = recorder.weights
+    assert weights_before[1] != weights_before[2]
+    assert weights_before[2] == weights_before[3]
+    assert weights_before[3] != weights_before[4]
+    assert skipped("run") == [2]
+    assert result("run")["skipped_steps"] == 1
 
 
 def test_skipping_at_another_moment_is_refused():
@@ -75,26 +90,31 @@ def test_skipping_at_another_moment_is_refused():
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_on_a_clean_run_the_guard_changes_no_bit(train, precision):
     overrides = [*NOISY, f"trainer.precision={precision}", "trainer.grad_clip=1"]
-    a, b = train("guarded", *overrides, GUARD), train("plain", *overrides)
-    assert column(a, "loss") == column(b, "loss") and not skipped(a)
-    assert plain(last(a)["model"]) == plain(last(b)["model"])
+    guarded = train("guarded", *overrides, GUARD)
+    unguarded = train("plain", *overrides)
+    assert not skipped(guarded)
+    assert column(guarded, "loss") == column(unguarded, "loss")
+    assert plain(last(guarded)["model"]) == plain(last(unguarded)["model"])
 
 
 @pytest.mark.pictures
 def test_a_nan_and_a_huge_loss_are_skipped_alike_and_the_run_resumes_to_the_same_bits(cli, train):
     nan = train("nan", *NOISY, GUARD, *poisoned("[8,13]"))
     assert "skipped update 8: the loss is nan" in train.said.err
-    assert "2 of the updates" in train.said.out and "not drawn" not in train.said.err
+    assert "2 of the updates" in train.said.out
+    assert "not drawn" not in train.said.err
+
     huge = train("huge", *NOISY, GUARD, *poisoned("[8,13]", 1000))
     assert skipped(nan) == skipped(huge) == [8, 13]
     assert plain(last(nan)["model"]) == plain(last(huge)["model"])  # batch norm's statistics too
+
     train("paused", *NOISY, GUARD, *poisoned("[8,13]", 1000), "trainer.stop_at=9")
     cli("resume", "paused")
     assert_same_run("paused", huge)
 
 
 def test_ranks_skip_together(train):
-    torchrun(*TINY, GUARD, *poisoned(more=["+task.rank=1"]), "hydra.run.dir=two")
+    torchrun(*TINY, GUARD, *poisoned(), "+task.rank=1", "hydra.run.dir=two")
     one = train("one", GUARD, *poisoned())
     assert skipped("two") == [8]
     assert column("two", "loss") == pytest.approx(column(one, "loss"), rel=1e-4, nan_ok=True)
@@ -102,21 +122,28 @@ def test_ranks_skip_together(train):
 
 def test_too_many_skips_in_a_row_end_the_run(train):
     run = train("run", GUARD, "hooks.spike_guard.patience=3", *poisoned("[3,4,8,9,10]"), status=1)
-    assert (result(run)["status"], skipped(run)) == ("diverged", [3, 4, 8, 9, 10])
+    assert result(run)["status"] == "diverged"
+    assert skipped(run) == [3, 4, 8, 9, 10]
     assert "skipped 3 updates in a row, up to step 10" in train.said.out
 
 
-def way_on(said):
-    return shlex.split(said.out.partition("go on")[2].splitlines()[0])[3:]
+def suggested_arguments(output):
+    """Return what follows `python -m harness` in the command that a diverged run prints."""
+    command = output.out.partition("go on")[2].splitlines()[0]
+    return shlex.split(command)[3:]
 
 
 @pytest.mark.parametrize("times", ["nan", 1e30])
 def test_a_bad_batch_is_named_and_the_printed_branch_gets_past_it(cli, train, times):
     train("run", "optimizer=sgd", *poisoned("[13]", times), status=1)
-    assert "One batch is the likelier cause" in train.said.out and "at step 13" in train.said.out
-    assert way_on(train.said) == ["branch", "run/checkpoints/step-00000010.pt", GUARD]
-    cli(*way_on(train.said), "hydra.run.dir=on")
-    assert (result("on")["status"], skipped("on")) == ("finished", [13])
+    assert "One batch is the likelier cause" in train.said.out
+    assert "at step 13" in train.said.out
+    arguments = suggested_arguments(train.said)
+    assert arguments == ["branch", "run/checkpoints/step-00000010.pt", GUARD]
+
+    cli(*arguments, "hydra.run.dir=on")
+    assert result("on")["status"] == "finished"
+    assert skipped("on") == [13]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +165,7 @@ def test_a_bad_batch_is_named_and_the_printed_branch_gets_past_it(cli, train, ti
 def test_too_high_a_rate_is_named(train, overrides, cure):
     train("run", "optimizer=sgd", *overrides, status=1)
     assert "The rate is the likelier cause" in train.said.out
-    assert way_on(train.said)[-1] == cure
+    assert suggested_arguments(train.said)[-1] == cure
 
 
 def test_a_setting_that_is_nan_is_the_same_on_resume(cli, train):
