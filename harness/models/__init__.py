@@ -1,4 +1,7 @@
-"""The models that configs name. Each takes `input_shape` and `num_classes` from the data."""
+"""The models that come with the harness, as configs name them.
+
+The data supplies `input_shape` and `num_classes` to those that take them.
+"""
 
 from harness.models.huggingface import HuggingFace
 from harness.models.mlp import MLP

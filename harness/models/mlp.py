@@ -11,7 +11,11 @@ from harness.errors import check_bool, check_float, check_int
 
 
 class MLP(nn.Sequential):
-    """`depth` hidden layers of `width` units, on the flattened input."""
+    """A multilayer perceptron on the flattened input, with `depth` hidden layers of `width` units.
+
+    Each hidden layer is linear, with batch norm if asked for, a ReLU, and any dropout.
+    At `depth` 0 the model is linear.
+    """
 
     def __init__(
         self,
@@ -22,15 +26,19 @@ class MLP(nn.Sequential):
         dropout: float = 0.0,
         batch_norm: bool = False,
     ) -> None:
-        width, features = check_int("width", width), math.prod(input_shape)
+        width = check_int("width", width)
+        in_features = math.prod(input_shape)
+        depth = check_int("depth", depth, low=0, high=1000)
+
         layers: list[nn.Module] = [nn.Flatten()]
-        for _ in range(check_int("depth", depth, 0, 1000)):
-            layers.append(nn.Linear(features, width))
+        for _ in range(depth):
+            layers.append(nn.Linear(in_features, width))
             if check_bool("batch_norm", batch_norm):
                 layers.append(nn.BatchNorm1d(width))
             layers.append(nn.ReLU())
-            if check_float("dropout", dropout, 0, 1):
+            if check_float("dropout", dropout, low=0, high=1) > 0:
                 layers.append(nn.Dropout(dropout))
-            features = width
+            in_features = width
         super().__init__(*layers)
-        self.head = nn.Linear(features, num_classes)
+        # A Sequential runs its modules in the order in which they are set, so this one runs last.
+        self.head = nn.Linear(in_features, num_classes)

@@ -1,4 +1,4 @@
-"""What an option that starts from published weights provides besides a model."""
+"""The interface of the model options that start from published weights."""
 
 from __future__ import annotations
 
@@ -12,27 +12,43 @@ from harness.store.schema import Config, DataInfo
 
 
 class Pretrained(ABC):
-    """It is asked for `data_defaults` before the data is loaded, and to `build` after."""
+    """A builder of a published model, which also knows how that model wants its data prepared.
+
+    A run asks it for `data_defaults` before the data is loaded, and to `build` the model after.
+    """
 
     kept: Path | None = None
-    """Set when a run's own weights will be loaded, so that the published ones are not needed: the
-    folder that `describe` wrote to. It may have been lost since."""
+    """The `base/` folder of a run whose own weights are about to be loaded, if there is one.
+
+    The published weights are then not needed. `describe` wrote to that folder, but it may have been
+    lost since.
+    """
+
     has_weights = True
+    """Whether the model starts from the published weights, and not from random ones."""
+
     stores_frozen_once = False
     """Whether checkpoints refer to one stored copy of the frozen weights."""
 
     @abstractmethod
     def data_defaults(self) -> dict[str, Any]:
-        """Values for those keys of `data` that the option has, and that are null."""
+        """Return the settings of `data` that suit the model, such as its mean or its tokenizer.
+
+        Each is used only if the data source has that key, and the user has left it null.
+        """
 
     @abstractmethod
-    def build(self, info: DataInfo) -> nn.Module: ...
+    def build(self, info: DataInfo) -> nn.Module:
+        """Return the model, with a head that fits the data."""
 
     def describe(self, folder: Path) -> None:  # noqa: B027
-        """Write whatever `build` and `data_defaults` would otherwise need the network for."""
+        """Write whatever `build` and `data_defaults` would otherwise have to download."""
 
     def export(
         self, model: nn.Module, info: DataInfo, config: Config, out: Path, base_is_intact: bool
     ) -> bool:
-        """Write the library's own files. Returns whether they hold the weights."""
+        """Write the files that the model's library opens, and return whether they hold the weights.
+
+        `base_is_intact` says that training changed only an adapter, and no published weight.
+        """
         return False

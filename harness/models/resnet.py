@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import cast
@@ -10,76 +11,134 @@ from torch import Tensor, nn
 
 from harness.errors import InputError, check_int
 
+_RESNET_STAGES = 3
 
-def _conv(
-    inputs: int, outputs: int, size: int, stride: int = 1, relu: bool = True
+_BOTTLENECK_STEM_CHANNELS = 64
+_BOTTLENECK_EXPANSION = 4
+_BOTTLENECK_POOL_SIZE = 4
+_BOTTLENECK_STAGE_WIDTHS = {0: 64, 3: 128, 8: 256}
+"""The inner width of each stage's blocks, by the index of its first block."""
+
+
+def image_channels(input_shape: Sequence[int]) -> int:
+    """Return the number of channels of an input, or refuse one that is not an image."""
+    if len(input_shape) != 3:
+        raise InputError("", f"needs images, and an input is {tuple(input_shape)}: try model=mlp")
+    return input_shape[0]
+
+
+def _conv_norm(
+    in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, relu: bool = True
 ) -> nn.Sequential:
-    layers = OrderedDict[str, nn.Module](
-        conv=nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
-        norm=nn.BatchNorm2d(outputs),
+    """Return a padded convolution, followed by batch norm and, if asked for, a ReLU."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    layers["conv"] = nn.Conv2d(
+        in_channels, out_channels, kernel_size, stride, padding=kernel_size // 2, bias=False
     )
+    layers["norm"] = nn.BatchNorm2d(out_channels)
     if relu:
         layers["relu"] = nn.ReLU(inplace=True)
     return nn.Sequential(layers)
 
 
 class Residual(nn.Module):
-    """relu(body(x) + x), with a 1x1 projection on the shortcut where the shape changes."""
+    """A block that gives relu(body(x) + x), with a 1x1 projection of x if the shape changes."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, *body: nn.Module) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, stride: int, body: nn.Sequential
+    ) -> None:
         super().__init__()
-        self.body = nn.Sequential(*body)
-        same = inputs == outputs and stride == 1
-        self.shortcut = nn.Identity() if same else _conv(inputs, outputs, 1, stride, relu=False)
+        self.body = body
+        self.shortcut: nn.Module
+        if in_channels == out_channels and stride == 1:
+            self.shortcut = nn.Identity()
+        else:
+            self.shortcut = _conv_norm(in_channels, out_channels, 1, stride, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return cast(Tensor, self.body(x).add_(self.shortcut(x)).relu_())
-
-
-def image_channels(input_shape: Sequence[int]) -> int:
-    if len(input_shape) != 3:
-        raise InputError("", f"needs images, and an input is {tuple(input_shape)}: try model=mlp")
-    return input_shape[0]
+        """Apply the block. The sum and the ReLU work in place, which saves two activations."""
+        output = cast(Tensor, self.body(x))
+        output = output.add_(self.shortcut(x))
+        return output.relu_()
 
 
 class ResNet(nn.Sequential):
-    """He et al.'s CIFAR network: three stages of n blocks, so `depth` is 6n+2."""
+    """He et al.'s residual network for CIFAR, which has three stages of n blocks.
+
+    `depth` counts its layers, and must be 6n+2. The first stage has `width` channels. Each later
+    stage has twice as many, at half the resolution.
+    """
 
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, depth: int = 20, width: int = 16
     ) -> None:
         super().__init__()
-        per_stage, rest = divmod(check_int("depth", depth, 8, 1202) - 2, 6)
-        if rest:
+        # The stem and the head are a layer each, and a block is two.
+        block_layers = check_int("depth", depth, low=8, high=1202) - 2
+        blocks_per_stage, remainder = divmod(block_layers, 2 * _RESNET_STAGES)
+        if remainder:
             raise InputError("depth", f"must be 6n+2, such as 20, 32, 44, 56 or 110, not {depth}")
-        channels = width = check_int("width", width)
-        self.stem, self.blocks = _conv(image_channels(input_shape), width, 3), nn.Sequential()
-        for i in range(3 * per_stage):
-            outputs = width * 2 ** (i // per_stage)
-            stride = outputs // channels
-            body = _conv(channels, outputs, 3, stride), _conv(outputs, outputs, 3, relu=False)
-            self.blocks.append(Residual(channels, outputs, stride, *body))
-            channels = outputs
+        width = check_int("width", width)
+
+        # A Sequential runs its modules in the order in which they are set.
+        self.stem = _conv_norm(image_channels(input_shape), width, 3)
+        self.blocks = nn.Sequential()
+        channels = width
+        for stage in range(_RESNET_STAGES):
+            out_channels = width * 2**stage
+            for _ in range(blocks_per_stage):
+                stride = 1 if out_channels == channels else 2
+                self.blocks.append(_basic_block(channels, out_channels, stride))
+                channels = out_channels
         self.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.head = nn.Linear(channels, num_classes)
 
 
 class BottleneckNet(nn.Sequential):
-    """Nazaret and Blei's fixed-depth network: a stem, then `depth` - 1 bottleneck blocks."""
+    """Nazaret and Blei's fixed-depth network for images: a stem and `depth` - 1 bottleneck blocks.
+
+    The first, the fourth and the ninth block each halve the resolution.
+    """
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, depth: int = 5) -> None:
         super().__init__()
-        self.stem, self.blocks = _conv(image_channels(input_shape), 64, 3), nn.Sequential()
-        channels, (_, rows, columns) = 64, input_shape
-        for i in range(check_int("depth", depth, 1, 1000) - 1):
-            width, stride = 64 if i < 3 else 128 if i < 8 else 256, 2 if i in (0, 3, 8) else 1
-            body = (
-                _conv(channels, width, 1),
-                _conv(width, width, 3, stride),
-                _conv(width, 4 * width, 1, relu=False),
-            )
-            self.blocks.append(Residual(channels, 4 * width, stride, *body))
-            channels, rows, columns = 4 * width, -(-rows // stride), -(-columns // stride)
-        window = min(4, rows, columns)  # smaller than the paper's 4 only for tiny images
+        channels = _BOTTLENECK_STEM_CHANNELS
+        # A Sequential runs its modules in the order in which they are set.
+        self.stem = _conv_norm(image_channels(input_shape), channels, 3)
+        self.blocks = nn.Sequential()
+
+        _, rows, columns = input_shape
+        block_count = check_int("depth", depth, low=1, high=1000) - 1
+        width = _BOTTLENECK_STAGE_WIDTHS[0]
+        for index in range(block_count):
+            stride = 1
+            if index in _BOTTLENECK_STAGE_WIDTHS:
+                width = _BOTTLENECK_STAGE_WIDTHS[index]
+                stride = 2
+            self.blocks.append(_bottleneck_block(channels, width, stride))
+            channels = _BOTTLENECK_EXPANSION * width
+            rows = math.ceil(rows / stride)
+            columns = math.ceil(columns / stride)
+
+        # The window is smaller than the paper's only for tiny images.
+        window = min(_BOTTLENECK_POOL_SIZE, rows, columns)
         self.pool = nn.Sequential(nn.AvgPool2d(window), nn.Flatten())
         self.head = nn.Linear(channels * (rows // window) * (columns // window), num_classes)
+
+
+def _basic_block(in_channels: int, out_channels: int, stride: int) -> Residual:
+    body = nn.Sequential(
+        _conv_norm(in_channels, out_channels, 3, stride),
+        _conv_norm(out_channels, out_channels, 3, relu=False),
+    )
+    return Residual(in_channels, out_channels, stride, body)
+
+
+def _bottleneck_block(in_channels: int, width: int, stride: int) -> Residual:
+    out_channels = _BOTTLENECK_EXPANSION * width
+    body = nn.Sequential(
+        _conv_norm(in_channels, width, 1),
+        _conv_norm(width, width, 3, stride),
+        _conv_norm(width, out_channels, 1, relu=False),
+    )
+    return Residual(in_channels, out_channels, stride, body)

@@ -1,4 +1,4 @@
-"""timm's image models, by name."""
+"""Build timm's image models by name, and export them in timm's format."""
 
 from __future__ import annotations
 
@@ -20,113 +20,167 @@ from harness.errors import (
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
 
+_EXPORTED_SETTINGS = ("first_conv", "classifier", "fixed_input_size", "input_size", "mean", "std")
+"""The keys of timm's `pretrained_cfg` that an export keeps, unless the data sets them."""
+
+_MAX_HINT_LENGTH = 200
+"""A hint this long lists all of timm's models, which helps nobody."""
+
 
 class Timm(Pretrained):
-    """`name` is one of timm's, a repository on the hub or a folder. `options` go to timm."""
+    """An image model from timm, with a head that fits the data.
+
+    `name` is one of timm's names, a repository on the hub, or a folder. The model starts from its
+    published weights, unless `pretrained` is false. `options` go to `timm.create_model`.
+    """
 
     def __init__(self, name: str, pretrained: bool = True, **options: Any) -> None:
         require_extra("model", "timm", "timm")
-        self.name, self.has_weights, self._options = (
-            str(name),
-            check_bool("pretrained", pretrained),
-            options,
-        )
+        self.name = str(name)
+        self.has_weights = check_bool("pretrained", pretrained)
+        self._options = options
+        # What `build` passed to timm, for `export`.
+        self._build_arguments: dict[str, Any] = {}
 
     def data_defaults(self) -> dict[str, Any]:
-        own = self._description["pretrained_cfg"]
-        return {"mean": own["mean"], "std": own["std"], "image_size": min(own["input_size"][1:])}
+        """Return the normalisation and the image size that the model was trained with."""
+        pretrained_cfg = self._config["pretrained_cfg"]
+        return {
+            "mean": pretrained_cfg["mean"],
+            "std": pretrained_cfg["std"],
+            "image_size": min(pretrained_cfg["input_size"][1:]),
+        }
 
     def build(self, info: DataInfo) -> nn.Module:
+        """Return the model, fitted to the data's classes, channels and image size."""
         import timm
 
-        own, shape = self._description["pretrained_cfg"], info.input_shape or ()
-        fitted: dict[str, Any] = {"num_classes": info.class_count}
-        if not (fitted["num_classes"] or "num_classes" in self._options):
-            raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
-        if len(shape) == 3:
-            fitted["in_chans"] = shape[0]
-            if own.get("fixed_input_size") and shape[1:] != tuple(own["input_size"][1:]):
-                fitted["img_size"] = shape[1:]
-        elif info.targets:
-            raise InputError("", f"needs images, and an input is {shape}")
-        self._arguments = fitted | self._options
-        fresh = self.has_weights and self.kept is None
-        model: nn.Module = timm.create_model(self._source, pretrained=fresh, **self._arguments)
+        self._build_arguments = self._arguments_for_data(info) | self._options
+        needs_published_weights = self.has_weights and self.kept is None
+        model: nn.Module = timm.create_model(
+            self._source, pretrained=needs_published_weights, **self._build_arguments
+        )
         return model
 
     def describe(self, folder: Path) -> None:
-        _write(folder, self._description)
+        """Write the published model's config.json, so that the run needs no hub."""
+        _write_config(folder, self._config)
 
     def export(
         self, model: nn.Module, info: DataInfo, config: Config, out: Path, base_is_intact: bool
     ) -> bool:
-        """The config with which `timm.create_model("local-dir:...")` opens the folder."""
-        source, count = self._description, self._arguments["num_classes"]
-        kept = ("first_conv", "classifier", "fixed_input_size", "input_size", "mean", "std")
-        seen = {"input_size": info.input_shape, "mean": info.mean, "std": info.std}
-        own = {key: value for key, value in source["pretrained_cfg"].items() if key in kept}
-        own |= {key: value for key, value in seen.items() if value}
-        own |= {
-            "num_classes": count,
-            "crop_pct": 1.0,
-            "crop_mode": "center",
-            "interpolation": "bicubic",
-        }
-        arguments = {k: v for k, v in self._arguments.items() if k != "num_classes"}
-        names = {"label_names": info.classes} if info.classes else {}
-        _write(
-            out,
-            {
-                "architecture": source["architecture"],
-                "num_classes": count,
-                **names,
-                "model_args": source["model_args"] | arguments,
-                "pretrained_cfg": own,
-            },
-        )
+        """Write the config.json with which `timm.create_model("local-dir:...")` opens the folder.
+
+        The weights are left to the caller.
+        """
+        model_args = dict(self._build_arguments)
+        num_classes = model_args.pop("num_classes")
+        exported = {"architecture": self._config["architecture"], "num_classes": num_classes}
+        if info.classes:
+            exported["label_names"] = info.classes
+        exported["model_args"] = self._config["model_args"] | model_args
+        exported["pretrained_cfg"] = self._exported_pretrained_cfg(info, num_classes)
+        _write_config(out, exported)
         return False
+
+    def _arguments_for_data(self, info: DataInfo) -> dict[str, Any]:
+        """Return the arguments of `timm.create_model` that the data decides."""
+        pretrained_cfg = self._config["pretrained_cfg"]
+        if not info.class_count and "num_classes" not in self._options:
+            raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
+        arguments: dict[str, Any] = {"num_classes": info.class_count}
+
+        shape = info.input_shape or ()
+        if len(shape) == 3:
+            arguments["in_chans"] = shape[0]
+            image_size = shape[1:]
+            has_fixed_size = pretrained_cfg.get("fixed_input_size")
+            if has_fixed_size and image_size != tuple(pretrained_cfg["input_size"][1:]):
+                arguments["img_size"] = image_size
+        elif info.targets:  # otherwise the data is the user's own, and its inputs are unknown
+            raise InputError("", f"needs images, and an input is {shape}")
+        return arguments
+
+    def _exported_pretrained_cfg(self, info: DataInfo, num_classes: int) -> dict[str, Any]:
+        """Return the settings with which timm prepares an image just as the run did."""
+        published = self._config["pretrained_cfg"]
+        settings = {key: value for key, value in published.items() if key in _EXPORTED_SETTINGS}
+        if info.input_shape:
+            settings["input_size"] = info.input_shape
+        if info.mean:
+            settings["mean"] = info.mean
+        if info.std:
+            settings["std"] = info.std
+        settings["num_classes"] = num_classes
+        settings["crop_pct"] = 1.0
+        settings["crop_mode"] = "center"
+        settings["interpolation"] = "bicubic"
+        return settings
 
     @cached_property
     def _source(self) -> str:
-        """The name, with the prefix by which timm tells where to look."""
+        """The model's name, with the prefix by which timm tells where to look."""
         if self.kept and (self.kept / "config.json").is_file():
             return f"local-dir:{self.kept}"
-        if (folder := Path(self.name).expanduser()).joinpath("config.json").is_file():
+        folder = Path(self.name).expanduser()
+        if (folder / "config.json").is_file():
             return f"local-dir:{folder}"
         name = self.name.removeprefix("timm/")
-        return f"hf-hub:{name}" if "/" in name and ":" not in name else name
+        if "/" in name and ":" not in name:
+            return f"hf-hub:{name}"
+        return name
 
     @cached_property
-    def _description(self) -> dict[str, Any]:
-        """In the form of timm's config.json."""
+    def _config(self) -> dict[str, Any]:
+        """The published model's description, in the form of timm's config.json."""
         from timm import models
 
         try:
-            place, name = models.parse_model_name(self._source)
-            if place == "local-dir":
-                stored: dict[str, Any] = json.loads(Path(name, "config.json").read_bytes())
-                classes = {k: stored[k] for k in ("num_classes", "label_names") if k in stored}
-                own, name, arguments = (
-                    stored["pretrained_cfg"] | classes,
-                    stored["architecture"],
-                    stored.get("model_args"),
-                )
-            elif place:
-                own, name, arguments = models.load_model_config_from_hf(name)
-            elif name in (tagged := models.list_pretrained()) or name in models.list_models():
-                found = models.get_pretrained_cfg(name) or models.PretrainedCfg()
-                own, name, arguments = found.to_dict(), name.partition(".")[0], {}
-            else:
-                hint = suggest(name, tagged)
-                raise InputError("name", f"timm has no {name}. {hint if len(hint) < 200 else ''}")
+            prefix, name = models.parse_model_name(self._source)
+            if prefix == "local-dir":
+                return _config_from_folder(Path(name))
+            if prefix:
+                pretrained_cfg, architecture, model_args = models.load_model_config_from_hf(name)
+                return _make_config(architecture, model_args, pretrained_cfg)
+            return _config_from_registry(name)
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                "name", f"could not load {self.name} ({describe_error(error)})"
-            ) from error
-        return {"architecture": name, "model_args": arguments or {}, "pretrained_cfg": own}
+            cause = describe_error(error)
+            raise InputError("name", f"could not load {self.name} ({cause})") from error
 
 
-def _write(folder: Path, description: dict[str, Any]) -> None:
-    (folder / "config.json").write_text(json.dumps(description, indent=2), "utf-8")
+def _config_from_folder(folder: Path) -> dict[str, Any]:
+    stored = json.loads((folder / "config.json").read_bytes())
+    class_settings = {key: stored[key] for key in ("num_classes", "label_names") if key in stored}
+    pretrained_cfg = stored["pretrained_cfg"] | class_settings
+    return _make_config(stored["architecture"], stored.get("model_args"), pretrained_cfg)
+
+
+def _config_from_registry(name: str) -> dict[str, Any]:
+    """Look up one of timm's own names, with or without the tag of a set of weights."""
+    from timm import models
+
+    tagged_names = models.list_pretrained()
+    if name not in tagged_names and name not in models.list_models():
+        hint = suggest(name, tagged_names)
+        if len(hint) >= _MAX_HINT_LENGTH:
+            hint = ""
+        raise InputError("name", f"timm has no {name}. {hint}")
+    pretrained_cfg = models.get_pretrained_cfg(name) or models.PretrainedCfg()
+    architecture = name.partition(".")[0]
+    return _make_config(architecture, None, pretrained_cfg.to_dict())
+
+
+def _make_config(
+    architecture: str, model_args: dict[str, Any] | None, pretrained_cfg: dict[str, Any]
+) -> dict[str, Any]:
+    return {
+        "architecture": architecture,
+        "model_args": model_args or {},
+        "pretrained_cfg": pretrained_cfg,
+    }
+
+
+def _write_config(folder: Path, config: dict[str, Any]) -> None:
+    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")

@@ -1,16 +1,21 @@
-"""torchvision's classifiers, by name."""
+"""Build torchvision's classifiers by name, with or without their published weights."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from harness.errors import FullKeyError, InputError, check_choice
 from harness.models.pretrained import Pretrained
 from harness.models.resnet import image_channels
 from harness.store.schema import DataInfo
+
+# The published weights of these two expect the options below, which torchvision sets only when it
+# loads the weights itself.
+_INCEPTION_MODELS = ("googlenet", "inception_v3")
+_INCEPTION_OPTIONS = {"transform_input": True, "aux_logits": False, "init_weights": False}
 
 
 def from_torchvision(
@@ -20,11 +25,17 @@ def from_torchvision(
     pretrained: bool | str | None = None,
     **options: Any,
 ) -> nn.Module:
-    """`pretrained` is true, or the name of one set of weights. `options` go to the builder."""
+    """Return torchvision's classifier `name`, such as `resnet18`, with `num_classes` outputs.
+
+    `pretrained` is true for the default published weights, or the name of one set of them, such as
+    `IMAGENET1K_V2`. A head of another size than theirs starts untrained. `options` go to
+    torchvision's builder.
+    """
     from torchvision import models
 
-    name = check_choice("name", name, models.list_models(models))
-    if (channels := image_channels(input_shape)) != 3:
+    name = _check_model_name(name)
+    channels = image_channels(input_shape)
+    if channels != 3:
         raise FullKeyError(
             "model.name",
             f"{name} takes 3 channels, and the images have {channels}. "
@@ -32,61 +43,71 @@ def from_torchvision(
         )
     model = cast(nn.Module, models.get_model(name, num_classes=num_classes, **options))
     if pretrained:
-        _take_what_fits(model, _weights(name, pretrained).get_state_dict(check_hash=True))
+        weights = _find_weights(name, pretrained).get_state_dict(check_hash=True)
+        _load_published_weights(model, weights)
     return model
 
 
 class Torchvision(Pretrained):
-    """`from_torchvision` with `pretrained` set."""
+    """The builder that stands in for `from_torchvision` in a config that sets `pretrained`."""
 
     def __init__(self, name: str, pretrained: bool | str, **options: Any) -> None:
-        self._name, self._pretrained, self._options = name, pretrained, options
+        self._name = name
+        self._pretrained = pretrained
+        self._options = options
 
     def data_defaults(self) -> dict[str, Any]:
-        own = _weights(self._name, self._pretrained).transforms()
-        return {"mean": own.mean, "std": own.std, "image_size": own.crop_size[0]}
+        """Return the normalisation and the image size that the weights were trained with."""
+        transform = _find_weights(self._name, self._pretrained).transforms()
+        return {"mean": transform.mean, "std": transform.std, "image_size": transform.crop_size[0]}
 
     def build(self, info: DataInfo) -> nn.Module:
-        given = {
-            "input_shape": info.input_shape,
-            "num_classes": info.class_count,
-        }
-        options: dict[str, Any] = given | self._options
+        """Return the model, with a head that fits the data's classes."""
+        options: dict[str, Any] = {"input_shape": info.input_shape, "num_classes": info.class_count}
+        if str(self._name).lower() in _INCEPTION_MODELS:
+            options.update(_INCEPTION_OPTIONS)
+        options.update(self._options)
         if not options["num_classes"]:
             raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
-        if str(self._name).lower() in ("googlenet", "inception_v3"):  # as their weights expect
-            options = {
-                "transform_input": True,
-                "aux_logits": False,
-                "init_weights": False,
-            } | options
-        fresh = self._pretrained if self.kept is None else None
-        return from_torchvision(name=self._name, pretrained=fresh, **options)
+        # The published weights are not needed if a run's own are about to be loaded.
+        pretrained = self._pretrained if self.kept is None else None
+        return from_torchvision(name=self._name, pretrained=pretrained, **options)
 
 
-def _weights(name: str, pretrained: bool | str) -> Any:
+def _check_model_name(name: str) -> str:
     from torchvision import models
 
-    known = models.get_model_weights(check_choice("name", name, models.list_models(models)))
-    return known[
-        check_choice(
-            "pretrained", "DEFAULT" if pretrained is True else pretrained, known.__members__
-        )
-    ]
+    # Given the top module, this lists the classifiers, and no detection or video models.
+    return check_choice("name", name, models.list_models(models))
 
 
-def _take_what_fits(model: nn.Module, weights: dict[str, Any]) -> None:
-    """All but the head, which is the last layer, and which keeps its own if its size differs."""
-    own = model.state_dict()
-    head = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0] + "."
-    resized = [
-        n for n in weights if n.startswith(head) and n in own and own[n].shape != weights[n].shape
-    ]
-    for name in resized:
-        weights[name] = own[name]
+def _find_weights(name: str, pretrained: bool | str) -> Any:
+    """Return torchvision's entry for one set of weights, without downloading them."""
+    from torchvision import models
+
+    weights_enum = models.get_model_weights(_check_model_name(name))
+    weights_name = "DEFAULT" if pretrained is True else pretrained
+    return weights_enum[check_choice("pretrained", weights_name, weights_enum.__members__)]
+
+
+def _load_published_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Load all the weights, except those of the head if the model's is of another size."""
+    model_state = model.state_dict()
+
+    # In each of torchvision's classifiers, the head is the last layer.
+    last_parameter_name, _ = list(model.named_parameters())[-1]
+    head_prefix = last_parameter_name.rpartition(".")[0] + "."
+    for name, tensor in model_state.items():
+        if name.startswith(head_prefix) and name in weights and weights[name].shape != tensor.shape:
+            weights[name] = tensor
+
     # DenseNet's files say norm.1 for norm1.
-    by_letters = {name.replace(".", ""): name for name in own}
-    for name in [name for name in weights if name not in own]:
-        weights[by_letters.get(name.replace(".", ""), name)] = weights.pop(name)
-    if missing := model.load_state_dict(weights, strict=False).missing_keys:
-        raise InputError("pretrained", f"these weights lack {missing[0]}, which the model has")
+    names_without_dots = {name.replace(".", ""): name for name in model_state}
+    for name in list(weights):
+        if name not in model_state:
+            name_in_model = names_without_dots.get(name.replace(".", ""), name)
+            weights[name_in_model] = weights.pop(name)
+
+    missing_keys = model.load_state_dict(weights, strict=False).missing_keys
+    if missing_keys:
+        raise InputError("pretrained", f"these weights lack {missing_keys[0]}, which the model has")

@@ -1,4 +1,4 @@
-"""Small transformers: a classifier over an image's rows, and a language model."""
+"""Two small transformers: a classifier over an image's rows, and a language model."""
 
 from __future__ import annotations
 
@@ -12,57 +12,74 @@ from torch.nn import functional as F
 
 from harness.errors import InputError, check_choice, check_float, check_int
 
+_CLASSIFIER_POSITION_STD = 0.02
+_GPT_EMBEDDING_STD = 0.1
+
 
 class Block(nn.Module):
+    """A transformer block: self-attention and then an MLP, each with a residual connection.
+
+    With `pre_norm` the layer norm is applied to the input of each, and otherwise to each sum.
+    """
+
     def __init__(
         self, width: int, heads: int, hidden: int, dropout: float, pre_norm: bool, causal: bool
     ) -> None:
         super().__init__()
-        self.heads, self.pre_norm, self.causal = heads, pre_norm, causal
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads = heads
+        self.pre_norm = pre_norm
+        self.causal = causal
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
     def attend(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
-        return cast(Tensor, self.out(mixed.transpose(1, 2).flatten(2)))
+        """Apply multi-head self-attention to `x`, whose shape is (batch, tokens, width)."""
+        qkv = self.qkv(x).unflatten(2, (3, self.heads, -1))
+        # Each of the three is (batch, heads, tokens, width / heads).
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        joined_heads = attended.transpose(1, 2).flatten(2)
+        return cast(Tensor, self.out(joined_heads))
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer, norm in ((self.attend, self.norm1), (self.mlp, self.norm2)):
-            x = (
-                x + self.dropout(layer(norm(x)))
-                if self.pre_norm
-                else norm(x + self.dropout(layer(x)))
-            )
-        return x
+        """Apply the block to `x`, whose shape is (batch, tokens, width)."""
+        if self.pre_norm:
+            x = x + self.dropout(self.attend(self.norm1(x)))
+            x = x + self.dropout(self.mlp(self.norm2(x)))
+        else:
+            x = self.norm1(x + self.dropout(self.attend(x)))
+            x = self.norm2(x + self.dropout(self.mlp(x)))
+        return cast(Tensor, x)
 
 
-def _stack(
-    width: int, depth: int, heads: int, expansion: int, dropout: float, norm: str, causal: bool
+def _stack_blocks(
+    width: int, depth: int, heads: int, dropout: float, norm: str, *, expansion: int, causal: bool
 ) -> nn.Sequential:
-    if width % check_int("heads", heads):
+    """Check the settings, and return `depth` blocks whose MLPs are `expansion` times as wide."""
+    if width % check_int("heads", heads) != 0:
         raise InputError("heads", f"must divide the width, {width}, and is {heads}")
     pre_norm = check_choice("norm", norm, ("pre", "post")) == "pre"
-    settings = (
-        width,
-        heads,
-        expansion * width,
-        check_float("dropout", dropout, 0, 1),
-        pre_norm,
-        causal,
-    )
-    stack = nn.Sequential(*(Block(*settings) for _ in range(check_int("depth", depth, 1, 1000))))
-    if pre_norm:
+    dropout = check_float("dropout", dropout, low=0, high=1)
+    depth = check_int("depth", depth, low=1, high=1000)
+
+    stack = nn.Sequential()
+    for _ in range(depth):
+        stack.append(Block(width, heads, expansion * width, dropout, pre_norm, causal))
+    if pre_norm:  # the last block's output is not yet normalised
         stack.add_module("norm", nn.LayerNorm(width))
     return stack
 
 
 class Transformer(nn.Module):
-    """Each row of the input is a token, and the class is read from their mean.
+    """A transformer classifier that takes each row of an image as a token, and pools by the mean.
 
-    Post-norm is the default because it needs warmup, which is what there is to learn from it.
+    It has `depth` blocks of `width` features and `heads` attention heads. `norm` is `pre` or
+    `post`. Post-norm is the default because it needs warmup, which is what this model is there to
+    show.
     """
 
     def __init__(
@@ -80,19 +97,29 @@ class Transformer(nn.Module):
             raise InputError(
                 "", f"a transformer needs rows, and an input is {input_shape}: try model=mlp"
             )
-        rows, width = input_shape[-2], check_int("width", width)
-        self.embed = nn.Linear(math.prod(input_shape) // rows, width)
-        self.position_embed = nn.Parameter(0.02 * torch.randn(rows, width))
-        self.blocks = _stack(width, depth, heads, 2, dropout, norm, causal=False)
+        width = check_int("width", width)
+        rows = input_shape[-2]
+        values_per_row = math.prod(input_shape) // rows
+        self.embed = nn.Linear(values_per_row, width)
+        self.position_embed = nn.Parameter(_CLASSIFIER_POSITION_STD * torch.randn(rows, width))
+        self.blocks = _stack_blocks(width, depth, heads, dropout, norm, expansion=2, causal=False)
         self.head = nn.Linear(width, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self.embed(x.movedim(-2, 1).flatten(2)) + self.position_embed
-        return cast(Tensor, self.head(self.blocks(tokens).mean(1)))
+        """Return the logits of each input's class."""
+        rows = x.movedim(-2, 1).flatten(2)  # (batch, rows, channels * columns)
+        tokens = self.embed(rows) + self.position_embed
+        pooled = self.blocks(tokens).mean(1)
+        return cast(Tensor, self.head(pooled))
 
 
 class GPT(nn.Module):
-    """A causal transformer from tokens to the logits of each next one."""
+    """A small causal language model, which gives the logits of the next token at each position.
+
+    It has `depth` blocks of `width` features and `heads` attention heads. `norm` is `pre` or
+    `post`. `input_shape` holds the length of the context, and `num_classes` is the size of the
+    vocabulary.
+    """
 
     def __init__(
         self,
@@ -108,12 +135,15 @@ class GPT(nn.Module):
         if len(input_shape) != 1:
             raise InputError("", f"gpt reads tokens, and an input is {input_shape}: try data=text")
         width = check_int("width", width)
+        context_length = input_shape[0]
         self.embed = nn.Embedding(num_classes, width)
-        nn.init.normal_(self.embed.weight, std=0.1)
-        self.position_embed = nn.Parameter(0.1 * torch.randn(input_shape[0], width))
-        self.blocks = _stack(width, depth, heads, 4, dropout, norm, causal=True)
+        nn.init.normal_(self.embed.weight, std=_GPT_EMBEDDING_STD)
+        self.position_embed = nn.Parameter(_GPT_EMBEDDING_STD * torch.randn(context_length, width))
+        self.blocks = _stack_blocks(width, depth, heads, dropout, norm, expansion=4, causal=True)
         self.head = nn.Linear(width, num_classes)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embed(tokens) + self.position_embed[: tokens.shape[1]]
+        """Map token ids of shape (batch, length) to logits of shape (batch, length, vocabulary)."""
+        length = tokens.shape[1]
+        x = self.embed(tokens) + self.position_embed[:length]
         return cast(Tensor, self.head(self.blocks(x)))

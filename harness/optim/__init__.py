@@ -1,4 +1,4 @@
-"""Optimizers and their parameter groups."""
+"""The optimizers that come with the harness, and the grouping of a model's parameters."""
 
 from harness.optim.muon import Muon
 

@@ -1,3 +1,5 @@
+"""Tiny published models and data for them, written to the test's working directory."""
+
 import json
 from pathlib import Path
 
@@ -9,15 +11,20 @@ from PIL import Image
 
 @pytest.fixture
 def photos():
-    """Three classes of unequal size, in plain class folders."""
+    """Write `photos/` and `more/`, with three classes of unequal size, and return overrides."""
     rng = np.random.default_rng(0)
-    for root, sizes in (("photos", (12, 6, 3)), ("more", (4, 5, 3))):
-        for channel, (name, size) in enumerate(zip(("cat", "dog", "train"), sizes, strict=True)):
+    class_sizes = {
+        "photos": {"cat": 12, "dog": 6, "train": 3},
+        "more": {"cat": 4, "dog": 5, "train": 3},
+    }
+    for root, sizes in class_sizes.items():
+        # Each class is a little brighter in one channel.
+        for channel, (name, size) in enumerate(sizes.items()):
             Path(root, name).mkdir(parents=True)
-            for i in range(size):
+            for index in range(size):
                 pixels = rng.integers(200, size=(20, 20, 3), dtype=np.uint8)
                 pixels[..., channel] += 20
-                Image.fromarray(pixels).save(f"{root}/{name}/{i}.png")
+                Image.fromarray(pixels).save(f"{root}/{name}/{index}.png")
     return [
         "data=image_folder",
         "data.path=photos",
@@ -30,14 +37,14 @@ def photos():
 
 @pytest.fixture
 def published():
-    """A folder as timm publishes one, of a tiny vision transformer with 1,000 classes."""
+    """Write `vit/` as timm publishes a model, and return that tiny vision transformer."""
     import timm
     from safetensors.torch import save_file
 
     sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 12, "depth": 2, "num_heads": 1}
     torch.manual_seed(0)
     model = timm.create_model("vit_tiny_patch16_224", **sizes)
-    own = {
+    pretrained_cfg = {
         "input_size": [3, 32, 32],
         "fixed_input_size": True,
         "mean": [0.1, 0.2, 0.3],
@@ -46,40 +53,49 @@ def published():
         "classifier": "head",
         "first_conv": "patch_embed.proj",
     }
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "model_args": sizes,
+        "pretrained_cfg": pretrained_cfg,
+    }
     Path("vit").mkdir()
-    Path("vit/config.json").write_text(
-        json.dumps(
-            {"architecture": "vit_tiny_patch16_224", "model_args": sizes, "pretrained_cfg": own}
-        )
-    )
+    Path("vit/config.json").write_text(json.dumps(config))
     save_file(model.state_dict(), "vit/model.safetensors")
     return model
 
 
+def write_rows(path, numbers):
+    """Write a prompt and a completion for each number, of several lengths."""
+    lines = []
+    for number in numbers:
+        prompt = f"{number} is " + "." * (number % 3)
+        completion = "é" + "ab" * (number % 5)
+        lines.append(json.dumps({"prompt": prompt, "completion": completion}) + "\n")
+    Path(path).write_text("".join(lines))
+
+
 @pytest.fixture
 def tiny_gpt():
-    """A folder `gpt` with a model and a tokenizer of bytes, and `rows.jsonl` and `val.jsonl`."""
+    """Write `gpt/` with a tokenizer of bytes, `rows.jsonl` and `val.jsonl`. Return overrides."""
     import transformers
 
     torch.manual_seed(0)
-    calm = {
-        "resid_pdrop": 0,
-        "embd_pdrop": 0,
-        "attn_pdrop": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 1,
-    }
     config = transformers.GPT2Config(
-        vocab_size=384, n_positions=24, n_embd=32, n_layer=2, n_head=1, **calm
+        vocab_size=384,
+        n_positions=24,
+        n_embd=32,
+        n_layer=2,
+        n_head=1,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        bos_token_id=1,
+        eos_token_id=1,
     )
     transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
     transformers.ByT5Tokenizer().save_pretrained("gpt")
-    for name, numbers in (("rows", range(12)), ("val", range(12, 17))):
-        rows = (
-            {"prompt": f"{n} is " + "." * (n % 3), "completion": "é" + "ab" * (n % 5)}
-            for n in numbers
-        )
-        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows("rows.jsonl", range(12))
+    write_rows("val.jsonl", range(12, 17))
     return [
         "data=jsonl",
         "data.path=rows.jsonl",

@@ -1,3 +1,5 @@
+"""Fine-tuning a Hugging Face model, in full and under LoRA, compared with its own libraries."""
+
 import json
 import shutil
 from pathlib import Path
@@ -11,23 +13,58 @@ from tests.support import assert_same_run, checkpoints, column, result
 
 LORA = ["model.lora.r=2", "model.lora.dropout=0.1"]
 
+# ByT5's tokenizer gives each byte its value plus 3.
+BYTE_OFFSET = 3
+END_TOKEN = 1
+IGNORED_LABEL = -100
 
-def batch(file, rows=None, longest=24):
-    """As transformers takes it. This tokenizer gives each byte its value plus 3, and 1 ends."""
-    found = [json.loads(line) for line in Path(file).read_text().splitlines()]
-    pairs = [
-        [[b + 3 for b in found[i][k].encode()] for k in ("prompt", "completion")]
-        for i in (range(len(found)) if rows is None else rows)
-    ]
 
-    def padded(make, pad):
-        return torch.tensor([(make(p, [*c, 1]) + [pad] * 24)[:longest] for p, c in pairs])
+def tokenize(text):
+    return [byte + BYTE_OFFSET for byte in text.encode()]
 
-    return {
-        "input_ids": padded(lambda p, c: p + c, 0),
-        "attention_mask": padded(lambda p, c: [1] * len(p + c), 0),
-        "labels": padded(lambda p, c: [-100] * len(p) + c, -100),
-    }
+
+def pad_or_truncate(values, length, padding):
+    return (values + [padding] * length)[:length]
+
+
+def batch(file, indices=None, length=24):
+    """Return the rows of a JSONL file, or those at `indices`, as transformers takes them."""
+    rows = [json.loads(line) for line in Path(file).read_text().splitlines()]
+    if indices is not None:
+        rows = [rows[index] for index in indices]
+    columns = {"input_ids": [], "attention_mask": [], "labels": []}
+    for row in rows:
+        prompt = tokenize(row["prompt"])
+        completion = [*tokenize(row["completion"]), END_TOKEN]
+        tokens = prompt + completion
+        labels = [IGNORED_LABEL] * len(prompt) + completion
+        columns["input_ids"].append(pad_or_truncate(tokens, length, 0))
+        columns["attention_mask"].append(pad_or_truncate([1] * len(tokens), length, 0))
+        columns["labels"].append(pad_or_truncate(labels, length, IGNORED_LABEL))
+    return {name: torch.tensor(values) for name, values in columns.items()}
+
+
+def val_loss(model, length=24):
+    return model(**batch("val.jsonl", length=length)).loss.item()
+
+
+def logged_val_loss(folder):
+    return pytest.approx(result(folder)["metrics"]["val_loss"], rel=1e-5)
+
+
+def train_in_plain_loop(model, length):
+    """Return the losses of two epochs of SGD. Only the order of the rows is the harness's."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    losses = []
+    for epoch in range(2):
+        order = np.random.default_rng([0, epoch, 0]).permutation(12)
+        for indices in order.reshape(3, 4):
+            optimizer.zero_grad()
+            loss = model(**batch("rows.jsonl", indices, length)).loss
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return losses
 
 
 @pytest.mark.parametrize(
@@ -42,7 +79,7 @@ def batch(file, rows=None, longest=24):
 def test_a_full_fine_tune_is_a_plain_loops(cli, tiny_gpt, more):
     from transformers import AutoModelForCausalLM
 
-    said = cli(
+    output = cli(
         *tiny_gpt,
         *more,
         "data.max_length=14",
@@ -50,25 +87,18 @@ def test_a_full_fine_tune_is_a_plain_loops(cli, tiny_gpt, more):
         "optimizer=sgd",
         "hydra.run.dir=run",
     )
-    assert "rows.jsonl: 12 rows, 3 of them truncated to 14 tokens" in said.out and not said.err
-    model, losses = AutoModelForCausalLM.from_pretrained("gpt").train(), []
-    assert f"{model.num_parameters():,} parameters" in said.out
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
-    for rows in np.concatenate(
-        [np.random.default_rng([0, e, 0]).permutation(12) for e in (0, 1)]
-    ).reshape(6, 4):
-        optimizer.zero_grad()
-        losses.append(model(**batch("rows.jsonl", rows, 14)).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert column("run", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    assert "rows.jsonl: 12 rows, 3 of them truncated to 14 tokens" in output.out
+    assert not output.err
+    model = AutoModelForCausalLM.from_pretrained("gpt").train()
+    assert f"{model.num_parameters():,} parameters" in output.out
+    assert column("run", "loss") == pytest.approx(train_in_plain_loop(model, 14), rel=1e-5)
+
     shutil.rmtree("gpt")
     cli("export", "run", "--out", "out")
     exported = AutoModelForCausalLM.from_pretrained("out")
-    assert exported.config.use_cache and Path("out/tokenizer_config.json").exists()
-    assert exported(**batch("val.jsonl", longest=14)).loss.item() == pytest.approx(
-        result("run")["metrics"]["val_loss"], rel=1e-5
-    )
+    assert exported.config.use_cache
+    assert Path("out/tokenizer_config.json").exists()
+    assert val_loss(exported, length=14) == logged_val_loss("run")
 
 
 @pytest.mark.parametrize("more", [[], ["hooks=average"]])
@@ -81,19 +111,16 @@ def test_lora_stores_the_frozen_weights_once_and_needs_only_its_folder(cli, tiny
     cli("branch", "run", "trainer.keep_checkpoints=3", "hydra.run.dir=child")
     cli("resume", "run")
     assert_same_run("run", "straight")
-    frozen = Path("run/base/frozen.safetensors")
-    assert (
-        frozen.stat().st_nlink == 3
-        and checkpoints("run")[-1].stat().st_size < frozen.stat().st_size / 3
-    )
+
+    frozen = Path("run/base/frozen.safetensors").stat()
+    assert frozen.st_nlink == 3  # the three runs share one file
+    assert checkpoints("run")[-1].stat().st_size < frozen.st_size / 3
+
     shutil.rmtree("run")
-    logged = pytest.approx(result("straight")["metrics"]["val_loss"], rel=1e-5)
-    assert harness.load_model("child")(**batch("val.jsonl")).loss.item() == logged
+    assert val_loss(harness.load_model("child")) == logged_val_loss("straight")
     cli("export", "child", "--out", "out")
-    Path("away").rename("gpt")
-    assert (
-        AutoPeftModelForCausalLM.from_pretrained("out")(**batch("val.jsonl")).loss.item() == logged
-    )
+    Path("away").rename("gpt")  # peft needs the base model
+    assert val_loss(AutoPeftModelForCausalLM.from_pretrained("out")) == logged_val_loss("straight")
 
 
 def test_lost_frozen_weights_are_loaded_again_and_others_are_refused(cli, tiny_gpt):
@@ -116,8 +143,7 @@ def test_a_base_weight_that_is_thawed_is_saved_and_exported(cli, tiny_gpt):
     cli("resume", "run")
     assert_same_run("run", "straight")
     assert "merged" in cli("export", "run", "--out", "out").err
-    loss = AutoModelForCausalLM.from_pretrained("out")(**batch("val.jsonl")).loss.item()
-    assert loss == pytest.approx(result("run")["metrics"]["val_loss"], rel=1e-5)
+    assert val_loss(AutoModelForCausalLM.from_pretrained("out")) == logged_val_loss("run")
 
 
 def test_lora_jobs_share_their_updates(cli, tiny_gpt):
@@ -158,7 +184,7 @@ def test_what_would_train_on_nonsense_is_refused(cli, tiny_gpt):
     import transformers
 
     Path("book.txt").write_text("to be " * 99)
-    said = cli(
+    output = cli(
         "data=text",
         "data.path=book.txt",
         "data.context=8",
@@ -166,7 +192,7 @@ def test_what_would_train_on_nonsense_is_refused(cli, tiny_gpt):
         "model.name=gpt",
         status=2,
     )
-    assert "gives bytes" in said.err
+    assert "gives bytes" in output.err
     assert "the model takes 24" in cli(*tiny_gpt, "data.max_length=25", status=2).err
     assert "no effect without" in cli(*tiny_gpt, "model.lora.alpha=4", status=2).err
     transformers.BertConfig().save_pretrained("gpt")
@@ -193,11 +219,11 @@ def test_a_new_head_is_trained_and_exported_with_the_adapter(cli, tiny_gpt):
         "+model.pad_token_id=0",
         *LORA,
     ]
-    assert (
-        "untrained: score.weight"
-        in cli(*data, *model, "trainer.duration=3", "hydra.run.dir=run").out
-    )
+    output = cli(*data, *model, "trainer.duration=3", "hydra.run.dir=run")
+    assert "untrained: score.weight" in output.out
+
     cli("export", "run", "--out", "out")
     exported = AutoPeftModelForSequenceClassification.from_pretrained("out", pad_token_id=0)
-    loss = exported(torch.arange(3, 7) + torch.arange(8)[:, None], labels=torch.arange(8) % 2).loss
-    assert loss.item() == pytest.approx(result("run")["metrics"]["val_loss"], rel=1e-5)
+    input_ids = torch.arange(3, 7) + torch.arange(8)[:, None]
+    labels = torch.arange(8) % 2
+    assert exported(input_ids, labels=labels).loss.item() == logged_val_loss("run")

@@ -1,3 +1,5 @@
+"""Fine-tuning image models, compared with timm, torchvision and scikit-learn."""
+
 import json
 import shutil
 from pathlib import Path
@@ -18,10 +20,28 @@ SCORES = "task.scores=[f1,precision,recall,balanced_accuracy,auroc]"
 
 
 def predictions(model, transform, folder, classes):
+    """Return the model's logits for the images in a folder of class folders, and their labels."""
     files = sorted(Path(folder).glob("*/*"))
+    images = torch.stack([transform(Image.open(file)) for file in files])
+    labels = torch.tensor([classes.index(file.parent.name) for file in files])
     with torch.no_grad():
-        logits = model.eval()(torch.stack([transform(Image.open(file)) for file in files]))
-    return logits, [classes.index(file.parent.name) for file in files]
+        return model.eval()(images), labels
+
+
+def last_rates(folder):
+    """Return the rate of each parameter, by name, in a run's last checkpoint."""
+    rates = {}
+    for group in last(folder)["optimizer"]["param_groups"]:
+        for name in group["members"]:
+            rates[name] = group["lr"]
+    return rates
+
+
+def changed_weights(folder, initial_model):
+    """Return the names of the weights in a run's last checkpoint that differ from a model's."""
+    initial = initial_model.state_dict()
+    weights = last(folder)["model"]
+    return [name for name in weights if not torch.equal(weights[name], initial[name])]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -34,22 +54,20 @@ def test_an_export_gives_the_logged_scores_in_timm_alone(cli, photos, published,
     cli("export", "run", "--out", "out")
     model = timm.create_model("local-dir:out", pretrained=True)
     settings = timm.data.resolve_data_config(model=model)
-    assert settings["input_size"] == (3, size or 32, size or 32) and settings["mean"] == [
-        0.1,
-        0.2,
-        0.3,
-    ]
+    assert settings["input_size"] == (3, size or 32, size or 32)
+    assert settings["mean"] == [0.1, 0.2, 0.3]
+
     classes = json.loads(Path("out/preprocessing.json").read_text())["classes"]
     logits, y = predictions(model, timm.data.create_transform(**settings), "more", classes)
-    guess = logits.argmax(1)
+    predicted = logits.argmax(1)
     assert result("run")["metrics"] == pytest.approx(
         {
-            "val_loss": F.cross_entropy(logits, torch.tensor(y)).item(),
-            "val_accuracy": metrics.accuracy_score(y, guess),
-            "val_f1": metrics.f1_score(y, guess, average="macro"),
-            "val_precision": metrics.precision_score(y, guess, average="macro"),
-            "val_recall": metrics.recall_score(y, guess, average="macro"),
-            "val_balanced_accuracy": metrics.balanced_accuracy_score(y, guess),
+            "val_loss": F.cross_entropy(logits, y).item(),
+            "val_accuracy": metrics.accuracy_score(y, predicted),
+            "val_f1": metrics.f1_score(y, predicted, average="macro"),
+            "val_precision": metrics.precision_score(y, predicted, average="macro"),
+            "val_recall": metrics.recall_score(y, predicted, average="macro"),
+            "val_balanced_accuracy": metrics.balanced_accuracy_score(y, predicted),
             "val_auroc": metrics.roc_auc_score(y, logits.softmax(1), multi_class="ovr"),
         },
         rel=1e-5,
@@ -62,10 +80,12 @@ def test_scores_leave_out_a_class_that_the_set_lacks():
     from harness.tasks.scores import Scores
 
     torch.manual_seed(0)
-    logits, y = torch.randn(40, 4) - 9 * torch.eye(4)[3], torch.randint(2, (40,))
+    logits = torch.randn(40, 4)
+    logits[:, 3] -= 9  # class 2 is predicted and absent, and class 3 is neither
+    y = torch.randint(2, (40,))
     scores = Scores(["f1", "balanced_accuracy", "auroc"])
-    for piece in zip(logits.split(7), y.split(7), strict=True):
-        scores.update(*piece)
+    for batch_logits, batch_labels in zip(logits.split(7), y.split(7), strict=True):
+        scores.update(batch_logits, batch_labels)
     assert {name: float(value) for name, value in scores.compute().items()} == pytest.approx(
         {
             "f1": metrics.f1_score(y, logits.argmax(1), average="macro"),
@@ -90,44 +110,37 @@ def test_layers_have_timms_rates_and_the_backbone_waits(cli, photos, published):
     ]
     cli(*settings, "hydra.run.dir=straight")
     cli(*settings, "trainer.stop_at=3", "hydra.run.dir=run")
-    start = published.state_dict()
-    moved = [name for name, p in last("run")["model"].items() if not torch.equal(p, start[name])]
-    assert moved == ["head.weight", "head.bias"]
+    assert changed_weights("run", published) == ["head.weight", "head.bias"]
+
     shutil.rmtree("vit")
     cli("resume", "run")
     assert_same_run("run", "straight")
-    assert not any(torch.equal(p, start[name]) for name, p in last("run")["model"].items())
-    names = {p: name for name, p in published.named_parameters()}
-    theirs = {
-        names[p]: 0.002 * g["lr_scale"]
-        for g in param_groups_layer_decay(published, layer_decay=0.5)
-        for p in g["params"]
-    }
-    assert {
-        n: g["lr"] for g in last("run")["optimizer"]["param_groups"] for n in g["members"]
-    } == theirs
+    assert changed_weights("run", published) == list(published.state_dict())
+
+    names = {parameter: name for name, parameter in published.named_parameters()}
+    timm_rates = {}
+    for group in param_groups_layer_decay(published, layer_decay=0.5):
+        for parameter in group["params"]:
+            timm_rates[names[parameter]] = 0.002 * group["lr_scale"]
+    assert last_rates("run") == timm_rates
 
 
 def test_any_models_blocks_are_its_layers_and_a_group_keeps_its_schedule(train):
-    own = [
+    bias_group = [
         "+optimizer.groups={plain:{match:*.bias,lr_scale:2}}",
         "+scheduler.groups.plain._target_=harness.schedules.Constant",
     ]
-    run = train("run", "model=transformer", "optimizer.layer_decay=0.5", "scheduler=linear", *own)
-    rates = {n: g["lr"] for g in last(run)["optimizer"]["param_groups"] for n in g["members"]}
-    for name, scale in {
-        "embed": 1 / 8,
-        "blocks.0.qkv": 1 / 4,
-        "blocks.1.out": 1 / 2,
-        "head": 1,
-    }.items():
-        assert (rates[f"{name}.weight"], rates[f"{name}.bias"]) == pytest.approx(
-            (0.003 / 20 * scale, 0.006 * scale)
-        )
+    settings = ["model=transformer", "optimizer.layer_decay=0.5", "scheduler=linear"]
+    rates = last_rates(train("run", *settings, *bias_group))
+    layer_scales = {"embed": 1 / 8, "blocks.0.qkv": 1 / 4, "blocks.1.out": 1 / 2, "head": 1}
+    for layer, scale in layer_scales.items():
+        # The weights' rate has fallen to a twentieth. That of the biases is constant, and doubled.
+        assert rates[f"{layer}.weight"] == pytest.approx(0.003 / 20 * scale)
+        assert rates[f"{layer}.bias"] == pytest.approx(0.006 * scale)
 
 
 def test_preview_shows_layers_and_the_thaw(cli):
-    said = cli(
+    output = cli(
         "preview",
         "model=timm",
         "scheduler=constant",
@@ -136,33 +149,38 @@ def test_preview_shows_layers_and_the_thaw(cli):
         "--csv",
         "out.csv",
     )
-    assert "frozen until update 120" in said.out
+    assert "frozen until update 120" in output.out
     rows = table("out.csv")
     assert [float(rows[k]["lr_thaw"]) for k in (119, 120)] == [0, 0.003]
     assert float(rows[0]["lr_4_down"]) == 0.003 / 16
 
 
 @pytest.mark.parametrize(
-    ("typed", "weights"),
+    ("setting", "weights"),
     [("balanced", [21 / 36, 21 / 18, 21 / 9]), ("{dog:5}", [1.0, 5, 1]), ("[1,0,2]", [1.0, 0, 2])],
 )
-def test_class_weights_give_the_whole_batchs_weighted_loss(cli, photos, typed, weights):
+def test_class_weights_give_the_whole_batchs_weighted_loss(cli, photos, setting, weights):
     from torchvision.transforms.functional import to_tensor
 
-    settings = [o for o in photos if not o.startswith(("data.batch", "optimizer"))]
+    replaced = ("data.batch", "optimizer")
+    settings = [override for override in photos if not override.startswith(replaced)]
     settings += ["model=mlp", "optimizer.lr=0", "data.batch_size=21", "data.mean=0", "data.std=1"]
-    cli(*settings, f"task.class_weights={typed}", "trainer.micro_batch_size=2", "hydra.run.dir=run")
-    seen = [
-        predictions(harness.load_model("run"), to_tensor, f, ["cat", "dog", "train"])
-        for f in ("photos", "more")
-    ]
-    (logits, y), (val_logits, val_y) = ((z, torch.tensor(y)) for z, y in seen)
-    assert column("run", "loss")[0] == pytest.approx(
-        F.cross_entropy(logits, y, torch.tensor(weights)).item(), rel=1e-5
+    cli(
+        *settings,
+        f"task.class_weights={setting}",
+        "trainer.micro_batch_size=2",
+        "hydra.run.dir=run",
     )
-    assert result("run")["metrics"]["val_loss"] == pytest.approx(
-        F.cross_entropy(val_logits, val_y).item(), rel=1e-5
-    )
+
+    model = harness.load_model("run")
+    classes = ["cat", "dog", "train"]
+    logits, labels = predictions(model, to_tensor, "photos", classes)
+    weighted_loss = F.cross_entropy(logits, labels, torch.tensor(weights)).item()
+    assert column("run", "loss")[0] == pytest.approx(weighted_loss, rel=1e-5)
+
+    logits, labels = predictions(model, to_tensor, "more", classes)
+    unweighted_loss = F.cross_entropy(logits, labels).item()
+    assert result("run")["metrics"]["val_loss"] == pytest.approx(unweighted_loss, rel=1e-5)
 
 
 def test_torchvisions_weights_are_loaded_under_a_new_head(cli, photos, monkeypatch):
@@ -171,10 +189,8 @@ def test_torchvisions_weights_are_loaded_under_a_new_head(cli, photos, monkeypat
     monkeypatch.setenv("TORCH_HOME", str(Path("torch").absolute()))
     Path("torch/hub/checkpoints").mkdir(parents=True)
     weights = torchvision.models.squeezenet1_1().state_dict()
-    file = Path(
-        "torch/hub/checkpoints",
-        torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2],
-    )
+    url = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url
+    file = Path("torch/hub/checkpoints", Path(url).name)  # where a download would be cached
     torch.save(weights, file)
     cli(
         "model=torchvision",
@@ -189,16 +205,13 @@ def test_torchvisions_weights_are_loaded_under_a_new_head(cli, photos, monkeypat
     file.unlink()
     model = harness.load_model("run")
     assert torch.equal(model.features[0].weight, weights["features.0.weight"])
-    assert model.classifier[1].out_channels == 3 and result("run")["data"]["mean"] == [
-        0.485,
-        0.456,
-        0.406,
-    ]
+    assert model.classifier[1].out_channels == 3
+    assert result("run")["data"]["mean"] == [0.485, 0.456, 0.406]
 
 
 def test_a_head_of_another_size_is_warned_of(cli, photos):
-    said = cli("model=mlp", "+model.num_classes=1000", *photos)
-    assert "gives 1,000 outputs, and the data has 3 classes" in said.err
+    output = cli("model=mlp", "+model.num_classes=1000", *photos)
+    assert "gives 1,000 outputs, and the data has 3 classes" in output.err
 
 
 def test_more_validation_sets_are_scored_capped_and_monitored(cli, photos):
@@ -210,21 +223,20 @@ def test_more_validation_sets_are_scored_capped_and_monitored(cli, photos):
         "trainer.monitor=val_same_loss",
         "hydra.run.dir=run",
     )
-    found = result("run")
-    assert found["metrics"]["val_same_loss"] == found["metrics"]["val_loss"]
-    assert (
-        round(found["metrics"]["val_accuracy"] * 5, 5) % 1 == 0
-        and found["best"]["metric"] == "val_same_loss"
-    )
-    assert json.loads(cli("evaluate", "run", "--json").out) == found["metrics"]
+    logged = result("run")["metrics"]
+    assert logged["val_same_loss"] == logged["val_loss"]
+    correct_of_five = round(logged["val_accuracy"] * 5, 5)
+    assert correct_of_five.is_integer()
+    assert result("run")["best"]["metric"] == "val_same_loss"
+    assert json.loads(cli("evaluate", "run", "--json").out) == logged
 
 
 def test_folders_that_are_sets_are_never_taken_for_classes(cli, photos):
     Path("data").mkdir()
     Path("photos").rename("data/seg_train")
     Path("more").rename("data/seg_test")
-    said = cli("data=image_folder", "data.path=data", "data.val_fraction=0.2", status=2)
-    assert "seg_test/ is no class" in said.err
+    output = cli("data=image_folder", "data.path=data", "data.val_fraction=0.2", status=2)
+    assert "seg_test/ is no class" in output.err
 
 
 def test_any_models_export_loads_strictly(cli, train):
@@ -239,9 +251,6 @@ def test_any_models_export_loads_strictly(cli, train):
 
 def test_an_option_without_its_library_gives_the_pip_line(cli, monkeypatch):
     monkeypatch.setattr("harness.errors.find_spec", lambda name: None)
-    for typed, extra in {
-        "model=timm": "timm",
-        "task.scores=[f1]": "scores",
-        "hooks=wandb": "wandb",
-    }.items():
-        assert f"pip install 'lr-harness[{extra}]'" in cli(typed, status=2).err
+    extras = {"model=timm": "timm", "task.scores=[f1]": "scores", "hooks=wandb": "wandb"}
+    for override, extra in extras.items():
+        assert f"pip install 'lr-harness[{extra}]'" in cli(override, status=2).err
