@@ -1,11 +1,16 @@
-"""Data sources. Each knows its size without torch, which only `load` imports."""
+"""Data sources: the classes behind the `data` config group.
 
-from harness.data.arrays import Arrays, Digits
+A source holds settings, and knows the size of its training set without importing torch, so that
+a schedule can be previewed and bad input refused quickly. Its `load` method imports torch and
+returns a feed, from which the engine takes batches. Start reading at `source.py` and `feeds.py`.
+"""
+
 from harness.data.datasets import Datasets
-from harness.data.downloads import Download
-from harness.data.image_folder import ImageFolder
-from harness.data.jsonl import Jsonl
-from harness.data.text import Text
-from harness.data.tokens import Tokens
+from harness.data.images.arrays import Arrays, Digits
+from harness.data.images.downloads import Download
+from harness.data.images.image_folder import ImageFolder
+from harness.data.text.byte_text import Text
+from harness.data.text.jsonl import Jsonl
+from harness.data.text.tokens import Tokens
 
 __all__ = ["Arrays", "Datasets", "Digits", "Download", "ImageFolder", "Jsonl", "Text", "Tokens"]

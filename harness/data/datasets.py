@@ -1,24 +1,33 @@
-"""The user's own torch datasets."""
+"""The data source for the user's own torch datasets."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.data.source import Source, key_of_part
+from harness.data.paths import config_key
+from harness.data.source import MAX_WORKERS, Source
 from harness.engine.feed import Feed
 from harness.errors import InputError, check_int
-from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch
 
+    from harness.data.examples import ExampleReader
+    from harness.store.schema import DataInfo
+
 
 @dataclass(frozen=True, kw_only=True)
 class Datasets(Source):
-    """Map-style datasets, or for `train` a stream (an IterableDataset) with no length."""
+    """Your own torch datasets, to train, validate and test on.
+
+    Each is map-style, except that `train` may be a stream: an `IterableDataset`, which has no
+    epochs. `collate` turns a list of examples into a batch, and `workers` is the number of
+    processes that read them. `num_classes` is passed to a model that takes it, and
+    `tokens_per_example` allows durations in tokens.
+    """
 
     train: Any
     val: Any = None
@@ -30,85 +39,111 @@ class Datasets(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "workers", check_int("workers", self.workers, 0, 1024))
-        for key in ("num_classes", "tokens_per_example"):
-            if getattr(self, key) is not None:
-                object.__setattr__(self, key, check_int(key, getattr(self, key)))
+        self._set_field("workers", check_int("workers", self.workers, 0, MAX_WORKERS))
+        if self.num_classes is not None:
+            self._set_field("num_classes", check_int("num_classes", self.num_classes))
+        if self.tokens_per_example is not None:
+            tokens = check_int("tokens_per_example", self.tokens_per_example)
+            self._set_field("tokens_per_example", tokens)
         if self.collate is not None and not callable(self.collate):
-            raise InputError(
-                "collate", "must be a function: {_target_: module.name, _partial_: true}"
-            )
-        extra = {key_of_part(split): dataset for split, dataset in self.extra_sets.items()}
-        for key, dataset in {
-            "train": self.train,
-            "val": self.val,
-            "test": self.test,
-            **extra,
-        }.items():
-            if key != "train" and dataset is None:
-                continue
-            if hasattr(dataset, "batch_sampler"):
-                raise InputError(key, "is a DataLoader. Give its dataset: batches are made here")
-            indexed = hasattr(dataset, "__len__") and not isinstance(dataset, str | dict)
-            if not (indexed or _is_stream(dataset)):
-                raise InputError(
-                    key, f"must be a dataset, {{_target_: module.Class}}, not {dataset!r}"
-                )
-            if key != "train" and _is_stream(dataset):
-                raise InputError(key, "must be map-style, so that each example counts once")
-        for key in ("limit", "val_fraction"):
-            if getattr(self, key) and _is_stream(self.train):
-                raise InputError(key, "needs a training set with a length, and this is a stream")
+            cause = "must be a function: {_target_: module.name, _partial_: true}"
+            raise InputError("collate", cause)
+
+        for part, dataset in self._datasets().items():
+            key = config_key(part) if part in self.extra_sets else part
+            _check_dataset(key, dataset)
+        if _is_stream(self.train):
+            cause = "needs a training set with a length, and this is a stream"
+            if self.limit:
+                raise InputError("limit", cause)
+            if self.val_fraction:
+                raise InputError("val_fraction", cause)
 
     def example_tokens(self) -> int | None:
+        """Return `tokens_per_example`."""
         return self.tokens_per_example
 
     def stored_size(self) -> int | None:
+        """Return the length of `train`, or None if it is a stream."""
         return None if _is_stream(self.train) else len(self.train)
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
-        import numpy as np
+        """Return a feed that reads examples from the datasets as they are needed."""
         from torch.utils.data import default_collate
 
-        from harness.data.examples import Examples, can_be_pinned, describe_examples, moved
+        from harness.data.examples import ExampleReader
         from harness.data.feeds import WorkerFeed
+        from harness.data.transfer import batch_to_device
 
-        stored = {p: d for p in ("train", "val", "test") if (d := getattr(self, p)) is not None}
-        stored |= self.extra_sets
-        splits = self.split({part: len(d) for part, d in stored.items() if not _is_stream(d)})
-        parts = {split: (stored[part], rows) for split, (part, rows) in splits.parts.items()}
-        examples = Examples(parts, self.collate or default_collate, seed)
-        seen = describe_examples(examples)
-        if _is_stream(self.train):  # its order depends on how many workers read it
-            seen["fingerprint"] += f", streamed by {self.workers} workers"
+        map_style = self._datasets()
+        if _is_stream(self.train):
+            del map_style["train"]
+        splits = self.split({part: len(dataset) for part, dataset in map_style.items()})
+        reader = ExampleReader(map_style, splits, self.collate or default_collate, seed)
         feed = WorkerFeed(
-            info=DataInfo(
-                num_classes=self.num_classes,
-                classes=_classes(self.train),
-                **seen,
-                **splits.info,
-            ),
+            info=self._describe(reader),
             sizes=splits.sizes,
             batch_size=self.batch_size,
             seed=seed,
-            read=examples,
-            finish=lambda split, epoch, rows, batch: moved(batch, device),
+            read=reader.read_batch,
+            finish=lambda split, epoch, rows, batch: batch_to_device(batch, device),
             workers=self.workers,
-            pin_memory=device.type == "cuda"
-            and all(can_be_pinned(examples(split, 0, np.arange(1))) for split in parts),
+            pin_memory=device.type == "cuda" and _can_pin_batches(reader),
         )
         if not _is_stream(self.train):
             return feed
+
+        # Only a stream needs torchdata.
         from harness.data.streams import StreamFeed
 
-        return StreamFeed(self.train, examples.collate, feed, device)
+        return StreamFeed(self.train, reader.collate, feed, device)
+
+    def _datasets(self) -> dict[str, Any]:
+        """Return `train` and each other dataset that was given, by the name of its part."""
+        datasets = {"train": self.train}
+        if self.val is not None:
+            datasets["val"] = self.val
+        if self.test is not None:
+            datasets["test"] = self.test
+        return datasets | self.extra_sets
+
+    def _describe(self, reader: ExampleReader) -> DataInfo:
+        from harness.data.examples import describe_examples
+
+        info = describe_examples(reader)
+        if _is_stream(self.train):  # its order depends on how many workers read it
+            fingerprint = f"{info.fingerprint}, streamed by {self.workers} workers"
+            info = replace(info, fingerprint=fingerprint)
+        return replace(info, num_classes=self.num_classes, classes=_class_names(self.train))
 
 
-def _classes(dataset: object) -> tuple[str, ...] | None:
-    """Their names, where the dataset has them as torchvision's do."""
+def _check_dataset(key: str, dataset: object) -> None:
+    if hasattr(dataset, "batch_sampler"):
+        raise InputError(key, "is a DataLoader. Give its dataset: batches are made here")
+    is_map_style = hasattr(dataset, "__len__") and not isinstance(dataset, str | dict)
+    if not (is_map_style or _is_stream(dataset)):
+        raise InputError(key, f"must be a dataset, {{_target_: module.Class}}, not {dataset!r}")
+    if key != "train" and _is_stream(dataset):
+        raise InputError(key, "must be map-style, so that each example counts once")
+
+
+def _can_pin_batches(reader: ExampleReader) -> bool:
+    """Judge by the first example of each split whether batches can go to pinned memory."""
+    import numpy as np
+
+    from harness.data.transfer import can_be_pinned
+
+    first_row = np.arange(1)
+    splits = reader.splits.selections
+    return all(can_be_pinned(reader.read_batch(split, 0, first_row)) for split in splits)
+
+
+def _class_names(dataset: object) -> tuple[str, ...] | None:
+    """Return the names of the classes, if the dataset lists them as torchvision's datasets do."""
     names = getattr(dataset, "classes", None)
-    is_names = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return tuple(names) if is_names and names else None
+    if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
+        return tuple(names)
+    return None
 
 
 def _is_stream(dataset: object) -> bool:

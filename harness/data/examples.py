@@ -1,90 +1,81 @@
-"""Read batches from map-style datasets, with random transforms that repeat."""
+"""Read examples from the user's map-style datasets, with random transforms that repeat."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from harness.data.feeds import Rows
-from harness.data.fingerprint import content_checksum, rounded
-from harness.data.source import checksum
+from harness.data.array_checksum import array_checksum
+from harness.data.example_checksums import content_checksum, numeric_arrays
 from harness.engine.randomness import reseed
-from harness.system.nested import map_nested
-from harness.system.tensors import to_device
+from harness.store.schema import DataInfo
 
-_PROBES = 16
+if TYPE_CHECKING:
+    from harness.data.splits import Rows, Splits
+
+_SAMPLED_EXAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Examples:
-    parts: Mapping[str, tuple[Any, Rows]]
+class ExampleReader:
+    """Reads the examples of a run's splits from the datasets that they are drawn from."""
+
+    datasets: Mapping[str, Any]
+    """By the name of the stored part."""
+    splits: Splits
     collate: Callable[[list[Any]], Any]
     seed: int
 
-    def __call__(self, split: str, epoch: int, rows: Rows) -> Any:
-        return self.collate([self.one(split, epoch, row) for row in rows.tolist()])
+    def read_batch(self, split: str, epoch: int, rows: Rows) -> Any:
+        """Return the examples at these rows of `split`, collated."""
+        return self.collate([self.read_example(split, epoch, row) for row in rows.tolist()])
 
-    def one(self, split: str, epoch: int, row: int) -> Any:
-        """Seeded by example, so neither the worker count nor a resume changes its transform."""
-        dataset, indices = self.parts[split]
+    def read_example(self, split: str, epoch: int, row: int) -> Any:
+        """Return the example at this row of `split`.
+
+        Each example has a seed of its own, so that neither the number of workers nor a resume
+        changes its random transforms.
+        """
+        part, stored_rows = self.splits.selections[split]
         reseed(self.seed, split, epoch, row)
-        return dataset[int(indices[row])]
+        return self.datasets[part][int(stored_rows[row])]
 
 
-def describe_examples(examples: Examples) -> dict[str, Any]:
-    """Checksums of the sizes and a few examples of each split, and one input's shape."""
-    seen, sums, shape, training = [], [], None, None
-    for split, (_, indices) in examples.parts.items():
-        seen.append(np.array([len(indices)]))
-        for row in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int)).tolist():
-            example = examples.one(split, 0, row)
-            seen += list(_arrays(example))
-            sums.append(content_checksum([example]))
-            if shape is None and isinstance(example, tuple | list) and hasattr(example[0], "shape"):
-                shape = tuple(example[0].shape)
-        if split == "train":
-            training = content_checksum(sums)
-    return {
-        "fingerprint": checksum(*seen),
-        "examples_checksum": content_checksum(sums),
-        "training_checksum": training,
-        "input_shape": shape,
-    }
+def describe_examples(reader: ExampleReader) -> DataInfo:
+    """Return what a few evenly spaced examples of each split tell about the data.
 
-
-def _arrays(value: Any) -> Iterator[Any]:
-    """What format 1 looked at. Its runs are checked by it, so it must not change."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _arrays(item)
-    elif isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
-        return
-    elif isinstance(value, Tensor | np.ndarray | np.number | int | float):
-        tensor = torch.as_tensor(value if isinstance(value, Tensor) else np.array(value, float))
-        if tensor.layout == torch.strided:
-            yield rounded(tensor)
-
-
-def moved(batch: Any, device: torch.device) -> Any:
-    """A tensor, or any nesting of lists, tuples, dicts and dataclasses, on the device."""
-    if device.type == "cpu":
-        return batch
-    return map_nested(
-        batch,
-        lambda part: to_device(part, device) if isinstance(part, Tensor) else part.to(device),
-        lambda part: hasattr(part, "to"),
+    That is its checksums, and the shape of an input. Reading every example could take hours.
+    """
+    fingerprinted = []
+    example_checksums = []
+    training_checksum = None
+    input_shape = None
+    for split, size in reader.splits.sizes.items():
+        fingerprinted.append(np.array([size]))
+        sampled_rows = np.unique(np.linspace(0, size - 1, _SAMPLED_EXAMPLES).astype(int))
+        for row in sampled_rows.tolist():
+            example = reader.read_example(split, 0, row)
+            fingerprinted.extend(numeric_arrays(example))
+            example_checksums.append(content_checksum([example]))
+            if input_shape is None:
+                input_shape = _input_shape(example)
+        if split == "train":  # it comes first, so the list holds no other split's checksums yet
+            training_checksum = content_checksum(example_checksums)
+    return DataInfo(
+        fingerprint=array_checksum(*fingerprinted),
+        examples_checksum=content_checksum(example_checksums),
+        training_checksum=training_checksum,
+        input_shape=input_shape,
+        validated_on=reader.splits.validated_on,
+        has_test=reader.splits.has_test,
     )
 
 
-def can_be_pinned(example: Any) -> bool:
-    """Not if the dataset keeps its tensors on a device already."""
-    found: list[Tensor] = []
-    map_nested(example, found.append, torch.is_tensor)
-    return all(tensor.is_cpu for tensor in found)
+def _input_shape(example: Any) -> tuple[int, ...] | None:
+    """Return the shape of the input, if the example has the form (input, target, ...)."""
+    if isinstance(example, tuple | list) and hasattr(example[0], "shape"):
+        return tuple(example[0].shape)
+    return None

@@ -1,191 +1,239 @@
-"""Batches of data that can be indexed. The order is a function of (seed, epoch)."""
+"""Feeds of data that can be indexed, whose order is a function of the seed and the epoch.
+
+`IndexedFeed` works out which rows each batch needs. Its subclasses get those rows: `MemoryFeed` in
+the training process, and `WorkerFeed` through a `DataLoader`.
+"""
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from harness.clock.batches import BatchSchedule, Segment
+from harness.data.loaders import iterate_loader, no_collate
 from harness.data.order import Order, stored_order
 from harness.engine.feed import BatchSplit, Update
 from harness.errors import FullKeyError, InputError
 from harness.store.schema import DataInfo, ReadingStep
 from harness.system.signals import ignore_stopping_signals
 
-Rows = NDArray[np.int64]
+if TYPE_CHECKING:
+    from harness.data.splits import Rows
 
-_CHUNK_VALUES = 2**18
+FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
+"""See `Feed.fingerprints_without`."""
+
+_VALUES_PER_FETCH = 2**18
+_ORDER_STREAM = 0  # ends the seed of an epoch's order; the seeds of augmentations end in 1
 
 
-class Request(NamedTuple):
-    """The rows that this rank needs for one batch: an array and a weight for each forward pass."""
+class BatchRequest(NamedTuple):
+    """The rows that this rank needs for one batch."""
 
     split: str
     epoch: int
-    batch: int
-    rows: list[Rows]
+    number: int
+    """Of the batch, counted from the start of the epoch or the last change of batch size."""
+    micro_batch_rows: list[Rows]
     weights: list[Any]
-
-
-def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-
-
-def batches_of(loader: Iterable[Any]) -> Generator[Any, None, None]:
-    """Its workers ignore SIGTERM and end when the iterator is freed: no traceback may hold it."""
-    try:
-        yield from loader
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)
-        raise
-
-
-def unchanged(value: Any) -> Any:
-    return value
+    """For each micro-batch: its share of the batch in training, and its size in evaluation."""
 
 
 @dataclass(kw_only=True)
-class _Indexed:
+class IndexedFeed:
+    """The common part of the feeds of data with a known size: it divides rows into batches."""
+
     info: DataInfo
     sizes: Mapping[str, int]
     batch_size: int
     seed: int
-    shuffled: Callable[[list[int], int], Order] = stored_order
-    fingerprints_without: Mapping[ReadingStep, Callable[[], str | None]] = field(
-        default_factory=dict
-    )
+    make_order: Callable[[list[int], int], Order] = stored_order
+    """Takes a seed and the size of the training set, and gives the order of one epoch."""
+    fingerprints_without: FingerprintsWithout = field(default_factory=dict)
 
-    def steady(self) -> BatchSchedule:
+    def constant_batch_schedule(self) -> BatchSchedule:
+        """Return the batch schedule in which every update has `batch_size` examples."""
         return BatchSchedule((Segment(0, self.batch_size, self.sizes.get("train")),))
 
     def _train_requests(
-        self, step: int, batch_split: BatchSplit, pace: BatchSchedule
-    ) -> Iterator[Request]:
-        weighted = cache(batch_split.weighted_micro_batches)
-        for epoch, batches in groupby(pace.batches(step), lambda batch: batch.epoch):
-            order = self.shuffled([self.seed, epoch, 0], self.sizes["train"])
-            for _, places, number in batches:
-                cuts = weighted(len(rows := order[places]))
-                yield Request(
-                    "train", epoch, number, [rows[c] for c, _ in cuts], [w for _, w in cuts]
-                )
+        self, step: int, batch_split: BatchSplit, batch_schedule: BatchSchedule
+    ) -> Iterator[BatchRequest]:
+        """Yield the request of every update from `step` on, without end."""
+        # This is called for every update, with one of very few sizes.
+        weighted_micro_batches = cache(batch_split.weighted_micro_batches)
+        for epoch, batches in groupby(batch_schedule.batches(step), lambda batch: batch.epoch):
+            order = self.make_order([self.seed, epoch, _ORDER_STREAM], self.sizes["train"])
+            for batch in batches:
+                rows = order[batch.places]
+                micro_batch_rows = []
+                weights = []
+                for micro_batch, weight in weighted_micro_batches(len(rows)):
+                    micro_batch_rows.append(rows[micro_batch])
+                    weights.append(weight)
+                yield BatchRequest("train", epoch, batch.number, micro_batch_rows, weights)
 
-    def _eval_requests(self, split: str, batch_split: BatchSplit) -> Iterator[Request]:
-        for batch, start in enumerate(range(0, self.sizes[split], self.batch_size)):
-            rows = np.arange(start, min(start + self.batch_size, self.sizes[split]))
-            if pieces := [rows[cut] for cut in batch_split.micro_batches(len(rows))]:
-                yield Request(split, 0, batch, pieces, [len(piece) for piece in pieces])
+    def _eval_requests(self, split: str, batch_split: BatchSplit) -> Iterator[BatchRequest]:
+        """Yield the requests that go through `split` once, in its stored order."""
+        size = self.sizes[split]
+        for number, start in enumerate(range(0, size, self.batch_size)):
+            rows = np.arange(start, min(start + self.batch_size, size))
+            micro_batch_rows = [rows[span] for span in batch_split.micro_batches(len(rows))]
+            if micro_batch_rows:  # a small batch leaves some ranks with nothing
+                sizes = [len(micro_batch) for micro_batch in micro_batch_rows]
+                yield BatchRequest(split, 0, number, micro_batch_rows, sizes)
 
 
 @dataclass(kw_only=True)
-class MemoryFeed(_Indexed):
-    """For data that lives on the device. Small batches are prepared many at a time."""
+class MemoryFeed(IndexedFeed):
+    """A feed for data that is quick to get, such as tensors that are on the device already.
+
+    Small batches are fetched many at a time, which spreads the fixed cost of each tensor operation.
+    """
 
     fetch: Callable[[str, int, Rows], tuple[Tensor, Tensor]]
-    """(split, epoch, rows) to (inputs, targets)."""
+    """Takes (split, epoch, rows), and gives the inputs and the targets, on the device."""
 
     def train(
-        self, step: int, position: Any, batch_split: BatchSplit, pace: BatchSchedule | None = None
+        self,
+        step: int,
+        position: Any,
+        batch_split: BatchSplit,
+        batch_schedule: BatchSchedule | None = None,
     ) -> Generator[Update, None, None]:
-        # Start from the chunk's first batch, as a straight run did: where a batch lies in memory
-        # can change how a BLAS rounds.
-        pace = pace or self.steady()
-        skip = pace.batch(step).number % self._chunk
-        for i, pieces in enumerate(
-            self._fetched(self._train_requests(step - skip, batch_split, pace))
-        ):
-            if i >= skip:
-                yield Update(pieces)
+        """Yield the data of every update from `step` on, without end."""
+        batch_schedule = batch_schedule or self.constant_batch_schedule()
+        # Start from the first batch of the fetch that `step` is in, as an uninterrupted run does:
+        # where a batch lies in memory can change how a BLAS rounds.
+        skipped = batch_schedule.batch(step).number % self._batches_per_fetch()
+        requests = self._train_requests(step - skipped, batch_split, batch_schedule)
+        for micro_batches in islice(self._fetch_batches(requests), skipped, None):
+            yield Update(micro_batches)
 
     def evaluate(
         self, split: str, batch_split: BatchSplit
     ) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._fetched(self._eval_requests(split, batch_split)):
-            yield from pieces
+        """Yield this rank's micro-batches of `split`, each with its size."""
+        for micro_batches in self._fetch_batches(self._eval_requests(split, batch_split)):
+            yield from micro_batches
 
-    @property
-    def _chunk(self) -> int:
-        return max(1, _CHUNK_VALUES // (self.batch_size * int(np.prod(self.info.input_shape or 1))))
+    def _batches_per_fetch(self) -> int:
+        values_per_example = int(np.prod(self.info.input_shape or 1))
+        return max(1, _VALUES_PER_FETCH // (self.batch_size * values_per_example))
 
-    def _fetched(self, requests: Iterable[Request]) -> Iterator[list[tuple[Any, Any]]]:
-        size = self._chunk
-        for _, group in groupby(enumerate(requests), lambda own: own[0] - own[1].batch % size):
-            chunk = [request for _, request in group]
-            rows = [piece for request in chunk for piece in request.rows]
-            inputs, targets = self.fetch(chunk[0].split, chunk[0].epoch, np.concatenate(rows))
-            lengths = [len(piece) for piece in rows]
-            # unsafe_split: a model may change its own batch in place, and no other is affected.
-            batches = zip(
-                inputs.unsafe_split_with_sizes(lengths),
-                targets.unsafe_split_with_sizes(lengths),
+    def _fetch_batches(self, requests: Iterable[BatchRequest]) -> Iterator[list[tuple[Any, Any]]]:
+        """Yield the (micro-batch, weight) pairs of each request."""
+        for group in _group_requests(requests, self._batches_per_fetch()):
+            micro_batch_rows = []
+            for request in group:
+                micro_batch_rows += request.micro_batch_rows
+            all_rows = np.concatenate(micro_batch_rows)
+            inputs, targets = self.fetch(group[0].split, group[0].epoch, all_rows)
+
+            # With the unsafe split, a model may change its batch in place, and autograd does not
+            # take that for a change to the other batches.
+            sizes = [len(rows) for rows in micro_batch_rows]
+            micro_batches = zip(
+                inputs.unsafe_split_with_sizes(sizes),
+                targets.unsafe_split_with_sizes(sizes),
                 strict=True,
             )
-            for request in chunk:
-                yield [(next(batches), weight) for weight in request.weights]
+            for request in group:
+                yield [(next(micro_batches), weight) for weight in request.weights]
 
 
-@dataclass
-class _Reader(Dataset[Any]):
-    read: Callable[[str, int, Rows], Any]
+def _group_requests(requests: Iterable[BatchRequest], size: int) -> Iterator[list[BatchRequest]]:
+    """Group consecutive requests, starting anew wherever a batch's number is a multiple of `size`.
 
-    def __getitem__(self, request: Request) -> Any:
-        try:
-            return request, [self.read(request.split, request.epoch, rows) for rows in request.rows]
-        except InputError as error:  # a worker's exception would arrive wrapped in its traceback
-            return error
+    Numbers start from 0 in each epoch, so no group spans two epochs.
+    """
+
+    def group_start(indexed_request: tuple[int, BatchRequest]) -> int:
+        index, request = indexed_request
+        return index - request.number % size
+
+    for _, group in groupby(enumerate(requests), group_start):
+        yield [request for _, request in group]
 
 
 @dataclass(kw_only=True)
-class WorkerFeed(_Indexed):
-    """For data that is read as it is needed, by worker processes if there are any."""
+class WorkerFeed(IndexedFeed):
+    """A feed for data that is read as it is needed, by worker processes if there are any."""
 
     read: Callable[[str, int, Rows], Any]
-    """(split, epoch, rows) to a batch. It runs in a worker, so it must pickle."""
+    """Takes (split, epoch, rows), and gives a batch. It runs in a worker, so it must pickle."""
     finish: Callable[[str, int, Rows, Any], Any]
-    """What is left to do in the training process, such as moving the batch to the device."""
+    """Takes the same and that batch, and does what is left to do in the training process, such as
+    moving the batch to the device."""
     workers: int
     pin_memory: bool
 
     def train(
-        self, step: int, position: Any, batch_split: BatchSplit, pace: BatchSchedule | None = None
+        self,
+        step: int,
+        position: Any,
+        batch_split: BatchSplit,
+        batch_schedule: BatchSchedule | None = None,
     ) -> Generator[Update, None, None]:
-        for pieces in self._loaded(self._train_requests(step, batch_split, pace or self.steady())):
-            yield Update(pieces)
+        """Yield the data of every update from `step` on, without end."""
+        batch_schedule = batch_schedule or self.constant_batch_schedule()
+        requests = self._train_requests(step, batch_split, batch_schedule)
+        for micro_batches in self._load_batches(requests):
+            yield Update(micro_batches)
 
     def evaluate(
         self, split: str, batch_split: BatchSplit
     ) -> Generator[tuple[Any, int], None, None]:
-        for pieces in self._loaded(self._eval_requests(split, batch_split)):
-            yield from pieces
+        """Yield this rank's micro-batches of `split`, each with its size."""
+        for micro_batches in self._load_batches(self._eval_requests(split, batch_split)):
+            yield from micro_batches
 
-    def _loaded(self, requests: Iterable[Request]) -> Iterator[list[tuple[Any, Any]]]:
+    def _load_batches(self, requests: Iterable[BatchRequest]) -> Iterator[list[tuple[Any, Any]]]:
+        """Yield the (micro-batch, weight) pairs of each request."""
         loader = DataLoader(
-            _Reader(self.read),
+            _RequestDataset(self.read),
             batch_size=None,
             sampler=requests,
-            collate_fn=unchanged,
+            collate_fn=no_collate,
             num_workers=self.workers,
             pin_memory=self.pin_memory,
             worker_init_fn=ignore_stopping_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
-        with closing(batches_of(loader)) as items:
-            for item in items:
-                if isinstance(item, InputError):
-                    raise FullKeyError(f"data.{item.key}", item.cause)
-                (split, epoch, _, rows, weights), batches = item
-                yield [
-                    (self.finish(split, epoch, own, batch), weight)
-                    for own, batch, weight in zip(rows, batches, weights, strict=True)
+        with closing(iterate_loader(loader)) as replies:
+            for reply in replies:
+                if isinstance(reply, InputError):
+                    raise FullKeyError(f"data.{reply.key}", reply.cause)
+                request, micro_batches = reply
+                finished = [
+                    self.finish(request.split, request.epoch, rows, micro_batch)
+                    for rows, micro_batch in zip(
+                        request.micro_batch_rows, micro_batches, strict=True
+                    )
                 ]
+                yield list(zip(finished, request.weights, strict=True))
+
+
+@dataclass
+class _RequestDataset(Dataset[Any]):
+    """A dataset that is indexed by a request, and gives that request with its micro-batches."""
+
+    read: Callable[[str, int, Rows], Any]
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        try:
+            micro_batches = [
+                self.read(request.split, request.epoch, rows) for rows in request.micro_batch_rows
+            ]
+        except InputError as error:
+            # If it were raised in a worker, it would arrive wrapped in the worker's traceback.
+            return error
+        return request, micro_batches

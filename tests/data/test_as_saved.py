@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from harness.data import Arrays, ImageFolder
-from harness.data.pictures import decoded
+from harness.data.images.decoding import decode_image as decoded
 from tests.data.test_images import CPU, PIXELS, batches, folder  # noqa: F401
 from tests.support import column, result
 

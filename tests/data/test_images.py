@@ -17,7 +17,8 @@ from PIL import Image
 from torchvision.transforms import functional as reference
 
 from harness import InputError
-from harness.data import Arrays, Digits, Download, ImageFolder, downloads, image_folder
+from harness.data import Arrays, Digits, Download, ImageFolder
+from harness.data.images import decoding, downloads
 from harness.engine.feed import BatchSplit
 from tests.support import essence, result
 
@@ -221,14 +222,14 @@ def test_streaming_through_workers_equals_the_tuned_path_across_a_resume(cli, tr
 
 def test_a_resume_does_not_read_the_epochs_earlier_images(folder, monkeypatch):
     feed, opened = ImageFolder(path=folder, memory_gb=0, workers=0, batch_size=2).load(0, CPU), []
-    monkeypatch.setattr(image_folder, "decoded", lambda file, *_: opened.append(file) or PIXELS[0])
+    monkeypatch.setattr(decoding, "decode_image", lambda file, *_: opened.append(file) or PIXELS[0])
     batches(feed, 1, start=5)
     assert len(opened) == 2
 
 
 def test_a_sweep_decodes_once(cli, folder, monkeypatch):
-    opened, real = [], image_folder.decoded
-    monkeypatch.setattr(image_folder, "decoded", lambda *args: opened.append(args) or real(*args))
+    opened, real = [], decoding.decode_image
+    monkeypatch.setattr(decoding, "decode_image", lambda *args: opened.append(args) or real(*args))
     cli(
         "-m",
         "seed=0,1,2",
@@ -237,7 +238,7 @@ def test_a_sweep_decodes_once(cli, folder, monkeypatch):
         "data.path=images",
         "trainer.duration=1",
     )
-    assert len(opened) == 24 + 3  # each job opens one image for its size
+    assert len(opened) == 24
 
 
 @pytest.fixture
@@ -245,7 +246,7 @@ def server(monkeypatch):
     Path("served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
-    monkeypatch.setattr(downloads, "_SIZES", dict.fromkeys(downloads._SIZES, 4))
+    monkeypatch.setattr(downloads, "_TRAIN_SIZES", dict.fromkeys(downloads._TRAIN_SIZES, 4))
     with HTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=Path("served").absolute())
     ) as httpd:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import harness
 from harness.data import Datasets
-from harness.data.examples import can_be_pinned
+from harness.data.transfer import can_be_pinned
 from harness.hooks import WeightAverage
 from harness.schedules import Constant
 from tests.config.test_options import options

@@ -161,7 +161,7 @@ def test_rows_are_read_as_people_save_them_and_tokenised_once(cli, tiny_gpt, mon
     Path("rows.jsonl").write_bytes(("\r\n\r\n".join(lines)).encode("utf-8-sig"))
     cli(*tiny_gpt, "hydra.run.dir=saved")
     assert_same_run("saved", "clean")
-    monkeypatch.setattr("harness.data.jsonl._pair", None)
+    monkeypatch.setattr("harness.data.text.jsonl_reader._parse_row", None)
     cli(*tiny_gpt, "hydra.run.dir=cached")
 
 

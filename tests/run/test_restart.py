@@ -80,7 +80,7 @@ def test_the_thread_count_is_restored(cli, train):
 
 
 def test_data_is_found_from_elsewhere_may_move_and_may_not_change(cli, train, monkeypatch):
-    shutil.copy(ROOT / "harness/data/digits.npz", "my.npz")
+    shutil.copy(ROOT / "harness/data/images/digits.npz", "my.npz")
     run, moved = (
         train("run", "data=arrays", "data.path=my.npz", "trainer.stop_at=3"),
         Path("moved.npz").absolute(),
@@ -175,7 +175,7 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
         "trainer.eval_every=2",
         "trainer.monitor=val_loss:max",
     )
-    outcome, digits = result(run), np.load(ROOT / "harness/data/digits.npz")
+    outcome, digits = result(run), np.load(ROOT / "harness/data/images/digits.npz")
     assert json.loads(cli("evaluate", run, "--json").out) == outcome["metrics"]
     assert (
         json.loads(cli("evaluate", run, "--json", "--best").out)["val_loss"]
@@ -190,7 +190,7 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
 
 
 def test_a_finished_run_does_not_stand_in_for_other_inputs(train):
-    digits = dict(np.load(ROOT / "harness/data/digits.npz"))
+    digits = dict(np.load(ROOT / "harness/data/images/digits.npz"))
     np.savez("a.npz", **digits), np.savez("b.npz", **{**digits, "x_test": digits["x_test"][::-1]})
     Path("rates.csv").write_text("lr\n0.01\n")
     common = ["data=arrays", "scheduler=explicit", "scheduler.file=rates.csv"]

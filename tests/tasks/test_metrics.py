@@ -89,7 +89,7 @@ def test_a_metric_of_the_whole_set_is_scikit_learns(cli, ranks, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         finish(spawn(*launcher, "-m", "harness", *typed, module="tests.loopback"))
-    outcome, digits = result("run"), np.load(ROOT / "harness/data/digits.npz")
+    outcome, digits = result("run"), np.load(ROOT / "harness/data/images/digits.npz")
     x = (digits["x_test"] / 255 - outcome["data"]["mean"][0]) / outcome["data"]["std"][0]
     guessed = harness.load_model("run")(torch.tensor(x).float()).argmax(1)
     each = f1_score(digits["y_test"], guessed, average=None)

@@ -1,0 +1,69 @@
+"""Which stored examples a run trains, validates and tests on.
+
+A *part* is a set of examples as it is stored, such as a file or a folder. A *split* is a set of
+examples as a run uses it. Both are called `train`, `val`, `test` or `val_<name>`, and they often
+coincide. But the `val` split may be held out of the `train` part, or be the `test` part.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Rows = NDArray[np.int64]
+    """The indices of some examples."""
+
+
+class Selection(NamedTuple):
+    """Some rows of one stored part."""
+
+    part: str
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The stored examples that make up each of a run's splits."""
+
+    selections: dict[str, Selection]
+    """By the name of the split."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of examples in each split."""
+        return {split: len(selection.rows) for split, selection in self.selections.items()}
+
+    @property
+    def validated_on(self) -> str:
+        """`test` if the stored test set stands in for a validation set, and otherwise `val`."""
+        return "test" if self.selections["val"].part == "test" else "val"
+
+    @property
+    def has_test(self) -> bool:
+        """Whether a test set is left, to be scored at the end of the run."""
+        return "test" in self.selections
+
+
+def check_one_validation_set(val_fraction: float | None, val_path: object) -> None:
+    """Refuse `val_fraction` where `val_path` is set too."""
+    if val_fraction and val_path is not None:
+        raise InputError("val_fraction", "has no effect, since val_path gives the validation set")
+
+
+def resolve_val_fraction(val_fraction: float | None, val_path: object, default: float) -> float:
+    """Return the share to hold out, for a source that needs none if it has a `val_path`."""
+    check_one_validation_set(val_fraction, val_path)
+    if val_path is not None:
+        return 0.0
+    return default if val_fraction is None else val_fraction
+
+
+def spread_evenly(rows: Rows, size: int, stored_size: int) -> Rows:
+    """Map `rows` of a split of `size` examples to evenly spaced rows among `stored_size`."""
+    return rows * stored_size // size
