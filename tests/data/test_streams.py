@@ -1,3 +1,5 @@
+"""A stream goes on exactly where it paused, however it keeps its own state."""
+
 from itertools import islice
 
 import pytest
@@ -5,16 +7,21 @@ import torch
 
 from harness.data import Datasets
 from harness.engine.feed import BatchSplit
+from tests.data.feeds import CPU
 
 
-def hugging_face():
+def hugging_face_stream(length=6, shards=2):
     import datasets
 
-    return datasets.Dataset.from_dict({"x": range(6)}).to_iterable_dataset(2)
+    return datasets.Dataset.from_dict({"x": range(length)}).to_iterable_dataset(shards)
 
 
-class Unwinding(torch.utils.data.IterableDataset):
-    """It never goes back to its top by itself."""
+def shuffled_stream():
+    return hugging_face_stream().shuffle(seed=0, buffer_size=3)
+
+
+class NeverRewinds(torch.utils.data.IterableDataset):
+    """A stream of six examples that does not go back to its start by itself."""
 
     position = 0
 
@@ -30,8 +37,8 @@ class Unwinding(torch.utils.data.IterableDataset):
         self.position = state["position"]
 
 
-class Turning(Unwinding):
-    """Each pass has its own order."""
+class NewEachPass(NeverRewinds):
+    """A stream in which each pass has six examples of its own."""
 
     def __iter__(self):
         for _ in range(6 - self.position % 6):
@@ -39,43 +46,50 @@ class Turning(Unwinding):
             yield {"x": self.position - 1}
 
 
+def read(stream, batch_size, updates, step=0, position=None):
+    """Return the examples of some updates of a new feed, and the position after them."""
+    feed = Datasets(train=stream, val=[{"x": 0}], batch_size=batch_size).load(0, CPU)
+    examples = []
+    for update in islice(feed.train(step, position, BatchSplit()), updates):
+        batch, _ = update.micro_batches[0]
+        examples += batch["x"].tolist()
+        position = update.position()
+    return examples, position
+
+
+# For each kind: what makes the stream, and its first four passes. None is its first, repeated.
 STREAMS = {
-    "hugging face": (hugging_face, [0, 1, 2, 3, 4, 5] * 4),
-    "shuffled": (lambda: hugging_face().shuffle(seed=0, buffer_size=3), None),
-    "unwinding": (Unwinding, [0, 1, 2, 3, 4, 5] * 4),
-    "turning": (Turning, [*range(24)]),
+    "hugging face": (hugging_face_stream, [0, 1, 2, 3, 4, 5] * 4),
+    "shuffled": (shuffled_stream, None),
+    "never rewinds": (NeverRewinds, [0, 1, 2, 3, 4, 5] * 4),
+    "new each pass": (NewEachPass, list(range(24))),
 }
 
 
 @pytest.mark.parametrize("pauses", [[1], [2], [3], [4], [2, 1], [3, 3], [2, 2, 2]])
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_resumed_stream_goes_on_and_then_starts_from_its_top(name, pauses):
-    make, expected = STREAMS[name]
-    expected = expected or [row["x"] for row in make()] * 4
-    seen, position = [], None
-    for count in [*pauses, 12 - sum(pauses)]:
-        feed = Datasets(train=make(), val=[{"x": 0}], batch_size=2).load(0, torch.device("cpu"))
-        for update in islice(feed.train(len(seen) // 2, position, BatchSplit()), count):
-            seen += update.micro_batches[0][0]["x"].tolist()
-            position = update.position()
-    assert seen == expected
+    make_stream, expected = STREAMS[name]
+    if expected is None:
+        expected = [row["x"] for row in make_stream()] * 4
+
+    examples = []
+    step = 0
+    position = None
+    for updates in [*pauses, 12 - sum(pauses)]:
+        new_examples, position = read(make_stream(), 2, updates, step, position)
+        examples += new_examples
+        step += updates
+    assert examples == expected
 
 
 @pytest.mark.parametrize("buffer", [1, 50, 300])
 @pytest.mark.parametrize("pause", [4, 26, 40])
 def test_a_long_stream_resumes_whatever_its_state_leaves_out(buffer, pause):
-    import datasets
+    def make_stream():
+        return hugging_face_stream(450, shards=3).shuffle(seed=0, buffer_size=buffer)
 
-    def read(step, position, count):
-        stream = datasets.Dataset.from_dict({"x": range(450)}).to_iterable_dataset(3)
-        data = Datasets(
-            train=stream.shuffle(seed=0, buffer_size=buffer), val=[{"x": 0}], batch_size=10
-        )
-        updates = list(
-            islice(data.load(0, torch.device("cpu")).train(step, position, BatchSplit()), count)
-        )
-        return [update.micro_batches[0][0]["x"].tolist() for update in updates], updates[
-            -1
-        ].position()
-
-    assert read(pause, read(0, None, pause)[1], 10)[0] == read(0, None, pause + 10)[0][pause:]
+    uninterrupted, _ = read(make_stream(), 10, pause + 10)
+    before, position = read(make_stream(), 10, pause)
+    after, _ = read(make_stream(), 10, 10, pause, position)
+    assert before + after == uninterrupted

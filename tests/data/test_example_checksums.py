@@ -1,3 +1,5 @@
+"""A change to a dataset's examples is noticed, whatever they are made of."""
+
 import datetime
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,7 @@ import torch
 from PIL import Image
 
 from harness.data import Datasets
+from tests.data.feeds import CPU
 from tests.formats import code
 
 
@@ -16,7 +19,7 @@ class Row:
     value: object
 
 
-KINDS = {
+VALUE_MAKERS = {
     "text": lambda n: f"row {n}",
     "bytes": lambda n: bytes([n]),
     "a large token": lambda n: torch.tensor([50_000 + n]),
@@ -36,19 +39,25 @@ KINDS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", VALUE_MAKERS)
 def test_every_kind_of_value_is_seen(kind):
     def checksum(n):
-        rows = [(torch.ones(2), KINDS[kind](n), object())]
-        return Datasets(train=rows, val=rows).load(0, torch.device("cpu")).info.examples_checksum
+        # Each `object()` has another address, which must not count as a change.
+        examples = [(torch.ones(2), VALUE_MAKERS[kind](n), object())]
+        return Datasets(train=examples, val=examples).load(0, CPU).info.examples_checksum
 
-    assert checksum(1) == checksum(1) != checksum(2)
+    assert checksum(1) == checksum(1)
+    assert checksum(1) != checksum(2)
 
 
 def test_a_changed_string_refuses_a_resume(cli, monkeypatch):
     sets = [f"data.{split}={{_target_:tests.formats.code.Padded}}" for split in ("train", "val")]
     model = ["model=custom", "model._target_=tests.formats.code.Bigram", "task=next_token"]
     cli("data=dataset", *sets, *model, "trainer.stop_at=2", "hydra.run.dir=run")
-    row = code.Padded.__getitem__
-    monkeypatch.setattr(code.Padded, "__getitem__", lambda *at: row(*at) | {"name": "other"})
+    get_example = code.Padded.__getitem__
+
+    def get_renamed_example(dataset, index):
+        return get_example(dataset, index) | {"name": "other"}
+
+    monkeypatch.setattr(code.Padded, "__getitem__", get_renamed_example)
     assert "data: the content has changed" in cli("resume", "run", status=2).err
