@@ -1,4 +1,10 @@
-"""Learning-rate schedules: frozen dataclasses that import neither torch nor Hydra."""
+"""Learning-rate schedules: frozen dataclasses that import neither torch nor Hydra.
+
+A `Schedule` is a description, such as "a cosine with a 5% warmup". Fitted to a `Frame`, which
+describes a run, it gives a `Curve`: the function from the number of an update to its rate.
+
+Users' pickles name each schedule's module, class and fields, so none of those may be renamed.
+"""
 
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.compose import Chain, Product, Repeat

@@ -1,4 +1,4 @@
-"""Schedules that hold the peak through warmup, then fall to `final_ratio` of it."""
+"""Schedules that reach the peak as the warmup ends, and then fall to `final_ratio` times it."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 
 from harness.clock import Clock, Duration, nearest_step
 from harness.errors import InputError, check_choice, check_float, check_int
-from harness.schedules.base import Curve, Frame, Schedule
+from harness.schedules.base import MARKED_REPEATS, Curve, Frame, Schedule
 
 Shape = Callable[[float], float]
-"""The share of the fall still to come, at progress p in [0, 1)."""
+"""A function from the progress p through a decay, 0 <= p < 1, to the share of the fall to come."""
 
 
 def half_cosine(p: float) -> float:
+    """Fall from 1 at p = 0 to 0 at p = 1, along half a period of a cosine."""
     return (1 + math.cos(math.pi * p)) / 2
 
 
@@ -26,28 +27,9 @@ SHAPES: dict[str, Shape] = {
 }
 
 
-def floor_ratio(frame: Frame, final_ratio: float) -> float:
-    # A rate can't end above its peak, but weight decay is often scheduled to rise.
-    return check_float("final_ratio", final_ratio, 0, 1 if frame.is_rate else math.inf)
-
-
-def fall(frame: Frame, shape: Shape, start: int, end: int, final_ratio: float) -> Curve:
-    """Hold the peak up to update `start`, follow `shape`, and hold the floor from `end` on."""
-    peak, ratio = frame.peak, floor_ratio(frame, final_ratio)
-
-    def at(k: int) -> float:
-        if k >= end:
-            return peak * ratio
-        if k <= start:
-            return peak
-        return peak * (ratio + (1 - ratio) * shape((k - start) / (end - start)))
-
-    return Curve(at, peak=peak, end=end)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Constant(Schedule):
-    """The peak throughout."""
+    """Holds the rate at the peak, from the end of the warmup on."""
 
     def define(self, frame: Frame) -> Curve:
         return Curve(lambda k: frame.peak, peak=frame.peak)
@@ -55,26 +37,39 @@ class Constant(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Decay(Schedule):
-    """peak * (r + (1-r) f(p)), where p = min(1, (k-W)/D) and a subclass gives f."""
+    """The base of schedules that fall from the peak to `final_ratio` times it, and stay there.
+
+    The rate is `peak * (r + (1 - r) * f(p))`, where r is `final_ratio` and a subclass gives the
+    shape f. The progress p goes from 0 to 1 over the `decay_steps` that follow the warmup.
+    """
 
     decay_steps: Duration | None = None
+    """None is the rest of the run."""
     final_ratio: float = 0.0
 
     @abstractmethod
-    def shape(self) -> Shape: ...
+    def shape(self) -> Shape:
+        """Return f, which falls from 1 towards 0 as p goes from 0 to 1."""
 
     def define(self, frame: Frame) -> Curve:
         clock = frame.clock
-        end = max(clock.total, frame.warmup)
-        if self.decay_steps is not None:
-            warmup = clock.exact("warmup_steps", self.warmup_steps)
-            end = nearest_step(warmup + clock.exact("decay_steps", self.decay_steps, warmup))
-        return fall(frame, self.shape(), frame.warmup, end, self.final_ratio)
+        if self.decay_steps is None:
+            end = max(clock.total, frame.warmup)
+        else:
+            # The sum is rounded and not its parts, so that 25% and 75% end with the run.
+            warmup = clock.exact_steps("warmup_steps", self.warmup_steps)
+            decay = clock.exact_steps("decay_steps", self.decay_steps, start=warmup)
+            end = nearest_step(warmup + decay)
+        return _decay_curve(frame, self.shape(), frame.warmup, end, self.final_ratio)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Decay):
-    """f(p) = 1 - p."""
+    """Falls in a straight line from the peak to `final_ratio` times it, and stays there.
+
+    The rate is `peak * (r + (1 - r) * (1 - p))`, where r is `final_ratio`. The progress p goes from
+    0 to 1 over the `decay_steps` that follow the warmup, by default the rest of the run.
+    """
 
     def shape(self) -> Shape:
         return SHAPES["linear"]
@@ -82,7 +77,12 @@ class Linear(Decay):
 
 @dataclass(frozen=True, kw_only=True)
 class Cosine(Decay):
-    """f(p) = (1 + cos(pi p)) / 2."""
+    """Falls along half a cosine from the peak to `final_ratio` times it, and stays there.
+
+    The rate is `peak * (r + (1 - r) * (1 + cos(pi * p)) / 2)`, where r is `final_ratio`. The
+    progress p goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest
+    of the run. From Loshchilov and Hutter, SGDR.
+    """
 
     def shape(self) -> Shape:
         return half_cosine
@@ -90,7 +90,12 @@ class Cosine(Decay):
 
 @dataclass(frozen=True, kw_only=True)
 class Polynomial(Decay):
-    """f(p) = (1 - p)^power."""
+    """Falls along a power curve from the peak to `final_ratio` times it, and stays there.
+
+    The rate is `peak * (r + (1 - r) * (1 - p)^power)`, where r is `final_ratio`. The progress p
+    goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest of the run.
+    It follows torch's `PolynomialLR`.
+    """
 
     power: float = 2.0
 
@@ -101,7 +106,12 @@ class Polynomial(Decay):
 
 @dataclass(frozen=True, kw_only=True)
 class Rex(Decay):
-    """f(p) = (1 - p) / (1 - d p)."""
+    """Stays high for longer than a straight line, then drops to `final_ratio` times the peak.
+
+    The rate is `peak * (r + (1 - r) * (1 - p) / (1 - d * p))`, where r is `final_ratio`. The
+    progress p goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest
+    of the run. `d=0` is a straight line. From Chen, Wolfe and Kyrillidis, REX, whose d is 0.5.
+    """
 
     d: float = 0.5
 
@@ -112,9 +122,14 @@ class Rex(Decay):
 
 @dataclass(frozen=True, kw_only=True)
 class WSD(Schedule):
-    """Warm up, hold the peak, and fall over the run's last `cooldown_steps`.
+    """Warms up, holds the peak, and falls to `final_ratio` times it as the run ends.
 
-    `cooldown_start` says instead where the fall begins, whatever the run's length.
+    The cooldown takes the run's last `cooldown_steps`. Or `cooldown_start` says where it begins,
+    whatever the run's length. In it the rate is `peak * (r + (1 - r) * f(p))`, where r is
+    `final_ratio` and the progress p goes from 0 to 1. `shape` chooses f: `linear` is `1 - p`,
+    `cosine` is `(1 + cos(pi * p)) / 2`, and `sqrt` is `1 - sqrt(p)`.
+
+    This is the warmup-stable-decay schedule of Hu et al., MiniCPM. `sqrt` is from Hägele et al.
     """
 
     warmup_steps: Duration = "5%"
@@ -124,62 +139,97 @@ class WSD(Schedule):
     cooldown_start: Duration | None = None
 
     def define(self, frame: Frame) -> Curve:
-        total, shape = frame.clock.total, SHAPES[check_choice("shape", self.shape, SHAPES)]
-        start = self._start(frame.clock)
+        total = frame.clock.total
+        shape = SHAPES[check_choice("shape", self.shape, SHAPES)]
+        start = self._first_cooldown_step(frame.clock)
         if start < min(frame.warmup, total):
             raise InputError(
                 "warmup_steps",
                 f"the warmup ends at {frame.warmup}, after the cooldown starts at {start}. "
                 "Shorten it or cooldown_steps",
             )
+        # With no cooldown, the warmup may outlast the run.
         end = max(total, frame.warmup)
-        curve = fall(frame, shape, max(start, frame.warmup), end, self.final_ratio)
+        curve = _decay_curve(frame, shape, max(start, frame.warmup), end, self.final_ratio)
         return replace(curve, marks=((start, "cooldown starts"),))
 
-    def _start(self, clock: Clock) -> int:
+    def _first_cooldown_step(self, clock: Clock) -> int:
         total = clock.total
         if self.cooldown_start is None:
-            start = nearest_step(total - clock.exact_at_end("cooldown_steps", self.cooldown_steps))
+            cooldown = clock.exact_steps_at_end("cooldown_steps", self.cooldown_steps)
+            start = nearest_step(total - cooldown)
             if start < 0:
                 raise InputError(
                     "cooldown_steps", f"{total - start} is longer than the run, {total}"
                 )
             return start
-        if self.cooldown_steps != WSD.cooldown_steps:
+        if self.cooldown_steps != WSD.cooldown_steps:  # not the default, so the user set it
             raise InputError("cooldown_start", "replaces cooldown_steps: set one of them, not both")
-        if (start := clock.steps("cooldown_start", self.cooldown_start)) >= total:
+        start = clock.steps("cooldown_start", self.cooldown_start)
+        if start >= total:
             raise InputError("cooldown_start", f"{start} is not before the run's end, at {total}")
         return start
 
 
 @dataclass(frozen=True, kw_only=True)
 class CosineRestarts(Schedule):
-    """A cosine that starts again each period; periods grow by `period_mult`."""
+    """Falls along half a cosine in each cycle, and jumps back to the peak as the next one begins.
+
+    The first cycle follows the warmup and lasts `period`. Each later one is `period_mult` times as
+    long as the one before. The rate is `peak * (r + (1 - r) * (1 + cos(pi * p)) / 2)`, where r is
+    `final_ratio` and the progress p goes from 0 to 1 in each cycle. It follows torch's
+    `CosineAnnealingWarmRestarts`.
+    """
 
     period: Duration = "25%"
     period_mult: int = 1
     final_ratio: float = 0.0
 
     def define(self, frame: Frame) -> Curve:
-        period, mult = (
-            frame.clock.period("period", self.period),
-            check_int("period_mult", self.period_mult),
-        )
-        ratio = floor_ratio(frame, self.final_ratio)
+        period = frame.clock.period("period", self.period)
+        period_mult = check_int("period_mult", self.period_mult)
+        ratio = _check_final_ratio(frame, self.final_ratio)
 
         def at(k: int) -> float:
-            p = cycle_progress(max(0, k - frame.warmup), period, mult)
+            p = cycle_progress(max(0, k - frame.warmup), period, period_mult)
             return frame.peak * (ratio + (1 - ratio) * half_cosine(p))
 
-        marks, start = [], frame.warmup
-        for cycle in range(8):
-            start += period * mult**cycle
-            marks.append((start, "restart"))
+        marks = []
+        restart = frame.warmup
+        for cycle in range(MARKED_REPEATS):
+            restart += period * period_mult**cycle
+            marks.append((restart, "restart"))
         return Curve(at, peak=frame.peak, marks=tuple(marks))
 
 
-def cycle_progress(k: int, period: int, mult: int) -> float:
-    """How far update k is through its cycle, where each cycle is `mult` times the one before."""
-    while mult > 1 and k >= period:
-        k, period = k - period, period * mult
+def cycle_progress(k: int, period: int, period_mult: int) -> float:
+    """Return how far update k is through its cycle, from 0 up to but not including 1.
+
+    The first cycle lasts `period`, and each later one `period_mult` times the one before.
+    """
+    while period_mult > 1 and k >= period:
+        k -= period
+        period *= period_mult
     return k % period / period
+
+
+def _check_final_ratio(frame: Frame, final_ratio: float) -> float:
+    # A rate can't end above its peak, but weight decay is often scheduled to rise.
+    highest = 1 if frame.is_rate else math.inf
+    return check_float("final_ratio", final_ratio, 0, highest)
+
+
+def _decay_curve(frame: Frame, shape: Shape, start: int, end: int, final_ratio: float) -> Curve:
+    """Return a curve that holds the peak up to `start`, follows `shape`, and holds from `end`."""
+    peak = frame.peak
+    ratio = _check_final_ratio(frame, final_ratio)
+
+    def at(k: int) -> float:
+        if k >= end:
+            return peak * ratio
+        if k <= start:
+            return peak
+        p = (k - start) / (end - start)
+        return peak * (ratio + (1 - ratio) * shape(p))
+
+    return Curve(at, peak=peak, end=end)

@@ -1,4 +1,4 @@
-"""Absolute rates, written out."""
+"""The schedule whose rates the user writes out, in the config or in a file."""
 
 from __future__ import annotations
 
@@ -9,17 +9,28 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from harness.clock import Duration, nearest_step
+from harness.clock import Clock, Duration, nearest_step
 from harness.errors import InputError, check_bool, check_float, check_list
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.rates_file import Rates, read_rates
 
-_MOST_MARKS = 12
+_MAX_MARKED_ROWS = 12  # a preview marks no rows of a longer file
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explicit(Schedule):
-    """Rates from (rate, duration) `phases`, a list of `rates`, or a CSV `file`; the last holds."""
+    """Follows rates that are written out. The last one holds, and the optimizer's rate is unused.
+
+    Set exactly one of these:
+
+    - `phases`: pairs of a rate and a duration, such as `[[0.01, "5ep"], [0.1, "50%"]]`.
+    - `rates`: one rate for each update, or with `interval="epoch"` for each epoch.
+    - `file`: a CSV file with a column of rates. A column of steps or epochs, if it has one, says
+      where each rate begins.
+
+    `stretch` fits the rates to the run's length, and `peak` rescales them to that maximum.
+    `interpolate` joins the rows of `rates` or `file` by straight lines.
+    """
 
     phases: Sequence[Sequence[Duration]] | None = None
     rates: Sequence[float] | None = None
@@ -29,90 +40,145 @@ class Explicit(Schedule):
     interpolate: bool | None = None
 
     def define(self, frame: Frame) -> Curve:
-        sources = [key for key in ("phases", "rates", "file") if getattr(self, key) is not None]
-        if len(sources) != 1:
-            found = " and ".join(sources) or "none"
-            raise InputError("", f"set exactly one of phases, rates and file (found {found})")
+        self._check_one_source()
         stretch = check_bool("stretch", self.stretch)
-        joined = check_bool("interpolate", self.interpolate or False)
+        interpolate = check_bool("interpolate", self.interpolate or False)
         if self.phases is not None:
-            if joined:
+            if interpolate:
                 raise InputError("interpolate", "joins the rows of a file or of rates, not phases")
-            return self._from_phases(frame, stretch)
-        if self.file is not None:
-            given = read_rates(Path(self.file), by_epoch=frame.clock.counts_epochs)
-        else:
-            given = Rates(
-                [
-                    check_float(f"rates[{i}]", r)
-                    for i, r in enumerate(check_list("rates", self.rates))
-                ]
-            )
-        rates, count = self._rescaled(given.values), len(given.values)
-        if given.places is not None or joined:
-            return _placed(given._replace(values=rates), frame, stretch, joined)
-        span = frame.clock.total if stretch else count
-        return Curve(
-            lambda k: rates[min(k * count // span, count - 1)],
-            peak=max(rates),
-            end=span,
-            absolute=True,
-        )
+            return self._phases_curve(frame.clock, stretch)
 
-    def _from_phases(self, frame: Frame, stretch: bool) -> Curve:
-        rates, durations = [], []
-        for i, phase in enumerate(check_list("phases", self.phases)):
-            key = f"phases[{i}]"
+        rows = self._read_rows(frame.clock)
+        rates = self._rescaled(rows.values)
+        if rows.places is None and not interpolate:
+            length = frame.clock.total if stretch else len(rates)
+            return _evenly_spread_curve(rates, length)
+        positions = _row_positions(rows, frame.clock, stretch, interpolate)
+        if interpolate:
+            return _interpolated_curve(rates, positions)
+        return _stepwise_curve(rates, positions)
+
+    def _check_one_source(self) -> None:
+        sources = {"phases": self.phases, "rates": self.rates, "file": self.file}
+        keys_set = [key for key, value in sources.items() if value is not None]
+        if len(keys_set) != 1:
+            listed = " and ".join(keys_set) or "none"
+            raise InputError("", f"set exactly one of phases, rates and file (found {listed})")
+
+    def _read_rows(self, clock: Clock) -> Rates:
+        """Return the rows of `file` or of `rates`, whichever is set."""
+        if self.file is not None:
+            return read_rates(Path(self.file), by_epoch=clock.counts_epochs)
+        rates = check_list("rates", self.rates)
+        return Rates([check_float(f"rates[{index}]", rate) for index, rate in enumerate(rates)])
+
+    def _phases_curve(self, clock: Clock, stretch: bool) -> Curve:
+        rates = []
+        durations = []
+        for index, phase in enumerate(check_list("phases", self.phases)):
+            key = f"phases[{index}]"
             if not isinstance(phase, list | tuple) or len(phase) != 2:
                 raise InputError(key, f"must be [rate, duration], such as [0.1,5ep], not {phase!r}")
-            rates.append(check_float(key, phase[0]))
-            durations.append(phase[1])
-            if not frame.clock.exact(key, phase[1]):
+            rate, duration = phase
+            rates.append(check_float(key, rate))
+            if clock.exact_steps(key, duration) == 0:
                 raise InputError(key, "lasts no time: a phase is [rate, duration]")
-        *starts, end = map(nearest_step, frame.clock.edges("phases", durations, stretch))
+            durations.append(duration)
+
+        ends = [nearest_step(end) for end in clock.phase_ends("phases", durations, stretch)]
+        changes = ends[:-1]  # the last rate holds past its end
         rates = self._rescaled(rates)
         return Curve(
-            lambda k: rates[bisect_right(starts, k)],
+            lambda k: rates[bisect_right(changes, k)],
             peak=max(rates),
-            end=end,
-            marks=tuple((k, f"phase {i}") for i, k in enumerate(starts, 2)),
+            end=ends[-1],
+            marks=tuple((k, f"phase {number}") for number, k in enumerate(changes, start=2)),
             absolute=True,
         )
 
     def _rescaled(self, rates: list[float]) -> list[float]:
+        """Return the rates scaled so that the highest is `peak`, if that is set."""
         if self.peak is None:
             return rates
-        peak, highest = check_float("peak", self.peak), max(rates)
-        if not highest:
+        peak = check_float("peak", self.peak)
+        highest = max(rates)
+        if highest == 0:
             raise InputError("peak", "can't rescale rates that are all zero")
         return [rate / highest * peak for rate in rates]
 
 
-def _placed(given: Rates, frame: Frame, stretch: bool, joined: bool) -> Curve:
-    """Each rate holds until the next or, `joined`, runs to it in a straight line."""
-    rates, places = given.values, given.places or range(len(given.values))
-    if stretch:  # a last rate that holds lasts as long as the one before it
-        span = places[-1] if joined or len(places) < 2 else 2 * places[-1] - places[-2]
-        scale = (frame.clock.total - joined) / (span or 1)
+def _row_positions(rows: Rates, clock: Clock, stretch: bool, interpolate: bool) -> list[float]:
+    """Return the unrounded update at which each row's rate is reached.
+
+    Take rows at steps 0 and 100, stretched over a run of 8 updates. If the rates hold, each gets
+    half of the run, so they are at 0 and 4. If they are interpolated, they are at 0 and 7.
+    """
+    places = rows.places or range(len(rows.values))
+    span = places[-1]  # what `stretch` fits to the run, in the rows' own unit
+    if not interpolate and len(places) >= 2:
+        span = 2 * places[-1] - places[-2]  # the last rate lasts as long as the one before it
+    span = span or 1
+
+    if stretch:
+        # A line ends on the last update, where a rate that holds ends after it.
+        length = clock.total - 1 if interpolate else clock.total
+        updates_per_place = length / span
+    elif rows.in_epochs:
+        updates_per_place = clock.epoch_length("file")
     else:
-        scale = frame.clock.epoch_length("file") if given.in_epochs else 1
-    exact = [place * scale for place in places]
-    if given.in_epochs and frame.clock.batch_schedule:  # its epochs differ in length
-        times = frame.clock.extent("ep") / Fraction(span or 1) if stretch else 1
-        exact = [float(frame.clock.along("file", Fraction(p) * times, "ep")) for p in places]
-    starts = [place if joined else math.floor(place + 0.5) for place in exact]
+        updates_per_place = 1
+
+    if rows.in_epochs and clock.batch_schedule:
+        # The epochs differ in length, so each row is converted by itself.
+        epochs_per_place = clock.length_in("ep") / Fraction(span) if stretch else 1
+        epochs = [Fraction(place) * epochs_per_place for place in places]
+        return [float(clock.steps_to_read("file", epoch, "ep")) for epoch in epochs]
+    return [place * updates_per_place for place in places]
+
+
+def _evenly_spread_curve(rates: list[float], length: int) -> Curve:
+    """Return a curve in which the rates share `length` updates equally."""
+    count = len(rates)
+    return Curve(
+        lambda k: rates[min(k * count // length, count - 1)],
+        peak=max(rates),
+        end=length,
+        absolute=True,
+    )
+
+
+def _stepwise_curve(rates: list[float], positions: list[float]) -> Curve:
+    """Return a curve in which each rate holds from its position until the next one."""
+    starts = [math.floor(position + 0.5) for position in positions]
 
     def at(k: int) -> float:
         row = bisect_right(starts, k) - 1
-        if not (joined and 0 <= row < len(rates) - 1):
-            return rates[max(row, 0)]
-        share = (k - starts[row]) / (starts[row + 1] - starts[row])
+        return rates[max(row, 0)]
+
+    return Curve(at, peak=max(rates), end=starts[-1], marks=_row_marks(starts), absolute=True)
+
+
+def _interpolated_curve(rates: list[float], positions: list[float]) -> Curve:
+    """Return a curve that joins the rates by straight lines, and is flat outside them."""
+    last_row = len(rates) - 1
+
+    def at(k: int) -> float:
+        row = bisect_right(positions, k) - 1
+        if row < 0:
+            return rates[0]
+        if row == last_row:
+            return rates[last_row]
+        share = (k - positions[row]) / (positions[row + 1] - positions[row])
         return rates[row] * (1 - share) + rates[row + 1] * share
 
-    marks = (
-        tuple((math.ceil(k), f"row {i}") for i, k in enumerate(starts[1:], 2))
-        if len(starts) <= _MOST_MARKS
-        else ()
-    )
-    highest = max(at(round(k)) for k in starts) if joined else max(rates)
-    return Curve(at, peak=highest, end=math.ceil(starts[-1]), marks=marks, absolute=True)
+    # A row may lie between two updates, and then no update has quite its rate.
+    peak = max(at(round(position)) for position in positions)
+    end = math.ceil(positions[-1])
+    return Curve(at, peak=peak, end=end, marks=_row_marks(positions), absolute=True)
+
+
+def _row_marks(positions: Sequence[float]) -> tuple[tuple[int, str], ...]:
+    if len(positions) > _MAX_MARKED_ROWS:
+        return ()
+    later_rows = enumerate(positions[1:], start=2)
+    return tuple((math.ceil(position), f"row {number}") for number, position in later_rows)

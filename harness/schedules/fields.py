@@ -1,51 +1,67 @@
-"""An optimizer's settings as flat numbers, in which `betas` is `beta1` and `beta2`."""
+"""Read and write an optimizer's numeric settings, with `betas` split into `beta1` and `beta2`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-_BETAS = {"beta1": 0, "beta2": 1}
+_BETA_INDEX = {"beta1": 0, "beta2": 1}
 
 
 def numeric_fields(group: Mapping[str, Any]) -> dict[str, float]:
+    """Return the settings of a parameter group that are single numbers, as floats.
+
+    `{"lr": 0.1, "betas": (0.9, 0.99), "amsgrad": False}` gives `lr`, `beta1` and `beta2`.
+    """
+    settings = dict(group)
     betas = group.get("betas")
-    flat = {
-        **group,
-        **dict(zip(_BETAS, betas if isinstance(betas, list | tuple) else (), strict=False)),
-    }
-    return {
-        name: float(value)
-        for name, value in flat.items()
-        if hasattr(value, "__float__")
-        and not isinstance(value, bool)
-        and not getattr(value, "ndim", 0)
-    }
-
-
-def peaks(optimizer: Any) -> dict[str, float]:
-    """An optimizer's numeric settings. If no group has its default rate, the first's stands in."""
-    fields, groups = numeric_fields(optimizer.defaults), optimizer.param_groups
-    rates = [float(group["lr"]) for group in groups]
-    if any(rates) and fields["lr"] not in rates and not any("lr_scale" in g for g in groups):
-        groups[0]["peak_lr"] = next(filter(None, rates))  # there, it is saved with the scales
-    optimizer.defaults["lr"] = fields["lr"] = groups[0].get("peak_lr", fields["lr"])
+    if isinstance(betas, list | tuple):
+        settings.update(zip(_BETA_INDEX, betas, strict=False))
+    fields = {}
+    for name, value in settings.items():
+        # A rate may be a tensor with no dimensions, and this module can't import torch to ask.
+        is_numeric = hasattr(value, "__float__") and not isinstance(value, bool)
+        if is_numeric and not getattr(value, "ndim", 0):
+            fields[name] = float(value)
     return fields
 
 
-def packed(fields: Mapping[str, float]) -> dict[str, Any]:
-    """The inverse of `numeric_fields`."""
-    group: dict[str, Any] = {name: value for name, value in fields.items() if name not in _BETAS}
+def as_param_group(fields: Mapping[str, float]) -> dict[str, Any]:
+    """Return the settings as an optimizer spells them: the inverse of `numeric_fields`."""
+    group: dict[str, Any] = {
+        name: value for name, value in fields.items() if name not in _BETA_INDEX
+    }
     if "beta1" in fields:
         group["betas"] = (fields["beta1"], fields["beta2"])
     return group
 
 
+def peaks(optimizer: Any) -> dict[str, float]:
+    """Return the numeric defaults of a user's optimizer, which are the peaks of its schedules.
+
+    If every group has a rate of its own, the default rate means nothing. The first rate above zero
+    is then the peak, and it is written into the optimizer as its default.
+    """
+    fields = numeric_fields(optimizer.defaults)
+    groups = optimizer.param_groups
+    rates = [float(group["lr"]) for group in groups]
+    nonzero_rates = [rate for rate in rates if rate != 0]
+    # A group that has a scale may have been scheduled already, so its rate tells nothing.
+    has_scales = any("lr_scale" in group for group in groups)
+    if nonzero_rates and fields["lr"] not in rates and not has_scales:
+        # In a group, it is saved with the scales: an optimizer's state_dict has no defaults.
+        groups[0]["peak_lr"] = nonzero_rates[0]
+    fields["lr"] = groups[0].get("peak_lr", fields["lr"])
+    optimizer.defaults["lr"] = fields["lr"]
+    return fields
+
+
 def assign(group: MutableMapping[str, Any], name: str, value: float) -> None:
-    if name in _BETAS and "betas" in group:
-        group["betas"] = tuple(
-            value if i == _BETAS[name] else beta for i, beta in enumerate(group["betas"])
-        )
+    """Set one of the fields that `numeric_fields` lists in a parameter group."""
+    if name in _BETA_INDEX and "betas" in group:
+        betas = list(group["betas"])
+        betas[_BETA_INDEX[name]] = value
+        group["betas"] = tuple(betas)
     elif hasattr(group[name], "fill_"):
         group[name].fill_(value)  # in place: compiled code holds on to this very tensor
     else:

@@ -12,7 +12,14 @@ from harness.schedules.decays import half_cosine
 
 @dataclass(frozen=True, kw_only=True)
 class OneCycle(Schedule):
-    """As torch's OneCycleLR: a cosine up to the peak at k = W-1, then one down to the end."""
+    """Rises to the peak and falls again, along two half cosines, as torch's `OneCycleLR` does.
+
+    The rate starts at `peak / div_factor`, and reaches the peak on the last update of the warmup.
+    On the run's last update it is the starting rate divided by `final_div_factor`.
+
+    With `cycle_momentum`, the momentum (or Adam's beta1) moves the other way: from `max_momentum`
+    down to `base_momentum` at the peak, and back.
+    """
 
     warmup_steps: Duration = "30%"
     div_factor: float = 25.0
@@ -25,26 +32,26 @@ class OneCycle(Schedule):
         return True
 
     def define(self, frame: Frame) -> Curve:
-        top = max(0, frame.warmup - 1)
-        last = max(frame.clock.total - 1, top + 1)
+        peak_step = max(0, frame.warmup - 1)
+        last_step = max(frame.clock.total - 1, peak_step + 1)
 
-        def cycle(first: float, middle: float, final: float) -> Rule:
+        def cycle(initial: float, at_peak: float, final: float) -> Rule:
             def at(k: int) -> float:
-                if k < top:
-                    return middle + (first - middle) * half_cosine(k / top)
-                return final + (middle - final) * half_cosine(min(1, (k - top) / (last - top)))
+                if k < peak_step:
+                    return at_peak + (initial - at_peak) * half_cosine(k / peak_step)
+                p = min(1, (k - peak_step) / (last_step - peak_step))
+                return final + (at_peak - final) * half_cosine(p)
 
             return at
 
-        start = frame.peak / check_float("div_factor", self.div_factor, 1)
-        end = start / check_float("final_div_factor", self.final_div_factor, 1)
-        high = check_float("max_momentum", self.max_momentum, 0, 1)
-        low = check_float("base_momentum", self.base_momentum, 0, high)
-        name = "beta1" if "beta1" in frame.optimizer else "momentum"
-        cycles = check_bool("cycle_momentum", self.cycle_momentum) and frame.is_rate
-        return Curve(
-            cycle(start, frame.peak, end),
-            peak=frame.peak,
-            end=last,
-            fields={name: cycle(high, low, high)} if cycles else {},
-        )
+        initial_rate = frame.peak / check_float("div_factor", self.div_factor, 1)
+        final_rate = initial_rate / check_float("final_div_factor", self.final_div_factor, 1)
+        max_momentum = check_float("max_momentum", self.max_momentum, 0, 1)
+        base_momentum = check_float("base_momentum", self.base_momentum, 0, max_momentum)
+
+        fields = {}
+        if check_bool("cycle_momentum", self.cycle_momentum) and frame.is_rate:
+            name = "beta1" if "beta1" in frame.optimizer else "momentum"
+            fields[name] = cycle(max_momentum, base_momentum, max_momentum)
+        rate = cycle(initial_rate, frame.peak, final_rate)
+        return Curve(rate, peak=frame.peak, end=last_step, fields=fields)

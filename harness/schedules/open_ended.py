@@ -1,4 +1,4 @@
-"""Schedules whose values don't depend on when the run ends."""
+"""Schedules with no end: their formulas don't use the run's length."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from harness.clock import Duration
 from harness.errors import InputError, check_float, check_list
-from harness.schedules.base import Curve, Frame, Schedule
+from harness.schedules.base import MARKED_REPEATS, Curve, Frame, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class InverseSqrt(Schedule):
-    """peak * sqrt(max(W, 1) / (k+1)) after warmup."""
+    """Warms up to the peak, and then falls with the inverse square root of the update's number.
+
+    After a warmup of W updates, update k has the rate `peak * sqrt(max(W, 1) / (k + 1))`. This is
+    the shape of `Noam`, with the optimizer's rate as its peak.
+    """
 
     warmup_steps: Duration = "5%"
 
@@ -26,7 +29,13 @@ class InverseSqrt(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Noam(Schedule):
-    """base_lr * dim^-0.5 * min(s^-0.5, s W^-1.5), with s = k+1. `peak` replaces the two factors."""
+    """Rises in a straight line, then falls as an inverse square root, as in the first Transformer.
+
+    The rate is `base_lr * dim^-0.5 * min(s^-0.5, s * W^-1.5)`, where s counts updates from 1 and W
+    is the length of the warmup. `dim` defaults to the model's width. In place of `base_lr` and
+    `dim`, `peak` may give the highest rate, which is reached at s = W. The optimizer's rate is
+    unused. From Vaswani et al.
+    """
 
     warmup_steps: Duration = 100
     base_lr: float = 1.0
@@ -38,17 +47,7 @@ class Noam(Schedule):
 
     def define(self, frame: Frame) -> Curve:
         warmup = max(frame.warmup, 1)  # W = 0 and W = 1 both leave s^-0.5
-        if self.peak is not None:
-            if self.base_lr != 1 or self.dim is not None:
-                raise InputError("peak", "replaces base_lr and dim: set it or them, not both")
-            scale = check_float("peak", self.peak) * math.sqrt(warmup)
-        else:
-            dim = frame.width if self.dim is None else self.dim
-            if dim is None:
-                raise InputError("dim", "the model has no `width` to default to. Set dim, or peak")
-            scale = check_float("base_lr", self.base_lr) * math.pow(
-                check_float("dim", dim, 1), -0.5
-            )
+        scale = self._scale(warmup, frame.width)
         slope = math.pow(warmup, -1.5)
         return Curve(
             lambda k: scale * min(math.pow(k + 1, -0.5), (k + 1) * slope),
@@ -56,10 +55,27 @@ class Noam(Schedule):
             absolute=True,
         )
 
+    def _scale(self, warmup: int, model_width: int | None) -> float:
+        """Return the formula's constant factor: `base_lr * dim^-0.5`, or what `peak` implies."""
+        if self.peak is not None:
+            if self.base_lr != 1 or self.dim is not None:
+                raise InputError("peak", "replaces base_lr and dim: set it or them, not both")
+            return check_float("peak", self.peak) * math.sqrt(warmup)
+        dim = model_width if self.dim is None else self.dim
+        if dim is None:
+            raise InputError("dim", "the model has no `width` to default to. Set dim, or peak")
+        base_lr = check_float("base_lr", self.base_lr)
+        return base_lr * math.pow(check_float("dim", dim, 1), -0.5)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Eden(Schedule):
-    """peak * (1 + (k/B)^2)^-0.25 * (1 + (epoch/E)^2)^-0.25 * min(1, 0.5 + 0.5 k/W)."""
+    """Falls with both the count of updates and the count of epochs, as in icefall and VALL-E.
+
+    Update k, after e whole epochs, has the rate
+    `peak * (1 + (k / lr_batches)^2)^-0.25 * (1 + (e / lr_epochs)^2)^-0.25`. During a warmup of W
+    updates that is multiplied by `0.5 + 0.5 * k / W`. The data must have epochs.
+    """
 
     warmup_steps: Duration = "5%"
     lr_batches: float = 5000
@@ -69,64 +85,74 @@ class Eden(Schedule):
         return True
 
     def define(self, frame: Frame) -> Curve:
-        batches = check_float("lr_batches", self.lr_batches, 1e-6)
-        epochs = check_float("lr_epochs", self.lr_epochs, 1e-6)
-        clock, warmup = frame.clock, frame.warmup
-        clock.epoch_length("lr_epochs")  # a stream has none
+        lr_batches = check_float("lr_batches", self.lr_batches, low=1e-6)
+        lr_epochs = check_float("lr_epochs", self.lr_epochs, low=1e-6)
+        clock = frame.clock
+        warmup = frame.warmup
+        clock.epoch_length("lr_epochs")  # refuses a stream, which has no epochs
 
         def at(k: int) -> float:
-            slowing = (1 + (k / batches) ** 2) * (1 + (clock.epoch(k) / epochs) ** 2)
-            ramp = 0.5 + 0.5 * k / warmup if k < warmup else 1
-            return frame.peak * math.pow(slowing, -0.25) * ramp
+            update_term = 1 + (k / lr_batches) ** 2
+            epoch_term = 1 + (clock.epoch(k) / lr_epochs) ** 2
+            warmup_factor = 0.5 + 0.5 * k / warmup if k < warmup else 1
+            return frame.peak * math.pow(update_term * epoch_term, -0.25) * warmup_factor
 
         return Curve(at)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step(Schedule):
-    """peak * gamma^floor(k / step_size)."""
+    """Multiplies the rate by `gamma` after every `step_size`, as torch's `StepLR` does.
+
+    Update k has the rate `peak * gamma^floor(k / step_size)`, where k counts the warmup too.
+    """
 
     step_size: Duration = "34%"
     gamma: float = 0.1
 
     def define(self, frame: Frame) -> Curve:
-        size, gamma = (
-            frame.clock.period("step_size", self.step_size),
-            check_float("gamma", self.gamma, 0, 1),
-        )
+        step_size = frame.clock.period("step_size", self.step_size)
+        gamma = check_float("gamma", self.gamma, 0, 1)
         return Curve(
-            lambda k: frame.peak * gamma ** (k // size),
+            lambda k: frame.peak * gamma ** (k // step_size),
             peak=frame.peak,
-            marks=tuple((size * n, "drop") for n in range(1, 9)),
+            marks=tuple((step_size * n, "drop") for n in range(1, MARKED_REPEATS + 1)),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MultiStep(Schedule):
-    """peak * gamma^(milestones reached)."""
+    """Multiplies the rate by `gamma` at each of the `milestones`, as torch's `MultiStepLR` does.
+
+    The rate is `peak * gamma^n` once n milestones are reached. They count from the run's start.
+    """
 
     milestones: Sequence[Duration] = ("50%", "75%")
     gamma: float = 0.1
 
     def define(self, frame: Frame) -> Curve:
         gamma = check_float("gamma", self.gamma, 0, 1)
-        drops = [
-            frame.clock.steps("milestones", m) for m in check_list("milestones", self.milestones)
-        ]
-        if any(a > b for a, b in pairwise(drops)):
+        milestones = check_list("milestones", self.milestones)
+        drops = [frame.clock.steps("milestones", milestone) for milestone in milestones]
+        if drops != sorted(drops):
             raise InputError("milestones", f"must be in rising order, and they fall at {drops}")
-        late = drops[-1] >= frame.clock.total + frame.offset
+        notes = []
+        if drops[-1] >= frame.clock.total + frame.offset:
+            notes.append(f"the run ends before the milestone at {milestones[-1]}")
         return Curve(
             lambda k: frame.peak * gamma ** bisect_right(drops, k),
             peak=frame.peak,
             marks=tuple((k, "drop") for k in drops),
-            notes=(f"the run ends before the milestone at {self.milestones[-1]}",) if late else (),
+            notes=tuple(notes),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exponential(Schedule):
-    """peak * gamma^k."""
+    """Multiplies the rate by `gamma` at every update, as torch's `ExponentialLR` does.
+
+    Update k has the rate `peak * gamma^k`, where k counts the warmup too.
+    """
 
     gamma: float = 0.995
 

@@ -1,4 +1,4 @@
-"""Lower the rate when a metric stops improving."""
+"""The schedule that lowers the rate when a metric stops improving."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.errors import check_float, check_int
 from harness.monitor import Monitor
-from harness.schedules.base import Curve, Frame, Schedule, member
+from harness.schedules.base import Curve, Frame, Schedule, fit_nested
 from harness.schedules.decays import Constant
 
 _SMALLEST_CUT = 1e-8  # torch's `eps`: a cut that changes the peak by less is not made
@@ -14,15 +14,29 @@ _SMALLEST_CUT = 1e-8  # torch's `eps`: a cut that changes the peak by less is no
 
 @dataclass(frozen=True)
 class PlateauState:
+    """What `Plateau` remembers between evaluations. Checkpoints store the fields by name."""
+
     factor: float = 1.0
+    """The product of the cuts so far, which multiplies every rate."""
     best: float | None = None
     bad_evaluations: int = 0
+    """How many evaluations in a row have failed to improve on `best`."""
     cooldown_left: int = 0
+    """How many more evaluations are not to be counted as bad, after a cut."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plateau(Schedule):
-    """As torch's ReduceLROnPlateau: a factor on `schedule`, cut when a metric stalls."""
+    """Cuts the rate when a metric stops improving, as torch's `ReduceLROnPlateau` does.
+
+    The rate is multiplied by `factor` whenever more than `patience` evaluations in a row, after the
+    warmup, fail to beat the best value of `monitor` by the share `threshold` of it. `mode` says
+    whether `min` or `max` is better, and by default follows from the metric. The `cooldown`
+    evaluations after a cut don't count as failures.
+
+    The cuts multiply the rates of `schedule`, by default a constant. Their product never goes below
+    `final_ratio`.
+    """
 
     schedule: Schedule | None = None
     monitor: str = "val_loss"
@@ -37,40 +51,50 @@ class Plateau(Schedule):
         return False
 
     @property
-    def watched(self) -> Monitor:
-        """The metric, with `mode` or else the direction that its name suggests."""
-        return Monitor.parse("mode", self.stated, otherwise="min")
-
-    @property
     def stated(self) -> str:
+        """The monitor as the user gave it: `metric`, or `metric:mode`."""
         return self.monitor if self.mode is None else f"{self.monitor}:{self.mode}"
 
+    @property
+    def watched(self) -> Monitor:
+        """The monitor with a direction: `mode`, or the one that its name implies, or else `min`."""
+        return Monitor.parse("mode", self.stated, otherwise="min")
+
     def define(self, frame: Frame) -> Curve:
-        Monitor.parse("mode", self.stated, otherwise="min")
+        """Return the curve without any cuts. The scheduler hook keeps those, and applies them."""
+        _ = self.watched  # refuses an unknown mode now, and not at the first evaluation
         check_float("factor", self.factor, 0, 1, strict=True)
         check_float("threshold", self.threshold, 0, 1)
         check_float("final_ratio", self.final_ratio, 0, 1)
         check_int("patience", self.patience, 0)
         check_int("cooldown", self.cooldown, 0)
-        return member("schedule", Constant() if self.schedule is None else self.schedule, frame)
+        schedule = Constant() if self.schedule is None else self.schedule
+        return fit_nested("schedule", schedule, frame)
 
     def observe(self, state: PlateauState, value: float, peak: float) -> PlateauState:
-        """The state after one more evaluation."""
-        factor, best, bad = state.factor, state.best, state.bad_evaluations + 1
+        """Return the state after one more evaluation, at which the metric was `value`."""
+        best = state.best
+        bad_evaluations = state.bad_evaluations + 1
         if self._improves(value, best):
-            best, bad = value, 0
+            best = value
+            bad_evaluations = 0
+
         if state.cooldown_left:
-            return PlateauState(factor, best, 0, state.cooldown_left - 1)
-        if bad <= self.patience:
-            return PlateauState(factor, best, bad)
-        cut = max(factor * self.factor, self.final_ratio)
-        worthwhile = (factor - cut) * peak > _SMALLEST_CUT
-        return PlateauState(cut if worthwhile else factor, best, 0, self.cooldown)
+            return PlateauState(state.factor, best, cooldown_left=state.cooldown_left - 1)
+        if bad_evaluations <= self.patience:
+            return PlateauState(state.factor, best, bad_evaluations)
+
+        lowered = max(state.factor * self.factor, self.final_ratio)
+        is_worthwhile = (state.factor - lowered) * peak > _SMALLEST_CUT
+        factor = lowered if is_worthwhile else state.factor
+        return PlateauState(factor, best, cooldown_left=self.cooldown)
 
     def _improves(self, value: float, best: float | None) -> bool:
-        watched = self.watched
+        monitor = self.watched
         if best is None:
-            return watched.better(value, None)
+            return monitor.better(value, None)
         # torch's bar is on the wrong side of a negative best, where a flat metric would clear it.
-        further = (watched.mode == "max") == (best >= 0)
-        return watched.better(value, best * (1 + self.threshold if further else 1 - self.threshold))
+        improves_away_from_zero = (monitor.mode == "max") == (best >= 0)
+        if improves_away_from_zero:
+            return monitor.better(value, best * (1 + self.threshold))
+        return monitor.better(value, best * (1 - self.threshold))

@@ -1,1 +1,1 @@
-"""Other projects' schedules, with their numbers and their quirks."""
+"""Ports of other projects' schedules, which give the original's numbers, quirks included."""

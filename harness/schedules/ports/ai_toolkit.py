@@ -1,4 +1,4 @@
-"""ai-toolkit's names for torch's scheduler classes, in closed form."""
+"""ai-toolkit's schedules, which are torch's and diffusers' under its own names, in closed form."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from harness.errors import InputError, check_choice, check_float, check_int, pre
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.decays import cycle_progress, half_cosine
 from harness.schedules.open_ended import Step
-from harness.schedules.ports.common import horizon
+from harness.schedules.ports.common import steps_or_run_length
 from harness.schedules.ports.diffusers import Diffusers
 
-_PARAMS_READ = {
+_PARAMS_BY_NAME = {
     "cosine": ("total_iters", "eta_min"),
     "cosine_with_restarts": ("total_iters", "T_mult", "eta_min"),
     "step": ("step_size", "gamma"),
@@ -24,12 +24,26 @@ _PARAMS_READ = {
     "polynomial": ("total_iters", "num_warmup_steps", "power", "lr_end"),
     "piecewise_constant": ("step_rules",),
 }
-_DEFAULT_WARMUP = 1000
+_DEFAULT_WARMUP = 1000  # of constant_with_warmup
 
 
 @dataclass(frozen=True, kw_only=True)
 class AIToolkit(Schedule):
-    """`name` and `params` are ai-toolkit's `lr_scheduler` and `lr_scheduler_params`."""
+    """Reproduces ai-toolkit: `name` is its `lr_scheduler`, and `params` its `lr_scheduler_params`.
+
+    With T for `total_steps`, by default the run's length, the names are:
+
+    - `cosine`: half a cosine from the peak to `eta_min` at T. Past T it climbs again.
+    - `cosine_with_restarts`: the same, but it restarts at T, with periods that grow by `T_mult`.
+    - `step`: the rate is multiplied by `gamma` after every `step_size`.
+    - `constant`: `factor` times the peak until T, and then the peak.
+    - `linear`: a line from `start_factor` to `end_factor` times the peak at T. By default it
+      *rises*, from a third.
+    - `constant_with_warmup`, `polynomial` and `piecewise_constant`: as in `Diffusers`, except that
+      the first warms up for 1000 updates by default.
+
+    In `params`, `total_iters` stands for `total_steps`, and `num_warmup_steps` for `warmup_steps`.
+    """
 
     warmup_steps: Duration | None = None  # type: ignore[assignment]
     name: str = "cosine"
@@ -37,78 +51,102 @@ class AIToolkit(Schedule):
     total_steps: Duration | None = None
 
     def has_own_warmup(self) -> bool:
-        return "num_warmup_steps" in _PARAMS_READ[self._name()]
+        return "num_warmup_steps" in _PARAMS_BY_NAME[self._checked_name()]
 
     def warmup_length(self, clock: Clock) -> int:
-        key, value = self._either("warmup_steps", "num_warmup_steps")
-        if value is None:
-            return _DEFAULT_WARMUP if self._name() == "constant_with_warmup" else 0
-        return clock.steps(key, value)
+        key, warmup = self._warmup_setting()
+        if warmup is not None:
+            return clock.steps(key, warmup)
+        return _DEFAULT_WARMUP if self._checked_name() == "constant_with_warmup" else 0
 
     def define(self, frame: Frame) -> Curve:
-        name = self._name()
-        for key in self.params:
-            if key not in _PARAMS_READ[name]:
-                hint = suggest(key, _PARAMS_READ[name])
-                raise InputError(f"params.{key}", f"has no effect on {name}. {hint}")
-        if self.total_steps is not None and "total_iters" not in _PARAMS_READ[name]:
-            raise InputError("total_steps", f"has no effect on {name}")
-        total = horizon(frame, *self._either("total_steps", "total_iters"))
+        name = self._checked_name()
+        self._refuse_ignored_settings(name)
+        key, duration = self._aliased_setting("total_steps", self.total_steps, "total_iters")
+        total = steps_or_run_length(frame, key, duration)
         with prefix_keys("params"):
-            if name in ("constant_with_warmup", "polynomial", "piecewise_constant"):
-                return self._from_diffusers(name, frame, total)
-            return self._from_torch(name, frame, total)
+            if name in ("cosine", "cosine_with_restarts"):
+                return self._cosine_curve(frame.peak, total, restarts=name != "cosine")
+            if name == "step":
+                return self._step_curve(frame)
+            if name == "constant":
+                return self._constant_curve(frame.peak, total)
+            if name == "linear":
+                return self._linear_curve(frame.peak, total)
+            return self._diffusers_curve(name, frame, total)
 
-    def _from_torch(self, name: str, frame: Frame, total: int) -> Curve:
-        peak, get = frame.peak, self.params.get
-        if name == "step":
-            if "step_size" not in self.params:
-                raise InputError("step_size", "step needs it: add +scheduler.params.step_size=N")
-            return Step(step_size=self.params["step_size"], gamma=get("gamma", 0.1)).define(frame)
-        if name == "constant":
-            factor = check_float("factor", get("factor", 1), 0, 1)
-            return Curve(lambda k: peak * factor if k < total else peak)
-        if name == "linear":
-            start = check_float("start_factor", get("start_factor", 1 / 3), 0, 1)
-            end = check_float("end_factor", get("end_factor", 1), 0, 1)
-            note = "ai-toolkit's linear rises. For a fall set params.start_factor and end_factor"
-            return Curve(
-                lambda k: peak * (start + (end - start) * min(1, k / total)),
-                end=total,
-                notes=(note,) if start < end else (),
-            )
-        floor = check_float("eta_min", get("eta_min", 0), 0, peak)
-        mult = check_int("T_mult", get("T_mult", 1))
+    def _refuse_ignored_settings(self, name: str) -> None:
+        accepted = _PARAMS_BY_NAME[name]
+        for key in self.params:
+            if key not in accepted:
+                hint = suggest(key, accepted)
+                raise InputError(f"params.{key}", f"has no effect on {name}. {hint}")
+        if self.total_steps is not None and "total_iters" not in accepted:
+            raise InputError("total_steps", f"has no effect on {name}")
+
+    def _cosine_curve(self, peak: float, total: int, restarts: bool) -> Curve:
+        """Follow torch's CosineAnnealingLR or, with `restarts`, CosineAnnealingWarmRestarts."""
+        floor = check_float("eta_min", self.params.get("eta_min", 0), 0, peak)
+        period_mult = check_int("T_mult", self.params.get("T_mult", 1))
 
         def at(k: int) -> float:
-            p = k / total if name == "cosine" else cycle_progress(k, total, mult)
+            p = cycle_progress(k, total, period_mult) if restarts else k / total
             return floor + (peak - floor) * half_cosine(p)
 
         return Curve(at, peak=peak, end=total)
 
-    def _from_diffusers(self, name: str, frame: Frame, total: int) -> Curve:
-        own = {k: v for k, v in self.params.items() if k in ("power", "lr_end", "step_rules")}
-        warmup = frame.warmup if self.has_own_warmup() else 0
-        curve = Diffusers(name=name, **own).define(
-            replace(frame, clock=replace(frame.clock, total=total), warmup=warmup)
+    def _step_curve(self, frame: Frame) -> Curve:
+        """Follow torch's StepLR."""
+        if "step_size" not in self.params:
+            raise InputError("step_size", "step needs it: add +scheduler.params.step_size=N")
+        schedule = Step(step_size=self.params["step_size"], gamma=self.params.get("gamma", 0.1))
+        return schedule.define(frame)
+
+    def _constant_curve(self, peak: float, total: int) -> Curve:
+        """Follow torch's ConstantLR."""
+        factor = check_float("factor", self.params.get("factor", 1), 0, 1)
+        return Curve(lambda k: peak * factor if k < total else peak)
+
+    def _linear_curve(self, peak: float, total: int) -> Curve:
+        """Follow torch's LinearLR."""
+        start = check_float("start_factor", self.params.get("start_factor", 1 / 3), 0, 1)
+        end = check_float("end_factor", self.params.get("end_factor", 1), 0, 1)
+        curve = Curve(lambda k: peak * (start + (end - start) * min(1, k / total)), end=total)
+        if start < end:
+            note = "ai-toolkit's linear rises. For a fall set params.start_factor and end_factor"
+            return replace(curve, notes=(note,))
+        return curve
+
+    def _diffusers_curve(self, name: str, frame: Frame, total: int) -> Curve:
+        schedule = Diffusers(
+            name=name,
+            power=self.params.get("power"),
+            lr_end=self.params.get("lr_end"),
+            step_rules=self.params.get("step_rules"),
         )
-        if (
-            name == "constant_with_warmup"
-            and self._either("warmup_steps", "num_warmup_steps")[1] is None
-        ):
+        # piecewise_constant would refuse a warmup, so it gets the one that `Schedule` adds.
+        warmup = frame.warmup if self.has_own_warmup() else 0
+        clock = replace(frame.clock, total=total)
+        curve = schedule.define(replace(frame, clock=clock, warmup=warmup))
+
+        _, stated_warmup = self._warmup_setting()
+        if name == "constant_with_warmup" and stated_warmup is None:
             note = f"num_warmup_steps is not set, so it is {_DEFAULT_WARMUP}, as in ai-toolkit"
             return replace(curve, notes=(note,))
         return curve
 
-    def _name(self) -> str:
-        return check_choice("name", self.name, _PARAMS_READ)
+    def _checked_name(self) -> str:
+        return check_choice("name", self.name, _PARAMS_BY_NAME)
 
-    def _either(self, key: str, param: str) -> tuple[str, Any]:
-        """One setting that has two spellings: the one in use, and its value."""
+    def _warmup_setting(self) -> tuple[str, Any]:
+        return self._aliased_setting("warmup_steps", self.warmup_steps, "num_warmup_steps")
+
+    def _aliased_setting(self, key: str, value: Any, alias: str) -> tuple[str, Any]:
+        """Return the key and the value of a setting that may also be given as `params[alias]`."""
         if not isinstance(self.params, Mapping):
             raise InputError("params", f"must be a mapping, not {self.params!r}")
-        if param not in self.params:
-            return key, getattr(self, key)
-        if getattr(self, key) is not None:
-            raise InputError(key, f"is the same setting as params.{param}: set only one")
-        return f"params.{param}", self.params[param]
+        if alias not in self.params:
+            return key, value
+        if value is not None:
+            raise InputError(key, f"is the same setting as params.{alias}: set only one")
+        return f"params.{alias}", self.params[alias]

@@ -8,14 +8,17 @@ from harness.clock import Duration
 from harness.errors import check_float
 from harness.schedules.base import Curve, Frame
 from harness.schedules.decays import half_cosine
-from harness.schedules.ports.common import Port, cosine_wave, horizon, progress
+from harness.schedules.ports.common import Port, cosine_wave, progress, steps_or_run_length
 
 
 @dataclass(frozen=True, kw_only=True)
 class VQBeT(Port):
-    """The peak while the VQ-VAE trains, then a warmup from zero and a cosine.
+    """Reproduces LeRobot's schedule for VQ-BeT: the peak, then a warmup from zero and a cosine.
 
-    The cosine's divisor leaves `vqvae_steps` out, so the decay doesn't finish.
+    The peak holds for `vqvae_steps`, while the VQ-VAE trains. With n for the updates since then,
+    the rate is `peak * n / W` during a warmup of W updates, and after it
+    `peak * (1 + cos(2 * pi * num_cycles * (n - W) / (T - W))) / 2`. T is `total_steps`, by default
+    the run's length. The divisor leaves `vqvae_steps` out, so the decay doesn't finish by update T.
     """
 
     warmup_steps: Duration = "5%"
@@ -24,35 +27,45 @@ class VQBeT(Port):
     total_steps: Duration | None = None
 
     def define(self, frame: Frame) -> Curve:
-        first, warmup = frame.clock.steps("vqvae_steps", self.vqvae_steps), frame.warmup
-        total = horizon(frame, "total_steps", self.total_steps)
+        vqvae_steps = frame.clock.steps("vqvae_steps", self.vqvae_steps)
+        warmup = frame.warmup
+        total = steps_or_run_length(frame, "total_steps", self.total_steps)
         cycles = check_float("num_cycles", self.num_cycles)
 
-        def factor(k: int) -> float:
-            if k < 0:
+        def factor(n: int) -> float:
+            if n < 0:
                 return 1.0
-            return k / warmup if k < warmup else cosine_wave(progress(k, warmup, total), cycles)
+            if n < warmup:
+                return n / warmup
+            return cosine_wave(progress(n, warmup, total), cycles)
 
         return Curve(
-            lambda k: frame.peak * factor(k - first),
+            lambda k: frame.peak * factor(k - vqvae_steps),
             peak=frame.peak,
-            warmup=first + warmup,
-            end=first + total,
-            marks=((first, "VQ-VAE ends"),),
+            warmup=vqvae_steps + warmup,
+            end=vqvae_steps + total,
+            marks=((vqvae_steps, "VQ-VAE ends"),),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pi0(Port):
-    """(k+1)/(W+1), then a cosine to `decay_lr`. It counts from k = 0, so it misses the peak."""
+    """Reproduces LeRobot's `cosine_decay_with_warmup`, which it uses for Pi0.
+
+    During a warmup of W updates, update k has the rate `peak * (k + 1) / (W + 1)`. After it the
+    rate is `decay_lr + (peak - decay_lr) * (1 + cos(pi * k / D)) / 2`, and `decay_lr` from k = D
+    on. D is `decay_steps`, by default the run's length. The cosine counts from k = 0, so with a
+    warmup the peak is never reached.
+    """
 
     warmup_steps: Duration = "5%"
     decay_steps: Duration | None = None
     decay_lr: float = 2.5e-6
 
     def define(self, frame: Frame) -> Curve:
-        peak, warmup = frame.peak, frame.warmup
-        end = horizon(frame, "decay_steps", self.decay_steps)
+        peak = frame.peak
+        warmup = frame.warmup
+        end = steps_or_run_length(frame, "decay_steps", self.decay_steps)
         floor = check_float("decay_lr", self.decay_lr, 0, peak)
 
         def at(k: int) -> float:
