@@ -1,4 +1,8 @@
-"""The error for refused input, and the checks that raise it."""
+"""The errors that users see, and the checks of input that raise them.
+
+Each `check_*` function takes the name of a setting and its value. It returns the value, or raises
+an `InputError` that names the setting.
+"""
 
 from __future__ import annotations
 
@@ -12,119 +16,46 @@ from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
+# A bound stands in for `math.isfinite`, which raises on an int that is too large for a float.
+_LARGEST_NUMBER = 1e300
+_MIN_SIMILARITY = 0.7  # of a suggestion to the word that was typed, from 0 to 1
+_MIN_FRAGMENT_LENGTH = 3  # a shorter word is a part of too many options to single one out
+
 
 class InputError(ValueError):
-    """Refused input: `key` names the setting or file, `cause` says what is wrong with it."""
+    """A setting, argument or file was refused. `key` names it, and `cause` says what is wrong."""
 
     def __init__(self, key: object, cause: str) -> None:
         super().__init__(key, cause)
-        self.key, self.cause = str(key), cause
+        self.key = str(key)
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"{self.key}: {self.cause}" if self.key else self.cause
 
 
 class FullKeyError(InputError):
-    """An InputError whose key is already complete, so `within` leaves it alone."""
+    """An `InputError` whose key is already complete, so `prefix_keys` leaves it alone."""
 
 
 class RunError(RuntimeError):
-    """A failure whose message says all there is to say, such as a full disk."""
+    """A run failed for a reason that the message explains in full, such as a full disk."""
 
 
 @contextmanager
 def prefix_keys(prefix: str) -> Iterator[None]:
-    """Prefix the keys refused inside: an object knows its own keys, not where it is in a config."""
+    """Put `prefix` before the key of any `InputError` that is raised inside the block.
+
+    An object knows its own keys, but not where it is in a config. A schedule refuses `gamma`, and
+    `prefix_keys("scheduler")` around it makes that `scheduler.gamma`.
+    """
     try:
         yield
     except InputError as error:
         if not isinstance(error, FullKeyError):
             error.key = f"{prefix}.{error.key}" if error.key else prefix
-            error.args = (error.key, error.cause)
+            error.args = (error.key, error.cause)  # a pickled exception is rebuilt from `args`
         raise
-
-
-def describe_error(error: BaseException) -> str:
-    """One line on any exception."""
-    if isinstance(error, InputError | RunError):
-        return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
-
-
-def check_float(
-    key: str, value: Any, low: float = 0, high: float = math.inf, *, strict: bool = False
-) -> float:
-    """A finite number from `low` to `high`; `strict` leaves the two ends out."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not -1e300 < cast(float, value) < 1e300
-    ):
-        text = "the text " if isinstance(value, str) else ""
-        raise InputError(key, f"must be a finite number, not {text}{value!r}")
-    result = float(value)
-    if result < low or (strict and result == low):
-        raise InputError(key, f"must be {'above' if strict else 'at least'} {low:g}, not {value}")
-    if result > high or (strict and result == high):
-        raise InputError(key, f"must be {'below' if strict else 'at most'} {high:g}, not {value}")
-    return result
-
-
-def check_int(key: str, value: Any, low: int = 1, high: float = math.inf) -> int:
-    if not check_float(key, value, low, high).is_integer():
-        raise InputError(key, f"must be a whole number, not {value}")
-    return int(value)
-
-
-def check_bool(key: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(key, f"must be true or false, not {value!r}")
-    return value
-
-
-def check_type(key: str, value: object, kind: type[T], example: str = "") -> T:
-    if not isinstance(value, kind):
-        wanted = f"like {example}" if example else f"a {kind.__name__}"
-        given = "a class: call it" if isinstance(value, type) else f"a {type(value).__name__}"
-        raise InputError(key, f"must be {wanted}, and is {given}")
-    return value
-
-
-def check_list(key: str, value: Any) -> Sequence[Any]:
-    if not isinstance(value, list | tuple) or not value:
-        raise InputError(key, f"must be a list with at least one item, not {value!r}")
-    return value
-
-
-def check_choice(key: str, value: Any, options: Iterable[str]) -> str:
-    """One of `options`, in any letter case."""
-    options = list(options)
-    for option in options:
-        if str(value).strip().lower() == option.lower():
-            return option
-    raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
-
-
-def require_extra(key: str, module: str, extra: str) -> None:
-    """Refuse an option whose library is not installed, without importing it."""
-    if find_spec(module) is None:
-        raise FullKeyError(key, f"needs {module}: pip install 'lr-harness[{extra}]'")
-
-
-def join_names(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def suggest(word: str, options: Iterable[str]) -> str:
-    """A sentence that offers the option nearest to `word`, or else all of them."""
-    by_lower = {option.lower(): option for option in options}
-    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
-    near = near or [option for option in by_lower if len(word) > 2 and word.lower() in option]
-    if near:
-        return f"Did you mean {by_lower[near[0]]}?"
-    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none."
 
 
 @contextmanager
@@ -137,3 +68,100 @@ def as_input_error(key: str) -> Iterator[None]:
             raise
         except Exception as error:
             raise InputError("", describe_error(error)) from error
+
+
+def describe_error(error: BaseException) -> str:
+    """Return the message of one of our errors, or any other's type and message on one line."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}"
+
+
+def check_float(
+    key: str, value: Any, low: float = 0, high: float = math.inf, *, strict: bool = False
+) -> float:
+    """Require a finite number from `low` to `high`. With `strict`, the two ends are refused."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and -_LARGEST_NUMBER < cast(float, value) < _LARGEST_NUMBER):
+        shown = f"the text {value!r}" if isinstance(value, str) else repr(value)
+        raise InputError(key, f"must be a finite number, not {shown}")
+    number = float(value)
+    if number < low or (strict and number == low):
+        relation = "above" if strict else "at least"
+        raise InputError(key, f"must be {relation} {low:g}, not {value}")
+    if number > high or (strict and number == high):
+        relation = "below" if strict else "at most"
+        raise InputError(key, f"must be {relation} {high:g}, not {value}")
+    return number
+
+
+def check_int(key: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """Require a whole number from `low` to `high`. It may be written as a float, such as 1e4."""
+    if not check_float(key, value, low, high).is_integer():
+        raise InputError(key, f"must be a whole number, not {value}")
+    return int(value)
+
+
+def check_bool(key: str, value: Any) -> bool:
+    """Require True or False. Numbers and text are refused."""
+    if not isinstance(value, bool):
+        raise InputError(key, f"must be true or false, not {value!r}")
+    return value
+
+
+def check_type(key: str, value: object, kind: type[T], example: str = "") -> T:
+    """Require an instance of `kind`. A refusal shows `example`, if given, in place of its name."""
+    if not isinstance(value, kind):
+        expected = f"like {example}" if example else f"a {kind.__name__}"
+        actual = "a class: call it" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise InputError(key, f"must be {expected}, and is {actual}")
+    return value
+
+
+def check_list(key: str, value: Any) -> Sequence[Any]:
+    """Require a list or a tuple that is not empty."""
+    if not isinstance(value, list | tuple) or not value:
+        raise InputError(key, f"must be a list with at least one item, not {value!r}")
+    return value
+
+
+def check_choice(key: str, value: Any, options: Iterable[str]) -> str:
+    """Require one of `options`, in any letter case, and return it as `options` spells it."""
+    options = list(options)
+    typed = str(value).strip().lower()
+    for option in options:
+        if typed == option.lower():
+            return option
+    raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
+
+
+def require_extra(key: str, module: str, extra: str) -> None:
+    """Refuse the setting `key` if `module` is not installed, and name the pip extra that has it.
+
+    The module is not imported, which could take seconds.
+    """
+    if find_spec(module) is None:
+        raise FullKeyError(key, f"needs {module}: pip install 'lr-harness[{extra}]'")
+
+
+def join_names(names: Iterable[str], most: int = 4) -> str:
+    """List at most `most` names for a message, and count the rest: `a, b, c, d and 3 more`."""
+    names = list(names)
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most:,} more"
+    return listed
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """Return a sentence that offers the option nearest to `word`, or else lists all of them."""
+    by_lowercase = {option.lower(): option for option in options}
+    if not by_lowercase:
+        return "There are none."
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=_MIN_SIMILARITY)
+    if not matches and len(word) >= _MIN_FRAGMENT_LENGTH:
+        matches = [option for option in by_lowercase if word.lower() in option]
+    if matches:
+        return f"Did you mean {by_lowercase[matches[0]]}?"
+    return f"Choose from: {', '.join(by_lowercase.values())}."
