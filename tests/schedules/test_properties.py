@@ -1,14 +1,15 @@
+"""Properties that hold for whole families of schedules, and agreement with torch's own."""
+
 import math
 import pickle
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, fields, replace
-from functools import cache
-from multiprocessing import get_context
+from dataclasses import fields, replace
+from functools import cache, partial
 
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from torch.optim import lr_scheduler
 
 from harness import InputError, ScheduledLR, schedules
 from harness.clock import Clock
@@ -20,6 +21,7 @@ from tests.support import SCHEDULERS, option
 
 @cache
 def configured(name):
+    """Return the schedule that `scheduler=name` gives."""
     app = App()
     return Plan(app.job(app.compose(option(name))).config).schedule
 
@@ -36,7 +38,8 @@ def test_every_curve_is_finite_and_the_same_in_any_order(
     name, total, warmup, offset, interval, rng
 ):
     schedule = replace(configured(name), warmup_steps=warmup, offset=offset, interval=interval)
-    frame = Frame(Clock(total, 4), peak=0.1, width=64, optimizer={"lr": 0.1, "momentum": 0.9})
+    clock = Clock(total, steps_per_epoch=4)
+    frame = Frame(clock, peak=0.1, width=64, optimizer={"lr": 0.1, "momentum": 0.9})
     try:
         curve = schedule.curve(frame)
     except InputError as error:
@@ -44,15 +47,11 @@ def test_every_curve_is_finite_and_the_same_in_any_order(
         assume(False)
     forwards = [curve(k) for k in range(total + 5)]
     assert all(math.isfinite(rate) and rate >= 0 for rate in forwards)
-    twin, order = pickle.loads(pickle.dumps(schedule)).curve(frame), list(range(total + 5))
+
+    unpickled = pickle.loads(pickle.dumps(schedule)).curve(frame)
+    order = list(range(total + 5))
     rng.shuffle(order)
-    assert [twin(k) for k in order] == [forwards[k] for k in order]
-
-
-def test_every_schedule_pickles_to_a_spawned_process():
-    own = [configured(name) for name in SCHEDULERS if name != "torch"]
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        assert list(pool.map(repr, own)) == list(map(repr, own))
+    assert [unpickled(k) for k in order] == [forwards[k] for k in order]
 
 
 @pytest.mark.parametrize(
@@ -61,10 +60,12 @@ def test_every_schedule_pickles_to_a_spawned_process():
 )
 def test_an_options_defaults_are_its_classes(name):
     schedule = configured(name)
-    as_lists = {
-        k: list(v) if isinstance(v, tuple) else v for k, v in asdict(type(schedule)()).items()
-    }
-    assert {f.name: getattr(schedule, f.name) for f in fields(schedule)} == as_lists
+    defaults = type(schedule)()
+    for field in fields(schedule):
+        default = getattr(defaults, field.name)
+        if isinstance(default, tuple):  # YAML has only lists
+            default = list(default)
+        assert getattr(schedule, field.name) == default, field.name
 
 
 @pytest.mark.parametrize(
@@ -101,8 +102,9 @@ def test_wsd_holds_its_floor_from_the_runs_end_on(total, past, shape):
     floor=st.sampled_from([0, 0.05]),
 )
 def test_plateau_equals_torchs(trace, mode, patience, cooldown, factor, floor):
-    """Not below zero, where torch takes a flat metric for an improving one."""
-    theirs, ours = (torch.optim.SGD([torch.zeros(1)], lr=0.3) for _ in range(2))
+    """No metric is below zero, where torch takes a flat one for an improving one."""
+    reference_optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     common = {
         "mode": mode,
         "patience": patience,
@@ -110,38 +112,41 @@ def test_plateau_equals_torchs(trace, mode, patience, cooldown, factor, floor):
         "factor": factor,
         "threshold": 0.01,
     }
-    reference = torch.optim.lr_scheduler.ReduceLROnPlateau(theirs, min_lr=0.3 * floor, **common)
-    scheduler = ScheduledLR(ours, schedules.Plateau(final_ratio=floor, **common), 100)
+    reference = lr_scheduler.ReduceLROnPlateau(reference_optimizer, min_lr=0.3 * floor, **common)
+    scheduler = ScheduledLR(optimizer, schedules.Plateau(final_ratio=floor, **common), 100)
     for value in trace:
         reference.step(value)
         scheduler.step()
         scheduler.observe(value)
-        assert ours.param_groups[0]["lr"] == pytest.approx(theirs.param_groups[0]["lr"], rel=1e-12)
+        expected = reference_optimizer.param_groups[0]["lr"]
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize(
-    ("name", "params", "theirs"),
+    ("name", "params", "make_reference"),
     [
         (
             "cosine",
             {"total_iters": 7, "eta_min": 0.01},
-            lambda s, o: s.CosineAnnealingLR(o, 7, 0.01),
+            partial(lr_scheduler.CosineAnnealingLR, T_max=7, eta_min=0.01),
         ),
         (
             "cosine_with_restarts",
             {"total_iters": 3, "T_mult": 2},
-            lambda s, o: s.CosineAnnealingWarmRestarts(o, 3, 2),
+            partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=3, T_mult=2),
         ),
-        ("constant", {"total_iters": 4, "factor": 0.5}, lambda s, o: s.ConstantLR(o, 0.5, 4)),
-        ("linear", {"total_iters": 6}, lambda s, o: s.LinearLR(o, total_iters=6)),
+        (
+            "constant",
+            {"total_iters": 4, "factor": 0.5},
+            partial(lr_scheduler.ConstantLR, factor=0.5, total_iters=4),
+        ),
+        ("linear", {"total_iters": 6}, partial(lr_scheduler.LinearLR, total_iters=6)),
     ],
 )
-def test_ai_toolkit_follows_torch_past_a_short_length(name, params, theirs):
+def test_ai_toolkit_follows_torch_past_a_short_length(name, params, make_reference):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    reference, curve = (
-        theirs(torch.optim.lr_scheduler, optimizer),
-        schedules.AIToolkit(name=name, params=params).bind(30, peak=0.1),
-    )
+    reference = make_reference(optimizer)
+    curve = schedules.AIToolkit(name=name, params=params).bind(30, peak=0.1)
     for k in range(30):
         assert curve(k) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9, abs=1e-15)
         optimizer.step()

@@ -1,3 +1,5 @@
+"""Rates files, in the forms that people, spreadsheets and trackers save them in."""
+
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from tests.support import column
 
 
 def read(content, **keys):
+    """Return the first three rates of a file with that content."""
     Path("rates.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     curve = Explicit(file="rates.csv", **keys).bind(3, steps_per_epoch=1)
     return [curve(k) for k in range(3)]
@@ -40,7 +43,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rates(content):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         ("", "no column named lr"),
         ("0.1\n0.2\n", "no column named lr"),
@@ -57,8 +60,8 @@ def test_a_file_as_people_save_it_gives_the_clean_rates(content):
         ("step,lr\n0,0.1\nTotal,0.1\n", "line 3: step"),
     ],
 )
-def test_an_ambiguous_file_is_refused_with_its_line(content, said):
-    with pytest.raises(InputError, match=f"rates.csv.*{said}"):
+def test_an_ambiguous_file_is_refused_with_its_line(content, message):
+    with pytest.raises(InputError, match=f"rates.csv.*{message}"):
         read(content)
 
 

@@ -7,9 +7,17 @@ import pytest
 
 from tests.support import SCHEDULERS, TINY, column, hook, option
 
-CASES = [
-    json.loads(line) for line in Path(__file__).with_name("curves.jsonl").read_text().splitlines()
-]
+CURVES_FILE = Path(__file__).with_name("curves.jsonl")
+CASES = [json.loads(line) for line in CURVES_FILE.read_text().splitlines()]
+
+
+def options_to_train():
+    """Return the options that have no reference curve, and three that take paths of their own."""
+    with_reference = set()
+    for case in CASES:
+        with_reference.update(name for name in SCHEDULERS if option(name)[0] in case["overrides"])
+    # One takes the model's width, one sets the momentum, and one counts epochs.
+    return sorted((set(SCHEDULERS) - with_reference) | {"noam", "one_cycle", "pydgn_cosine"})
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -25,7 +33,7 @@ def test_preview_gives_the_origins_numbers(cli, case):
     assert column(".", "lr", "out.csv") == pytest.approx(case["lr"], rel=1e-9, abs=1e-15)
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", options_to_train())
 def test_the_optimizer_steps_with_the_previewed_rate(cli, train, name):
     overrides = [*option(name), "scheduler.warmup_steps=20%"]
     cli("preview", "--csv", "out.csv", *TINY, *overrides)

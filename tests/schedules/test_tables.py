@@ -1,4 +1,4 @@
-"""Values worked by hand."""
+"""Schedules, and runs that use them, against values worked out from the formulas."""
 
 from functools import partial
 
@@ -18,6 +18,7 @@ SEQUENTIAL = partial(
     milestones=[2],
 )
 
+# Each schedule is fitted to a run as long as its list, with a peak of 1 and 2 updates an epoch.
 TABLES = {
     "chain": (
         s.Chain(
@@ -107,10 +108,10 @@ def test_warmup_peaks_at_its_last_update(warmup):
 
 
 @pytest.mark.parametrize(
-    ("beta2", "duration", "warmup"), [(0.999, 100_000, 2000), (0.95, 1000, 40), (0.999, 1000, 200)]
+    ("beta2", "duration", "warmup"), [(0.999, 12_000, 2000), (0.95, 1000, 40), (0.999, 1000, 200)]
 )
 def test_automatic_warmup_is_two_over_one_minus_beta2_up_to_a_fifth(cli, beta2, duration, warmup):
-    said = cli(
+    outcome = cli(
         "preview",
         "--csv",
         "out.csv",
@@ -120,7 +121,7 @@ def test_automatic_warmup_is_two_over_one_minus_beta2_up_to_a_fifth(cli, beta2, 
         f"trainer.duration={duration}",
     )
     assert column(".", "lr", "out.csv").index(0.003) == warmup - 1
-    assert ("is cut from 2000" in said.err) == (warmup == 200)
+    assert ("is cut from 2000" in outcome.err) == (warmup == 200)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -132,15 +133,15 @@ def test_rate_momentum_and_decay_move_together(train, optimizer):
         "optimizer.lr=0.01",
         hook("Spy"),
     )
-    theirs = torch.optim.SGD([torch.zeros(1)], momentum=0.9)
-    reference = torch.optim.lr_scheduler.OneCycleLR(theirs, 0.01, total_steps=20)
-    for lr, momentum in zip(
-        column(run, "default_lr"), column(run, "default_momentum"), strict=True
-    ):
-        assert (lr, momentum) == pytest.approx(
-            (theirs.param_groups[0]["lr"], theirs.param_groups[0]["momentum"])
-        )
-        theirs.step()
+    reference_optimizer = torch.optim.SGD([torch.zeros(1)], momentum=0.9)
+    reference = torch.optim.lr_scheduler.OneCycleLR(reference_optimizer, 0.01, total_steps=20)
+    expected = reference_optimizer.param_groups[0]
+    rates = column(run, "default_lr")
+    momentums = column(run, "default_momentum")
+    for rate, momentum in zip(rates, momentums, strict=True):
+        assert rate == pytest.approx(expected["lr"])
+        assert momentum == pytest.approx(expected["momentum"])
+        reference_optimizer.step()
         reference.step()
     assert column(run, "default_decay")[::10] == pytest.approx([0.001, 0.0055])
 

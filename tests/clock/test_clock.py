@@ -1,3 +1,5 @@
+"""Durations converted to updates, in a run whose batch size never changes."""
+
 import pytest
 
 from harness.clock import Clock
@@ -28,7 +30,7 @@ def test_durations_resolve_exactly_with_halves_rounded_up(duration, steps):
 
 
 @pytest.mark.parametrize(
-    ("duration", "said"),
+    ("duration", "message"),
     [
         (0.1, "10%"),
         (2.5, "2.5ep"),
@@ -41,8 +43,8 @@ def test_durations_resolve_exactly_with_halves_rounded_up(duration, steps):
         ("1e999999999", "not a duration"),
     ],
 )
-def test_bad_durations_are_refused_by_key(duration, said):
-    with pytest.raises(InputError, match=f"key: .*{said}"):
+def test_bad_durations_are_refused_by_key(duration, message):
+    with pytest.raises(InputError, match=f"key: .*{message}"):
         CLOCK.steps("key", duration)
 
 
