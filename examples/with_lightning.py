@@ -8,6 +8,8 @@ from harness.schedules import WSD
 
 
 class Module(L.LightningModule):
+    """A linear layer that prints the rate of each update."""
+
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
@@ -26,6 +28,6 @@ loader = torch.utils.data.DataLoader(torch.randn(10, 4))
 first = L.Trainer(max_steps=30, devices=1, enable_progress_bar=False)
 first.fit(Module(), loader)
 first.save_checkpoint("half.ckpt")
-L.Trainer(max_steps=60, devices=1, enable_progress_bar=False).fit(
-    Module(), loader, ckpt_path="half.ckpt"
-)
+
+second = L.Trainer(max_steps=60, devices=1, enable_progress_bar=False)
+second.fit(Module(), loader, ckpt_path="half.ckpt")

@@ -37,7 +37,7 @@ class Monitor:
             raise InputError(key, f"which way is better? Write {metric}:min or {metric}:max")
         return cls(metric, check_choice(key, mode, _SUFFIXES_BY_MODE))
 
-    def among(self, key: str, metrics: Mapping[str, float]) -> float:
+    def value_in(self, key: str, metrics: Mapping[str, float]) -> float:
         """Return the metric's value in `metrics`, or refuse the setting `key` if it is missing."""
         if self.metric not in metrics:
             hint = suggest(self.metric, metrics)

@@ -18,7 +18,8 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-def steps(device: str) -> dict[str, list[str]]:
+def checks(device: str) -> dict[str, list[str]]:
+    """Return each check's name, with the arguments of `python -m` that run it."""
     kill = ["scripts.kill_test", "--kills=3", f"trainer.device={device}"]
     return {
         "Precisions, compile and resume": ["pytest", "-q", "tests/device/test_real.py"],
@@ -27,37 +28,52 @@ def steps(device: str) -> dict[str, list[str]]:
     }
 
 
-def check(device: str) -> bool:
-    """A step that fails stops no other."""
-    environment = {**os.environ, "HARNESS_TEST_DEVICE": device}
-    rows, tables, passed = [], [], True
-    for name, command in steps(device).items():
+def run_checks(device: str) -> bool:
+    """Run every check, even after one fails, and print the tables. Returns whether all passed."""
+    lines = ["| Check | Outcome | Time |", "|---|---|--:|"]
+    benchmark_tables = []
+    all_passed = True
+    for name, arguments in checks(device).items():
         print(f"{name}...", file=sys.stderr, flush=True)
         began = time.monotonic()
-        done = subprocess.run(
-            [sys.executable, "-m", *command],
-            cwd=ROOT,
-            env=environment,
-            text=True,
-            capture_output=True,
-            check=False,
-        )
-        outcome = done.stdout.strip().rpartition("\n")[2]
-        if done.returncode:
-            print(done.stdout[-4000:], done.stderr[-4000:], file=sys.stderr)
-            passed, outcome = False, "FAILED"
+        process = _run_module(arguments, device)
+        if process.returncode:
+            print(process.stdout[-4000:], process.stderr[-4000:], file=sys.stderr)
+            all_passed = False
+            outcome = "FAILED"
         elif name == "Benchmark":
-            tables, outcome = [done.stdout], "Below"
-        rows.append(f"| {name} | {outcome} | {time.monotonic() - began:.0f} s |")
-    print("| Check | Outcome | Time |", "|---|---|--:|", *rows, "", *tables, sep="\n")
-    return passed
+            benchmark_tables.append(process.stdout)
+            outcome = "Below"
+        else:
+            outcome = process.stdout.strip().rpartition("\n")[2]  # its last line
+        lines.append(f"| {name} | {outcome} | {time.monotonic() - began:.0f} s |")
+    print("\n".join([*lines, "", *benchmark_tables]))
+    return all_passed
+
+
+def _run_module(arguments: list[str], device: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=ROOT,
+        env={**os.environ, "HARNESS_TEST_DEVICE": device},
+        text=True,
+        capture_output=True,
+        check=False,
+    )
+
+
+def main() -> None:
+    """Check the device that the command line names, and exit with 1 if a check fails."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], default="cuda")
+    device = parser.parse_args().device
+    if not torch.get_device_module(device).is_available():
+        parser.error(f"torch finds no {device} device. To try this script out, add --device=cpu")
+    device_name = torch.cuda.get_device_name() if device == "cuda" else device
+    print(f"On {device_name}:\n")
+    if not run_checks(device):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], default="cuda")
-    chosen = parser.parse_args().device
-    if not torch.get_device_module(chosen).is_available():
-        parser.error(f"torch finds no {chosen} device. To try this script out, add --device=cpu")
-    print(f"On {torch.cuda.get_device_name() if chosen == 'cuda' else chosen}:\n")
-    sys.exit(not check(chosen))
+    main()

@@ -18,10 +18,11 @@ import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
-from harness.cli.main import main
+from harness.cli.main import main as run_command
 from scripts.contents import contents, differing
 
 RUN = [
@@ -47,76 +48,120 @@ RUN = [
 
 SHARDED = ["hooks=[]", "trainer.shard=true", "trainer.duration=40"]
 
+SLOW_IMPORTS = (
+    "torch._dynamo",
+    "matplotlib.figure",
+    "harness.cli.train",
+    "harness.distributed.fsdp",
+)
+"""These are imported before any fork, so that a run's time goes into training."""
+
+LATEST_KILL = 0.6
+"""A kill comes within this share of the straight run's time."""
+
 
 def start(arguments: list[str], folder: Path, ranks: int) -> list[int]:
+    """Fork a process for each rank of a run, and return their ids."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     pids = []
     for rank in range(ranks):
-        if pid := os.fork():
-            pids.append(pid)
-            continue
-        for stream in (1, 2):
-            os.dup2(os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-        if ranks > 1:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        os._exit(main([*arguments, f"hydra.run.dir={folder}"]))
+        pid = os.fork()
+        if pid == 0:
+            _run_rank(arguments, folder, rank, ranks, port)
+        pids.append(pid)
     return pids
 
 
-def saving(folder: Path) -> bool:
-    saves = folder / "checkpoints"
-    steps = (shards.name.partition(".")[0] for shards in saves.glob("*.shards"))
-    return any(saves.glob(".*.partial")) or not all((saves / f"{s}.pt").exists() for s in steps)
+def _run_rank(arguments: list[str], folder: Path, rank: int, ranks: int, port: int) -> NoReturn:
+    log = os.open(_log_of(folder), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os._exit(run_command([*arguments, f"hydra.run.dir={folder}"]))
 
 
-def attempt(pids: list[int], folder: Path, after: float, in_save: bool) -> bool:
-    """Returns whether the run was killed before it ended."""
-    deadline, ended = time.monotonic() + after, os.WEXITED | os.WNOHANG | os.WNOWAIT
-    while not os.waitid(os.P_PID, pids[0], ended):
-        if time.monotonic() >= deadline and (not in_save or saving(folder)):
+def _log_of(folder: Path) -> Path:
+    return Path(f"{folder}.log")
+
+
+def is_saving(folder: Path) -> bool:
+    """Return whether a run has a checkpoint that is half written."""
+    checkpoints = folder / "checkpoints"
+    if any(checkpoints.glob(".*.partial")):
+        return True
+    # Shards are written before the file that lists them.
+    stems = [shards.name.partition(".")[0] for shards in checkpoints.glob("*.shards")]
+    return not all((checkpoints / f"{stem}.pt").exists() for stem in stems)
+
+
+def wait_or_kill(
+    pids: list[int], folder: Path, after: float = math.inf, in_save: bool = False
+) -> bool:
+    """Kill a run `after` some seconds, or with `in_save` at its first save after them.
+
+    Returns False if the run ended by itself first.
+    """
+    deadline = time.monotonic() + after
+    while not _has_ended(pids[0]):
+        if time.monotonic() >= deadline and (not in_save or is_saving(folder)):
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
             break
         time.sleep(0.001)
-    status, *_ = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    status = statuses[0]
     if status not in (0, -signal.SIGKILL):
-        sys.exit(f"{folder} exited with {status}:\n{Path(f'{folder}.log').read_text()[-2000:]}")
+        sys.exit(f"{folder} exited with {status}:\n{_log_of(folder).read_text()[-2000:]}")
     return status != 0
 
 
+def _has_ended(pid: int) -> bool:
+    """Look without reaping the process, so that its id can't pass to another before a kill."""
+    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+
 def check(kills: int, seed: int, root: Path, ranks: int, overrides: list[str]) -> None:
-    arguments = list({own.partition("=")[0]: own for own in [*RUN, *overrides]}.values())
+    """Kill and restart runs under `root` this many times, and exit if one ends differently."""
+    last_of_each_key = {override.partition("=")[0]: override for override in [*RUN, *overrides]}
+    arguments = list(last_of_each_key.values())
     torch.set_num_threads(1)  # a thread pool would not survive the forks
-    for module in (
-        "torch._dynamo",
-        "matplotlib.figure",
-        "harness.cli.train",
-        "harness.distributed.fsdp",
-    ):
+    for module in SLOW_IMPORTS:
         import_module(module)
-    began, straight = time.monotonic(), root / "straight"
-    attempt(start(arguments, straight, ranks), straight, math.inf, False)
-    span, expected = time.monotonic() - began, contents(straight)
-    rng, done, in_saves, runs = random.Random(seed), 0, 0, 0
-    while done < kills:
+
+    straight = root / "straight"
+    began = time.monotonic()
+    wait_or_kill(start(arguments, straight, ranks), straight)
+    straight_seconds = time.monotonic() - began
+    expected = contents(straight)
+
+    rng = random.Random(seed)
+    killed = 0
+    killed_in_saves = 0
+    runs = 0
+    while killed < kills:
         runs += 1
         folder = root / f"run{runs}"
-        while attempt(
-            start(arguments, folder, ranks),
-            folder,
-            rng.uniform(0, 0.6 * span) if done < kills else math.inf,
-            rng.random() < 0.5,
-        ):
-            done += 1
-            in_saves += saving(folder)
-        if wrong := differing(expected, contents(folder)):
-            sys.exit(f"run {runs} differs from the straight one in {wrong}")
-    print(f"{done} kills, {in_saves} with a checkpoint half written, in {runs} runs: all identical")
+        while True:
+            pids = start(arguments, folder, ranks)
+            after = rng.uniform(0, LATEST_KILL * straight_seconds) if killed < kills else math.inf
+            if not wait_or_kill(pids, folder, after, in_save=rng.random() < 0.5):
+                break
+            killed += 1
+            killed_in_saves += is_saving(folder)
+        differences = differing(expected, contents(folder))
+        if differences:
+            sys.exit(f"run {runs} differs from the straight one in {differences}")
+    print(
+        f"{killed} kills, {killed_in_saves} with a checkpoint half written, "
+        f"in {runs} runs: all identical"
+    )
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run the check that the command line asks for, in a temporary folder."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--kills", type=int, default=200)
@@ -124,6 +169,14 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--shard", action="store_true", help="on two ranks, unless --ranks is more")
     args = parser.parse_args()
+    ranks = max(args.ranks, 1)
+    overrides = args.overrides
+    if args.shard:
+        ranks = max(ranks, 2)
+        overrides = [*SHARDED, *overrides]
     with tempfile.TemporaryDirectory() as scratch:
-        count, own = max(args.ranks, 1 + args.shard), [*SHARDED * args.shard, *args.overrides]
-        check(args.kills, args.seed, Path(scratch), count, own)
+        check(args.kills, args.seed, Path(scratch), ranks, overrides)
+
+
+if __name__ == "__main__":
+    main()

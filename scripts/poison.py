@@ -8,11 +8,11 @@ from torch import nn
 
 from harness.tasks import NextToken
 
-POISONED = (150, 300, 450)
+POISONED_STEPS = (150, 300, 450)
 
 
 class Poisoned(NextToken):
-    """At those updates, the loss is multiplied by `times`."""
+    """Next-token prediction whose loss is multiplied by `times` at the `POISONED_STEPS`."""
 
     def __init__(self, times: float, **options: Any) -> None:
         super().__init__(**options)
@@ -20,4 +20,6 @@ class Poisoned(NextToken):
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         loss = super().loss(model, batch)
-        return loss * self.times if model.training and self.engine_step in POISONED else loss
+        if model.training and self.engine_step in POISONED_STEPS:
+            return loss * self.times
+        return loss

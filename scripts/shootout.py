@@ -13,45 +13,49 @@ from pathlib import Path
 from harness.config.overrides import key_of
 
 EXPERIMENT = "experiment=schedule_shootout"
+SWEPT_KEYS = ("contender", "peak", "seed")
+PILOT = [
+    "--run",
+    "contender=linear",
+    "seed=100",  # its own, so that `refined` is not tested on the batches that it was fitted to
+    "trainer.log_grad_norm=true",
+    "hydra.run.dir=pilot",
+]
 
 
-def harness(*arguments: str) -> None:
-    if status := subprocess.run(
-        [sys.executable, "-m", "harness", *arguments], check=False
-    ).returncode:
+def run_harness(*arguments: str) -> None:
+    """Run a command of the harness, and exit with its status if it fails."""
+    status = subprocess.call([sys.executable, "-m", "harness", *arguments])
+    if status:
         sys.exit(status)
 
 
-def located(override: str) -> str:
-    """Paths are relative to where the script was started, and the runs start in FOLDER."""
+def with_absolute_path(override: str) -> str:
+    """Make an override's path absolute: it was typed where the script started, not in FOLDER."""
     key, _, value = override.partition("=")
-    return (
-        f"{key}={Path(value).expanduser().absolute()}"
-        if key in ("data.path", "--config-dir")
-        else override
-    )
+    if key in ("data.path", "--config-dir"):
+        return f"{key}={Path(value).expanduser().absolute()}"
+    return override
+
+
+def applies_to_pilot(override: str) -> bool:
+    """Return whether an override is about each run, rather than the grid or its launcher."""
+    return key_of(override) not in SWEPT_KEYS and not override.startswith("hydra")
+
+
+def main() -> None:
+    """Train the pilot, refine its schedule and run the sweep, all in FOLDER."""
+    if len(sys.argv) < 2 or "=" in sys.argv[1] or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    folder = Path(sys.argv[1])
+    overrides = [with_absolute_path(override) for override in sys.argv[2:]]
+    pilot_overrides = [override for override in overrides if applies_to_pilot(override)]
+    folder.mkdir(parents=True, exist_ok=True)
+    with chdir(folder):
+        run_harness(EXPERIMENT, *pilot_overrides, *PILOT)
+        run_harness("refine", "pilot", "--out=refined.csv")
+        run_harness("-m", EXPERIMENT, *overrides, "hydra.sweep.dir=sweep")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or "=" in sys.argv[1] or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
-    folder, overrides = Path(sys.argv[1]), [located(override) for override in sys.argv[2:]]
-    fixed = [
-        o
-        for o in overrides
-        if key_of(o) not in ("contender", "peak", "seed") and not o.startswith("hydra")
-    ]
-    folder.mkdir(parents=True, exist_ok=True)
-    with chdir(folder):
-        # A seed of its own, so that `refined` is not tested on the batches that it was fitted to.
-        harness(
-            EXPERIMENT,
-            *fixed,
-            "--run",
-            "contender=linear",
-            "seed=100",
-            "trainer.log_grad_norm=true",
-            "hydra.run.dir=pilot",
-        )
-        harness("refine", "pilot", "--out=refined.csv")
-        harness("-m", EXPERIMENT, *overrides, "hydra.sweep.dir=sweep")
+    main()

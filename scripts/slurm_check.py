@@ -22,8 +22,15 @@ if TYPE_CHECKING:
     from harness.engine.loop import Engine
 
 ROOT = Path(__file__).parents[1]
-RUN = ["model=mlp", "model.dropout=0.1", "trainer.duration=200", "trainer.device=cpu"]
-RUN += ["trainer.threads=1", "trainer.checkpoint_minutes=null", "trainer.eval_every=null"]
+RUN = [
+    "model=mlp",
+    "model.dropout=0.1",
+    "trainer.duration=200",
+    "trainer.device=cpu",
+    "trainer.threads=1",
+    "trainer.checkpoint_minutes=null",
+    "trainer.eval_every=null",
+]
 SLOW = [*RUN, "+hooks.slow._target_=scripts.slurm_check.Slow"]
 GRID = ["-m", "scheduler.warmup_steps=0,20"]
 
@@ -34,57 +41,73 @@ class Slow(harness.Hook):
     reports_only = True
 
     def on_step_end(self, engine: Engine) -> None:
-        time.sleep(0 if int(os.environ.get("SLURM_RESTART_COUNT", 0)) else 1)
+        is_first_attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0)) == 0
+        if is_first_attempt:
+            time.sleep(1)
 
 
 def call(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout.strip()
+    """Run a command and return its output, or exit if it fails."""
+    process = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{process.stdout}{process.stderr}")
+    return process.stdout.strip()
 
 
 def submit(script: str, *flags: str) -> str:
+    """Submit one of the example scripts with a limit of two minutes, and return its job's id."""
     return call("sbatch", "--parsable", "--time=2", *flags, ROOT / "examples/slurm" / script, *SLOW)
 
 
-def report(what: str, run: Path, straight: Path, logs: list[Path]) -> bool:
-    said = "".join(log.read_text() for log in logs)
-    resumed = re.findall(r"resuming at step (\d+)", said)
-    if not (resumed and (run / "curves.png").exists()):
-        print(f"{what}: was not saved, requeued and finished\n{said[-3000:]}")
+def compare(label: str, run: Path, straight: Path, logs: list[Path]) -> bool:
+    """Print and return whether a run was resumed, by its logs, and ended as the straight one."""
+    output = "".join(log.read_text() for log in logs)
+    resumed_steps = re.findall(r"resuming at step (\d+)", output)
+    if not (resumed_steps and (run / "curves.png").exists()):
+        print(f"{label}: was not saved, requeued and finished\n{output[-3000:]}")
         return False
-    wrong = differing(contents(run, last_only=True), contents(straight, last_only=True))
-    print(f"{what}: resumed at step {resumed[0]}, and {wrong or 'nothing'} differs")
-    return not wrong
+    differences = differing(contents(run, last_only=True), contents(straight, last_only=True))
+    print(f"{label}: resumed at step {resumed_steps[0]}, and {differences or 'nothing'} differs")
+    return not differences
 
 
 def check() -> bool:
-    own = [sys.executable, "-m", "harness"]
-    scripts = {
+    """Run the jobs that are cut off and the straight ones. Returns whether all pairs agree."""
+    job_ids = {
         "torchrun": submit("torchrun.sbatch", "--cpus-per-task=2", "--signal=B:USR1@45"),
         "srun": submit("srun.sbatch", "--ntasks=2", "--signal=USR1@45"),
     }
+    sweep = [sys.executable, "-m", "harness", *GRID]
     limits = ["hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=45"]
-    call(*own, *GRID, *SLOW, "hydra/launcher=slurm", *limits, "hydra.sweep.dir=sweep")
-    call(*own, *GRID, *RUN, "hydra.sweep.dir=straight")
-    call("torchrun", "--standalone", "--nproc-per-node=2", *own[1:], *RUN, "hydra.run.dir=two")
-    while call("squeue", "--noheader", f"--jobs={','.join(scripts.values())}"):
+    call(*sweep, *SLOW, "hydra/launcher=slurm", *limits, "hydra.sweep.dir=sweep")
+
+    call(*sweep, *RUN, "hydra.sweep.dir=straight")
+    two_ranks = ["torchrun", "--standalone", "--nproc-per-node=2", "-m", "harness"]
+    call(*two_ranks, *RUN, "hydra.run.dir=two")
+    while call("squeue", "--noheader", f"--jobs={','.join(job_ids.values())}"):
         time.sleep(2)
-    passed = [
-        report(name, Path("runs", job), Path("two"), [Path(f"slurm-{job}.out")])
-        for name, job in scripts.items()
-    ]
+
+    passed = []
+    for name, job_id in job_ids.items():
+        logs = [Path(f"slurm-{job_id}.out")]
+        passed.append(compare(name, Path("runs", job_id), Path("two"), logs))
+    submitit_logs = list(Path("sweep").glob(".submitit/*/*.out"))
     for job in sorted(Path("straight").glob("warmup*")):
-        logs = Path("sweep").glob(".submitit/*/*.out")
-        own_logs = [log for log in logs if job.name in log.read_text()]
-        passed.append(report(f"submitit, {job.name}", Path("sweep", job.name), job, own_logs))
+        logs = [log for log in submitit_logs if job.name in log.read_text()]
+        passed.append(compare(f"submitit, {job.name}", Path("sweep", job.name), job, logs))
     return all(passed)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run the check in a new folder, with this checkout and this Python on the jobs' paths."""
     os.environ.update(PYTHONPATH=str(ROOT), RANKS_PER_NODE="2")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    os.chdir(folder := tempfile.mkdtemp(prefix="slurm-check-", dir=Path.cwd()))
+    folder = tempfile.mkdtemp(prefix="slurm-check-", dir=Path.cwd())
+    os.chdir(folder)
     print(f"working in {folder}", flush=True)
-    sys.exit(not check())
+    if not check():
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""torchrun, with its stores bound to loopback: torch's own listen on every interface."""
+"""Run as a module, this is torchrun with its stores bound to the loopback interface."""
 
 import runpy
 import socket
@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 
 class TCPStore(dist.TCPStore):
+    """A store that listens on loopback alone, where torch's listens on every interface."""
+
     def __init__(self, host_name, port, world_size=None, is_master=False, *more, **options):
         if is_master:
             try:

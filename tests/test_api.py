@@ -1,5 +1,6 @@
-import json
-import pickle
+"""`harness.fit`, called from Python."""
+
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,19 +10,21 @@ import harness
 from harness.data import Datasets, Digits
 from harness.hooks import WeightAverage
 from harness.models import MLP, ResNet
-from harness.schedules import Cosine, Explicit, Plateau
+from harness.schedules import Cosine
 from harness.tasks import Classification
 from tests.support import assert_same_run, column
 from tests.user_code import Signal
 
 
 def call(model, optimizer, folder="run", stop_at=None, **more):
+    """Call `harness.fit` on the digits. `more` replaces its other arguments."""
     trainer = harness.Trainer(duration=100, stop_at=stop_at, device="cpu")
     usual = {"schedule": Cosine(), "data": Digits(), "task": Classification(), "trainer": trainer}
     return harness.fit(model=model, optimizer=optimizer, folder=folder, **usual | more)
 
 
 def fit(folder, lr=0.1, stop_at=None, head=None, nesterov=False, **more):
+    """Train a new model with two parameter groups. Returns the result, model and optimizer."""
     torch.manual_seed(0)
     model = MLP((1, 8, 8), 10, width=4, dropout=0.1)
     groups = [
@@ -71,7 +74,7 @@ def test_the_same_objects_may_be_passed_again():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "said"),
+    ("mistake", "message"),
     [
         ({"hooks": [WeightAverage()]}, "hooks: must be like {'name'"),
         ({"hooks": {"mean": print}}, "hooks.mean: must be like"),
@@ -81,24 +84,14 @@ def test_the_same_objects_may_be_passed_again():
         ({}, "optimizer: holds none of the model's parameters"),
     ],
 )
-def test_first_mistakes_in_python_are_named(mistake, said):
-    with pytest.raises(harness.InputError, match=said):
+def test_first_mistakes_in_python_are_named(mistake, message):
+    with pytest.raises(harness.InputError, match=message):
         call(MLP((64,), 10), torch.optim.SGD([torch.zeros(1)]), **mistake)
 
 
 def test_a_loader_is_no_dataset():
     with pytest.raises(harness.InputError, match="train: is a DataLoader"):
         Datasets(train=torch.utils.data.DataLoader([1]))
-
-
-def test_a_default_rate_that_no_group_has_scales_nothing():
-    def fresh():
-        return torch.optim.AdamW([{"params": [torch.zeros(1)], "lr": 0.01}])
-
-    first, restored = fresh(), fresh()
-    assert harness.ScheduledLR(first, Explicit(rates=[0.002]), 9).get_last_lr() == [0.002]
-    restored.load_state_dict(first.state_dict())
-    assert harness.ScheduledLR(restored, Cosine(), 9).get_last_lr() == [0.01]
 
 
 def test_state_that_an_optimizer_has_already_follows_its_parameters_layout():
@@ -109,6 +102,8 @@ def test_state_that_an_optimizer_has_already_follows_its_parameters_layout():
 
 
 def test_ctrl_c_saves_and_then_interrupts_the_script():
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     Path("armed").touch()
     with pytest.raises(KeyboardInterrupt):
         fit("run", hooks={"signal": Signal(7, "SIGINT")})
@@ -117,60 +112,9 @@ def test_ctrl_c_saves_and_then_interrupts_the_script():
 
 def test_a_tensor_rate_stays_the_same_tensor_and_the_peak_is_unharmed():
     for stop_at in (50, None):
-        rate, model = torch.tensor(0.125), MLP((1, 8, 8), 10)
+        rate = torch.tensor(0.125)
+        model = MLP((1, 8, 8), 10)
         optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
         call(model, optimizer, stop_at=stop_at)
         assert optimizer.param_groups[0]["lr"] is rate and optimizer.defaults["lr"] == 0.125
     assert column("run", "lr")[50] == pytest.approx(0.0625)
-
-
-def scheduled(schedule):
-    groups = [{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)], "lr": 0.001}]
-    return harness.ScheduledLR(
-        torch.optim.SGD(groups, lr=0.1), schedule, "10ep", steps_per_epoch=10
-    )
-
-
-def test_a_schedule_is_a_torch_scheduler_that_can_be_set_to_any_step():
-    scheduler = scheduled(Cosine(warmup_steps=20))
-    assert isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler)
-    assert scheduler.get_last_lr() == pytest.approx([0.005, 0.00005])
-    scheduler.step()
-    assert scheduler.optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
-    scheduler.set_step(60)
-    assert scheduler.get_last_lr() == pytest.approx([0.05, 0.0005])
-
-
-def test_a_schedulers_state_goes_through_a_json_file():
-    first, second = (scheduled(Plateau(schedule=Cosine(), patience=0)) for _ in range(2))
-    first.set_step(50)
-    first.observe(1), first.observe(1)
-    first.save("state.json")
-    second.optimizer.load_state_dict(first.optimizer.state_dict())
-    second.load("state.json")
-    assert json.loads(Path("state.json").read_text())["step"] == 50
-    assert [group["lr"] for group in second.optimizer.param_groups] == pytest.approx(
-        [0.025, 0.00025]
-    )
-
-
-def test_a_scheduler_pickles_with_its_optimizer():
-    scheduler = scheduled(Cosine())
-    scheduler.set_step(49)
-    twin = pickle.loads(pickle.dumps(scheduler))
-    twin.step()
-    assert [group["lr"] for group in twin.optimizer.param_groups] == pytest.approx([0.05, 0.0005])
-
-
-def test_plateau_wants_an_accuracy_to_rise_and_is_not_stepped_with_it():
-    scheduler = scheduled(Plateau(monitor="val_accuracy", patience=0))
-    for accuracy in (0.5, 0.7, 0.9, 0.9):
-        scheduler.observe(accuracy)
-    assert scheduler.get_last_lr()[0] == 0.05
-    with pytest.raises(harness.InputError, match="observe"):
-        scheduler.step(1.0)
-
-
-def test_epochs_ask_for_their_length():
-    with pytest.raises(harness.InputError, match="pass steps_per_epoch"):
-        harness.ScheduledLR(torch.optim.SGD([torch.zeros(1)]), Cosine(), "10ep")

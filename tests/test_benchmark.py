@@ -1,3 +1,5 @@
+"""The benchmark's way of measuring."""
+
 from scripts.benchmark.timing import measure
 
 

@@ -1,14 +1,22 @@
+"""The docs' links lead somewhere, their commands are accepted, and the reference is current."""
+
 import re
 import shlex
+from pathlib import Path
 from string import Template
 
 import pytest
 
-from harness.config.overrides import normalized, parse, split_hydra_overrides
+from harness import InputError
+from harness.checks.plan import check_plan
+from harness.config.app import App
 from scripts import reference
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *DOCS]
+STAND_IN_EXAMPLES = 50_000
 
 
 def test_the_reference_is_that_of_the_docstrings():
@@ -16,6 +24,7 @@ def test_the_reference_is_that_of_the_docstrings():
 
 
 def anchors(page):
+    """Return the anchors that GitHub makes of a page's headings."""
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
@@ -24,34 +33,76 @@ def anchors(page):
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+        assert target.exists(), file
+        if anchor:
+            assert anchor in anchors(target), (file, anchor)
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
-    ] == []
+    readme = README.read_text()
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in readme] == []
 
 
 def training_commands():
-    """The overrides of each command that needs a user's files or much time, so is never run."""
-    lines = [line for page in PAGES for line in re.findall(r"^\$ (.*)", page.read_text(), re.M)]
-    shell = {}
-    for name, value in re.findall(r'^(\w+)="(.*)"$', "\n".join(lines), re.M):
-        expanded = Template(value).substitute(shell)
-        assert shell.setdefault(name, expanded) == expanded, f"${name} has two meanings"
-    found = re.findall(r"python -m harness (?:-m )?((?:\$|\S+=).*)", "\n".join(lines))
-    return [shlex.split(Template(command).substitute(shell)) for command in found]
+    """Return the overrides of each documented command that trains a run or a grid."""
+    text = "\n".join(page.read_text() for page in PAGES)
+    variables = {}
+    for name, value in re.findall(r'^\$ (\w+)="(.*)"$', text, re.MULTILINE):
+        expanded = Template(value).substitute(variables)
+        assert variables.setdefault(name, expanded) == expanded, f"${name} has two meanings"
+    lines = re.findall(r"^(?:\$ .*|python )-m harness (?:-m )?((?:\$|\S+=).*)", text, re.MULTILINE)
+    lines = [line for line in lines if "hydra/sweeper=" not in line]  # a search is no grid
+    return [shlex.split(Template(line).substitute(variables), comments=True) for line in lines]
 
 
-def test_the_overrides_of_the_long_commands_are_accepted(cli):
+def covering_points(grid):
+    """Return few enough points of a grid to be quick, which still have each of its values."""
+    seen = set()
+    points = []
+    for point in grid:
+        if not seen.issuperset(point):
+            seen.update(point)
+            points.append(point)
+    return points
+
+
+@pytest.fixture
+def check_command(monkeypatch):
+    """A function that makes the checks before training, with stand-ins for the user's files."""
+    Path("refined.csv").write_text("lr\n1\n0.5\n")
+
+    def check(overrides):
+        app = App()
+        # A launcher may need a plugin that the tests lack.
+        job_overrides = [override for override in overrides if not override.startswith("hydra")]
+        composed = app.compose(job_overrides)
+        for job in app.jobs(composed, covering_points(app.grid(composed))):
+            plan = job.plan()
+            monkeypatch.setattr(type(plan.source), "stored_size", lambda _: STAND_IN_EXAMPLES)
+            check_plan(plan)
+            plan.monitor(plan.task())
+
+    return check
+
+
+def test_the_overrides_of_the_long_commands_are_accepted(check_command):
     commands = training_commands()
-    assert len(commands) > 15
+    assert len(commands) > 30
     for overrides in commands:
-        first_job = [
-            f"{one.get_key_element()}={next(one.sweep_string_iterator())}"
-            if one.is_sweep_override()
-            else one.input_line
-            for one in parse(normalized(split_hydra_overrides(overrides)[0], sweeping=True))
-        ]
-        cli(*first_job, "--cfg", "job")
+        print(shlex.join(overrides))  # pytest shows it if the check fails
+        check_command(overrides)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "trainer.duration=banana",
+        "trainer.duration=100,banana",
+        "scheduler.warmup_steps=-5",
+        "data.batch_size=0",
+        "task.label_smoothing=2",
+    ],
+)
+def test_a_bad_value_in_a_command_would_be_noticed(check_command, mistake):
+    with pytest.raises(InputError, match=mistake.partition("=")[0]):
+        check_command(["data=arrays", "data.path=absent.npz", mistake])

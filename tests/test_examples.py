@@ -2,28 +2,30 @@
 
 import re
 import shutil
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, assert_same_run, column, finish, hook, result, spawn
+from tests.forking import fork
+from tests.support import ROOT, assert_same_run, column, finish, hook, result
 
 WSD = [0.001 * min(k + 1, 10) * min(1, (60 - k) / 12) for k in range(60)]
+QUOTED_EXAMPLE = re.compile(r"\]\(\.\./(examples/\S+)\):\n\n```\w+\n(.*?)```", re.DOTALL)
+"""A link to an example, and the block of code that follows it."""
 
 
-def script(path):
-    done = subprocess.run([sys.executable, path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def run_example(path):
+    """Run a script of examples/ as `python` would, and return its output."""
+    script = ROOT / "examples" / path
+    return finish(fork(module=script.stem, path=script.parent))
 
 
 @pytest.mark.parametrize(
     ("name", "steps"), [("lightning", range(60)), ("transformers", [*range(60), *range(30, 60)])]
 )
 def test_other_trainers_apply_the_schedule_across_a_resume(name, steps):
-    seen = re.findall(r"^lr (\d+) (\S+)$", script(ROOT / f"examples/with_{name}.py"), re.MULTILINE)
+    seen = re.findall(r"^lr (\d+) (\S+)$", run_example(f"with_{name}.py"), re.MULTILINE)
     assert [int(step) for step, _ in seen] == list(steps)
     assert [float(rate) for _, rate in seen] == pytest.approx([WSD[k] for k in steps])
 
@@ -31,16 +33,16 @@ def test_other_trainers_apply_the_schedule_across_a_resume(name, steps):
 def test_an_own_model_and_dataset_train_are_killed_and_resume_from_anywhere():
     shutil.copytree(ROOT / "examples/regression", "mine")
     command = ["--config-dir", "conf", "experiment=waves", hook("Signal", step=300, name="SIGKILL")]
-    finish(spawn(*command, "hydra.run.dir=../straight", cwd="mine"))
+    finish(fork(*command, "hydra.run.dir=../straight", cwd="mine"))
     Path("mine/armed").touch()
-    finish(spawn(*command, "hydra.run.dir=../killed", cwd="mine"), -9)
-    assert "resuming at step" in finish(spawn("resume", "killed"))
+    finish(fork(*command, "hydra.run.dir=../killed", cwd="mine"), -signal.SIGKILL)
+    assert "resuming at step" in finish(fork("resume", "killed"))
     assert_same_run("killed", "straight")
     assert result("killed")["metrics"]["val_loss"] < 0.01
 
 
 def test_the_same_run_without_hydra():
-    script(ROOT / "examples/regression/without_hydra.py")
+    run_example("regression/without_hydra.py")
     assert result("outputs/waves")["metrics"]["val_loss"] < 0.01
 
 
@@ -70,25 +72,25 @@ def test_fine_tuning_a_hugging_face_model(cli, monkeypatch):
 def test_code_in_the_docs_is_that_of_the_examples():
     quoted = 0
     for page in (ROOT / "docs").glob("*.md"):
-        for name, code in re.findall(
-            r"\]\(\.\./(examples/\S+)\):\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL
-        ):
+        for name, code in QUOTED_EXAMPLE.findall(page.read_text()):
             assert " ".join(code.split()) in " ".join((ROOT / name).read_text().split()), name
             quoted += 1
     assert quoted >= 3
 
 
 def snippet(page, word):
+    """Return the one block of Python on a page of the docs that has `word` in it."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    (found,) = (block for block in blocks if word in block)
-    return found
+    (code,) = (block for block in blocks if word in block)
+    return code
 
 
 def test_the_documented_task_hook_and_schedule_plug_in_as_their_comments_say(train, monkeypatch):
     code = snippet("your-own.md", "class Harmonic")
     Path("mine.py").write_text(code)
     monkeypatch.syspath_prepend(Path.cwd())
-    run = train("run", *" ".join(re.findall(r"^class .*# (.*)", code, re.MULTILINE)).split())
+    comments = re.findall(r"^class .*# (.*)", code, re.MULTILINE)
+    run = train("run", *" ".join(comments).split())
     assert column(run, "lr")[:3] == pytest.approx([0.003, 0.0015, 0.001])
     assert min(column(run, "head_norm")) > 0 and set(result(run)["metrics"]) == {"val_loss"}
 

@@ -1,3 +1,5 @@
+"""The wheel, the shape of the package, and the settings that it makes for its process."""
+
 import os
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.forking import fork
 from tests.support import ROOT, TINY, finish, result, spawn
 
 
@@ -24,7 +27,8 @@ def test_the_built_wheel_trains_outside_the_checkout():
 
 def test_the_development_page_names_all_that_lies_at_the_top():
     page = (ROOT / "docs/development.md").read_text()
-    names = [path.name + "/" * path.is_dir() for path in (ROOT / "harness").glob("[a-z]*")]
+    paths = (ROOT / "harness").glob("[a-z]*")
+    names = [f"{path.name}/" if path.is_dir() else path.name for path in paths]
     assert [name for name in names if f"`{name}`" not in page] == ["py.typed"]
 
 
@@ -38,10 +42,11 @@ def test_the_way_from_a_command_to_the_loop_is_short_and_is_the_documented_one(s
         "        print(*(frame.f_code.co_qualname for frame, _ in stack), flush=True)\n"
         "        os._exit(0)\n"
     )
-    frames = finish(spawn(*sweep, *TINY, "+hooks.depth._target_=depth.Hook")).split()
+    frames = finish(fork(*sweep, *TINY, "+hooks.depth._target_=depth.Hook")).split()
     path = frames[frames.index("Engine.fit") : frames.index("<module>") + 1]
     page = (ROOT / "docs/development.md").read_text()
-    assert len(path) <= most and [name for name in path[:-1] if name not in page] == []
+    assert len(path) <= most
+    assert [name for name in path[:-1] if name not in page] == []
 
 
 @pytest.mark.parametrize(("setting", "calls"), [(None, 1), ("0", 0)])

@@ -7,6 +7,8 @@ from transformers import AutoTokenizer
 
 
 def windows(path: str, tokenizer: str, length: int) -> list[dict[str, torch.Tensor]]:
+    """Cut the file into examples of `length` tokens. The model shifts the labels itself."""
     text = Path(path).read_text(encoding="utf-8")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids)
+    encode = AutoTokenizer.from_pretrained(tokenizer)
+    tokens = torch.tensor(encode(text, verbose=False).input_ids)
     return [{"input_ids": row, "labels": row} for row in tokens.unfold(0, length, length)]

@@ -8,7 +8,8 @@ class Waves(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """y = sin(3x), with fresh noise on x each time that an example is read."""
 
     def __init__(self, size: int, noise: float = 0.0) -> None:
-        self.x, self.noise = torch.linspace(-1, 1, size)[:, None], noise
+        self.x = torch.linspace(-1, 1, size)[:, None]
+        self.noise = noise
 
     def __len__(self) -> int:
         return len(self.x)
@@ -19,5 +20,7 @@ class Waves(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
 
 class Net(nn.Sequential):
+    """A network with one hidden layer."""
+
     def __init__(self, width: int = 32) -> None:
         super().__init__(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, 1))

@@ -1,3 +1,5 @@
+"""The run of conf/experiment/waves.yaml, as a script that calls `harness.fit`."""
+
 import torch
 from waves import Net, Waves
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.advice.range_test import BlownUp, UntilDivergence, smoothed, suggest_peak
+from harness.advice.range_test import BlownUp, UntilDivergence, moving_median, suggest_peak
 from harness.checks.plan import check_plan
 from harness.config.plan import Plan
 from harness.store.plot import COLOURS, log_scale, picture
@@ -27,7 +27,7 @@ def find_lr(config: Config, start: float, end: float, steps: int, folder: Path) 
     """
     rates = [start * (end / start) ** (k / (steps - 1)) for k in range(steps)]
     curve = _train(Plan(_range_test_config(config, rates)), steps, folder)
-    smooth_losses = smoothed(curve.losses, max(2, steps // _SMOOTHING_WINDOWS))
+    smooth_losses = moving_median(curve.losses, max(2, steps // _SMOOTHING_WINDOWS))
     peak = suggest_peak(curve.rates, curve.losses, smooth_losses, steps)
     if is_first_rank():
         _write_table(curve, smooth_losses, folder / "find_lr.csv")

@@ -51,7 +51,7 @@ class UntilDivergence(Hook):
                 raise BlownUp
 
 
-def smoothed(losses: Sequence[float], half_width: int) -> list[float]:
+def moving_median(losses: Sequence[float], half_width: int) -> list[float]:
     """Return a centred moving median, which neither lags nor is thrown by the final blow-up."""
     medians = []
     for index in range(len(losses)):

@@ -87,7 +87,7 @@ def _check_monitored_metrics(
         for name, value in metrics.items():
             available[f"{split}_{name}"] = value
     for key, metric in monitored.items():
-        Monitor(metric, "").among(key, available)
+        Monitor(metric, "").value_in(key, available)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from harness.advice.forecast.pilots import forecast_after
+from harness.advice.forecast.pilots import pilot_forecast_arguments
 from harness.cli.summary import signal_exit_status
 from harness.report.text import format_report
 from harness.store.sweep import SweepFolder
@@ -45,7 +45,7 @@ def _print_next_command(sweep: SweepResult) -> None:
         command = harness_command("resume", short_path(sweep.folder))
         print(f"Some jobs are unfinished. Go on with:\n  {command}")
         return
-    forecast_arguments = forecast_after(SweepFolder(sweep.folder))
+    forecast_arguments = pilot_forecast_arguments(SweepFolder(sweep.folder))
     if forecast_arguments:
         command = harness_command(*forecast_arguments)
         print(f"Forecast other schedules from these, or find the best one, with:\n  {command}")

@@ -176,7 +176,7 @@ class Plan:
         elif not (isinstance(factory, type) and issubclass(factory, Pretrained)):
             return None
         option = instantiate_as(Pretrained, section, "model")
-        option.kept = base_folder
+        option.base_folder = base_folder
         return option
 
     def model(self, info: DataInfo, pretrained: Pretrained | None) -> nn.Module:

@@ -117,8 +117,8 @@ class StreamCursor:
 
     def _seek_to_anchor(self, state: dict[str, Any]) -> bool:
         """Load the anchor in `state`, and return whether the examples after it pass its checks."""
-        at = state.get("at", state["read"])
-        checks = state.get("checks", [])
+        at = state["at"]
+        checks = state["checks"]
         self._stream.load_state_dict(copy.deepcopy(state["stream"]))
         self._read_in_pass = at
         self._pass_began_with_seek = True

@@ -325,7 +325,7 @@ class Engine:
         self.emit("on_eval_end", evaluations.metrics)
         evaluations.metrics = self.world.gather(plain_metrics(evaluations.metrics))[0]
 
-        value = self.monitor.among("trainer.monitor", evaluations.metrics)
+        value = self.monitor.value_in("trainer.monitor", evaluations.metrics)
         best_value = evaluations.best["value"] if evaluations.best else None
         is_best = self.monitor.better(value, best_value)
         if is_best:

@@ -39,7 +39,7 @@ class Scheduler(BuiltIn):
         self.clock = frame.clock
         self.plateau = schedule if isinstance(schedule, Plateau) else None
         self.shareable = self.plateau is None
-        self.guessed = False
+        self.monitor_is_default = False
         """Whether plateau assumes that lower is better, since nothing says which way is."""
         self._peak = self.curve.peak or frame.peak
         self._plateau_state = PlateauState()
@@ -67,7 +67,7 @@ class Scheduler(BuiltIn):
             values["batch_size"] = batches.segment(step).batch_size
         return values
 
-    def watching(self, *monitors: object) -> Scheduler:
+    def with_default_monitor(self, *monitors: object) -> Scheduler:
         """Return a copy whose plateau knows whether its metric should fall or rise.
 
         Unless plateau has a `mode`, it takes that of the first of `monitors` that has the same
@@ -79,7 +79,7 @@ class Scheduler(BuiltIn):
                 monitor = Monitor.parse("scheduler.mode", self.plateau.stated, monitors)
             except InputError:
                 monitor = self.plateau.watched
-                scheduler.guessed = True
+                scheduler.monitor_is_default = True
             scheduler.plateau = replace(self.plateau, monitor=monitor.metric, mode=monitor.mode)
         return scheduler
 
@@ -182,7 +182,7 @@ class Scheduler(BuiltIn):
     def on_eval_end(self, engine: Engine, metrics: Mapping[str, float]) -> None:
         """Show plateau the metric that it watches."""
         if self.plateau:
-            value = self.plateau.watched.among("scheduler.monitor", metrics)
+            value = self.plateau.watched.value_in("scheduler.monitor", metrics)
             self.observe(engine.step, value)
 
     def state_dict(self) -> dict[str, Any]:

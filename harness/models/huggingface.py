@@ -167,17 +167,17 @@ class HuggingFace(Pretrained):
     @cached_property
     def _builds_from_run(self) -> bool:
         """Whether a run's `base/` folder has all that is needed, so the published model is not."""
-        if self.kept is None:
+        if self.base_folder is None:
             return False
         needed_files = ["config.json", _ORIGIN_FILE]
         if self.stores_frozen_once:
             needed_files.append("frozen.safetensors")
-        return all((self.kept / name).is_file() for name in needed_files)
+        return all((self.base_folder / name).is_file() for name in needed_files)
 
     @property
     def _source(self) -> str:
         """The folder or repository that the configs and the tokenizer are read from."""
-        return str(self.kept) if self._builds_from_run else self.name
+        return str(self.base_folder) if self._builds_from_run else self.name
 
     @cached_property
     def _config(self) -> Any:

@@ -17,7 +17,7 @@ class Pretrained(ABC):
     A run asks it for `data_defaults` before the data is loaded, and to `build` the model after.
     """
 
-    kept: Path | None = None
+    base_folder: Path | None = None
     """The `base/` folder of a run whose own weights are about to be loaded, if there is one.
 
     The published weights are then not needed. `describe` wrote to that folder, but it may have been

@@ -56,7 +56,7 @@ class Timm(Pretrained):
         import timm
 
         self._build_arguments = self._arguments_for_data(info) | self._options
-        needs_published_weights = self.has_weights and self.kept is None
+        needs_published_weights = self.has_weights and self.base_folder is None
         model: nn.Module = timm.create_model(
             self._source, pretrained=needs_published_weights, **self._build_arguments
         )
@@ -120,8 +120,8 @@ class Timm(Pretrained):
     @cached_property
     def _source(self) -> str:
         """The model's name, with the prefix by which timm tells where to look."""
-        if self.kept and (self.kept / "config.json").is_file():
-            return f"local-dir:{self.kept}"
+        if self.base_folder and (self.base_folder / "config.json").is_file():
+            return f"local-dir:{self.base_folder}"
         folder = Path(self.name).expanduser()
         if (folder / "config.json").is_file():
             return f"local-dir:{folder}"

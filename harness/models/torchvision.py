@@ -70,7 +70,7 @@ class Torchvision(Pretrained):
         if not options["num_classes"]:
             raise FullKeyError("data.num_classes", "is required, so that the head fits the data")
         # The published weights are not needed if a run's own are about to be loaded.
-        pretrained = self._pretrained if self.kept is None else None
+        pretrained = self._pretrained if self.base_folder is None else None
         return from_torchvision(name=self._name, pretrained=pretrained, **options)
 
 

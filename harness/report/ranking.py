@@ -27,7 +27,7 @@ class Ranking:
         metric: What to rank by, such as `val_loss:min`. The default is what the runs monitored.
         best: Whether a run's score is its best evaluation, in place of its last.
         tune: A key, such as the rate, at whose best value everything else is compared.
-        configured: The `sweep` section of a config, which gives the defaults of `best` and
+        sweep_settings: The `sweep` section of a config, which gives the defaults of `best` and
             `tune`. The default is the first run's.
         across: A numeric key, such as the width, against which the best `tune` is fitted.
         at: A value of `across` at which to predict the best `tune`.
@@ -39,11 +39,11 @@ class Ranking:
         metric: str | None = None,
         best: bool = False,
         tune: str | None = None,
-        configured: Mapping[str, Any] | None = None,
+        sweep_settings: Mapping[str, Any] | None = None,
         across: str | None = None,
         at: str | None = None,
     ) -> None:
-        sweep_config = configured or entries[0].config.get("sweep") or {}
+        sweep_config = sweep_settings or entries[0].config.get("sweep") or {}
         self.entries = entries
         self._are_pilots = bool(sweep_config.get("pilots"))
         self.by_best = best or str(sweep_config.get("rank_by")).lower() == "best"

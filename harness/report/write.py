@@ -28,7 +28,7 @@ def write_report(ranking: Ranking, folder: Path) -> None:
     write_hparams(ranking, folder / "hparams")
 
 
-def import_ahead() -> None:
+def preload_report_libraries() -> None:
     """Import the libraries that a report needs, which takes longer than writing it.
 
     A process that is only waiting for a sweep's jobs can do this in the meantime.

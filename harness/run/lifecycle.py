@@ -148,12 +148,12 @@ class Run:
 
     def _with_frozen_weights(self, state: Checkpoint | None) -> Checkpoint | None:
         pretrained = self.components.pretrained
-        if not (pretrained and pretrained.kept):
+        if not (pretrained and pretrained.base_folder):
             return state
         if state is None:  # the model was built without its published weights
             cause = "was emptied as the run began. Start it again"
             raise RunError(f"{self.folder.checkpoints} {cause}")
-        return FrozenWeights(pretrained.kept.parent).restore(state, self.engine.model)
+        return FrozenWeights(pretrained.base_folder.parent).restore(state, self.engine.model)
 
     def _prepare_folder(self) -> bool:
         """Write or mend the folder's files. Returns whether this is the start of a branch."""
@@ -183,8 +183,8 @@ class Run:
             return
         # A parent, or a sibling in a sweep, may have stored the same frozen weights already.
         other_runs = list(self.folder.path.parent.glob("*/"))
-        if pretrained.kept:
-            other_runs.insert(0, pretrained.kept.parent)
+        if pretrained.base_folder:
+            other_runs.insert(0, pretrained.base_folder.parent)
         self.checkpointer.frozen_weights.write(
             pretrained.describe,
             self.engine.model if pretrained.stores_frozen_once else None,

@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
     """How a call of `train` ended."""
 
     result: Result
-    already: bool
+    was_over: bool
     """Whether the run was over before this call."""
 
 
@@ -30,7 +30,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     # The caller of `fit` expects a finished run's weights in its model, so that run is built too.
     result = None if plan.objects else earlier_result(folder, plan)
     if result:
-        return Outcome(result, already=True)
+        return Outcome(result, was_over=True)
 
     with working_in(launch.cwd):
         check_plan(plan)
@@ -47,7 +47,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
         ):
             run = Run(components, folder, launch, context)
             with context.stop.listening():
-                return Outcome(run.train(), already=False)
+                return Outcome(run.train(), was_over=False)
 
 
 def _base_folder(folder: RunFolder, plan: Plan) -> Path | None:

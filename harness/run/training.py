@@ -53,7 +53,7 @@ class Training:
         if plateau:
             monitored["scheduler.monitor"] = plateau.watched.metric
         preflight(engine, self.components.info, self.components.samples, monitored)
-        if plateau and self.scheduler.guessed:
+        if plateau and self.scheduler.monitor_is_default:
             log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
 
     def load_state(self, state: State) -> None:
@@ -88,7 +88,7 @@ def build_training(
     state = components.train_state
     task = state.task
     monitor = plan.monitor(task)
-    scheduler = plan.scheduler().watching(monitor, task.monitor)
+    scheduler = plan.scheduler().with_default_monitor(monitor, task.monitor)
 
     # The modes come first, since a model's own `train()` may freeze parameters.
     eval_modules = set_training_modes(state, components.samples)

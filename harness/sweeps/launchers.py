@@ -22,7 +22,7 @@ from omegaconf import DictConfig, read_write
 
 from harness.config.loader import LauncherLoader
 from harness.config.overrides import key_of, quote, raw_overrides
-from harness.report.write import import_ahead
+from harness.report.write import preload_report_libraries
 from harness.store.schema import NOT_RUN, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
@@ -195,7 +195,7 @@ def _import_report_libraries(folder: SweepFolder) -> None:
     """Use the wait for the workers, but only once they have started, which takes every core."""
     while folder.scratch.exists() and not any(folder.path.glob("*/checkpoints")):
         time.sleep(_POLL_SECONDS)
-    import_ahead()
+    preload_report_libraries()
 
 
 def _ask_ray_for_a_gpu(settings: DictConfig) -> None:

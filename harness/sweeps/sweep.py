@@ -221,7 +221,7 @@ class Sweep:
         entries = read_entries([self.folder.path])
         monitor = next((entry.result.monitor for entry in entries if entry.result.monitor), None)
         # The grid's `sweep` section may be newer than the one in the jobs' folders.
-        ranking = Ranking(entries, monitor, configured=grid.sweep_settings if grid else None)
+        ranking = Ranking(entries, monitor, sweep_settings=grid.sweep_settings if grid else None)
         write_report(ranking, self.folder.path)
         self.context.on_report(ranking)
         return ranking

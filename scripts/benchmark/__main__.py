@@ -10,26 +10,27 @@ import argparse
 import os
 import platform
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from scripts.benchmark import updates
 from scripts.benchmark.finetunes import finetunes, shards
 from scripts.benchmark.forecasts import forecasts
 from scripts.benchmark.sharding import sharding
 from scripts.benchmark.sweeps import halving, overhead, sweeps
-from scripts.benchmark.timing import HARNESS, measure, race
+from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
 from scripts.benchmark.updates import bf16, guard, mlp, resnet, scaling
+
+PEERS = ("plain", "ignite", "lightning")
 
 
 def startup(folder: Path, rounds: int) -> None:
+    """Time the commands whose wait is all start-up."""
     floor = "import os, torch; torch.optim.AdamW([torch.zeros(1)]); os._exit(0)"
     contenders = {
         "import torch, build an optimizer": partial(measure, "-c", floor),
-        "to the first update": partial(
-            measure, *HARNESS, "+hooks.leave._target_=scripts.benchmark.first_update.Leave"
-        ),
+        "to the first update": partial(measure, *HARNESS, LEAVE_AT_FIRST_UPDATE),
         "`--help`": partial(measure, *HARNESS, "--help"),
         "`preview`": partial(measure, *HARNESS, "preview"),
         "a refused override": partial(measure, *HARNESS, "scheduler.warmup=1", status=2),
@@ -37,26 +38,49 @@ def startup(folder: Path, rounds: int) -> None:
     race("Start-up", contenders, rounds, memory=False)
 
 
-if __name__ == "__main__":
-    every = (resnet, bf16, mlp, guard, sweeps, halving, overhead, startup, scaling)
-    parts = {part.__name__: part for part in (*every, sharding, finetunes, shards, forecasts)}
+def describe_machine() -> str:
+    """Return the system, the number of cores and the versions that the figures depend on."""
+    libraries = [f"{name} {version(name)}" for name in ("torch", "lightning", "pytorch-ignite")]
+    return (
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, {', '.join(libraries)}"
+    )
+
+
+def parts(peers: Sequence[str]) -> dict[str, Callable[[Path, int], None]]:
+    """Return the benchmark's parts by name. Each takes a scratch folder and a number of rounds."""
+    return {
+        "resnet": partial(resnet, peers=peers),
+        "bf16": partial(bf16, peers=peers),
+        "mlp": partial(mlp, peers=peers),
+        "guard": guard,
+        "sweeps": sweeps,
+        "halving": halving,
+        "overhead": overhead,
+        "startup": startup,
+        "scaling": scaling,
+        "sharding": sharding,
+        "finetunes": finetunes,
+        "shards": shards,
+        "forecasts": forecasts,
+    }
+
+
+def main() -> None:
+    """Run the parts that the command line asks for."""
+    names = list(parts(PEERS))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="one round, against Lightning alone")
     args = parser.parse_args()
-    if args.quick:
-        args.rounds, updates.PEERS = 1, ["lightning"]
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "lightning", "pytorch-ignite")
-    )
-    print(
-        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
-        f"Python {platform.python_version()}, {libraries}\n"
-    )
-    print(
-        "| Work | Contender | Time | Times the first row (range) | Peak MB |\n|---|---|--:|--:|--:|"
-    )
+    rounds = 1 if args.quick else args.rounds
+    peers = ["lightning"] if args.quick else PEERS
+    print(f"{describe_machine()}\n\n{TABLE_HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
-        for chosen in args.only:
-            parts[chosen](Path(scratch), args.rounds)
+        for name in args.only:
+            parts(peers)[name](Path(scratch), rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,23 +14,25 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Sampler
 
+from scripts.benchmark.timing import write_stamps
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
-    """On the class folders in `path`'s train/ and val/. Prints the validation accuracy."""
+    """Fine-tune on the class folders in `path`'s train/ and val/, and print the accuracy."""
     import timm
     from torchvision.datasets import ImageFolder
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).to(DEVICE)
     settings = timm.data.resolve_data_config({"img_size": 64, "crop_pct": 1.0}, model=model)
-    train, val = (
-        ImageFolder(path / part, timm.data.create_transform(**settings))
-        for part in ("train", "val")
-    )
+    transform = timm.data.create_transform(**settings)
+    train = ImageFolder(path / "train", transform)
+    val = ImageFolder(path / "val", transform)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
-    for x, y in islice(chain.from_iterable(repeat(DataLoader(train, 64, shuffle=True))), updates):
+    endless_batches = chain.from_iterable(repeat(DataLoader(train, 64, shuffle=True)))
+    for x, y in islice(endless_batches, updates):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
         loss.backward()
@@ -39,37 +41,38 @@ def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
         loss.item()
         stamps.append(time.perf_counter())
     model.eval()
+    correct = 0
     with torch.no_grad():
-        right = sum(
-            int((model(x.to(DEVICE)).argmax(1).cpu() == y).sum()) for x, y in DataLoader(val, 64)
-        )
-    print("accuracy", right / len(val))
+        for x, y in DataLoader(val, 64):
+            predicted = model(x.to(DEVICE)).argmax(1).cpu()
+            correct += int((predicted == y).sum())
+    print("accuracy", correct / len(val))
 
 
 def trainer_lora(path: Path, updates: int, stamps: list[float]) -> None:
-    """On a file of prompts and completions, in the harness's batches, so the work is equal."""
+    """Fine-tune on prompts and completions, in the harness's batches so that the work is equal."""
     import peft
-    import transformers as t
+    import transformers
 
-    tokenizer = t.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
     rows = []
     for row in map(json.loads, path.read_text().splitlines()):
         prompt = tokenizer(row["prompt"]).input_ids
         completion = [*tokenizer(row["completion"]).input_ids, tokenizer.eos_token_id]
         rows.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
-    model = t.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     adapter = peft.LoraConfig(r=8, lora_alpha=8, task_type="CAUSAL_LM", fan_in_fan_out=True)
 
-    class Stamp(t.TrainerCallback):  # type: ignore[misc]
+    class Stamp(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *_: Any, **__: Any) -> None:
             stamps.append(time.perf_counter())
 
-    class InOrder(t.Trainer):  # type: ignore[misc]
+    class InOrder(transformers.Trainer):  # type: ignore[misc]
         def _get_train_sampler(self, *_: Any) -> Sampler[int] | list[int]:
             return list(map(int, np.random.default_rng([0, 0, 0]).permutation(len(rows))))
 
-    settings = t.TrainingArguments(
+    settings = transformers.TrainingArguments(
         "out",
         max_steps=updates,
         per_device_train_batch_size=8,
@@ -79,20 +82,25 @@ def trainer_lora(path: Path, updates: int, stamps: list[float]) -> None:
         max_grad_norm=0,
         report_to=[],
     )
-    collate = t.DataCollatorForSeq2Seq(tokenizer)
-    InOrder(
-        peft.get_peft_model(model, adapter), settings, collate, rows, callbacks=[Stamp()]
-    ).train()
+    collate = transformers.DataCollatorForSeq2Seq(tokenizer)
+    model = peft.get_peft_model(model, adapter)
+    InOrder(model, settings, collate, rows, callbacks=[Stamp()]).train()
 
 
-if __name__ == "__main__":
-    peers = {peer.__name__: peer for peer in (timm_loop, trainer_lora)}
+def main() -> None:
+    """Run one peer, and leave the times of its updates in the working directory."""
+    peers = {"timm_loop": timm_loop, "trainer_lora": trainer_lora}
     parser = argparse.ArgumentParser()
     parser.add_argument("peer", choices=peers)
     parser.add_argument("path", type=Path)
     parser.add_argument("updates", type=int)
     parser.add_argument("--seed", type=int, default=0)
-    args, times = parser.parse_args(), list[float]()
+    args = parser.parse_args()
     torch.manual_seed(args.seed)
-    peers[args.peer](args.path, args.updates, times)
-    Path("stamps.json").write_text(json.dumps(times))
+    stamps: list[float] = []
+    peers[args.peer](args.path, args.updates, stamps)
+    write_stamps(stamps)
+
+
+if __name__ == "__main__":
+    main()

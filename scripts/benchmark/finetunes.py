@@ -10,69 +10,74 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from scripts.benchmark.timing import HARNESS, measure, race
+from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, measure, race
 
 PEERS = ["-m", "scripts.benchmark.finetune_peers"]
 WORDS = ("the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as")
+UPDATES = 10
+UNTIMED_UPDATES = 2
 
 
 def finetunes(folder: Path, rounds: int) -> None:
+    """Time an update of two fine-tunes, against the libraries' own ways of running them."""
     rng = np.random.default_rng(0)
+    _race_timm(folder / "images", rounds, rng)
+    _race_lora(folder, rounds, rng)
+
+
+def _race_timm(images: Path, rounds: int, rng: np.random.Generator) -> None:
     for i in range(660):
-        (own := folder / "images" / ("train" if i < 640 else "val") / str(i % 10)).mkdir(
-            parents=True, exist_ok=True
-        )
-        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(own / f"{i}.jpg")
-    vision = [
-        "model=timm",
-        "data=image_folder",
-        f"data.path={folder / 'images'}",
-        "data.image_size=64",
-    ]
+        split = "train" if i < 640 else "val"
+        class_folder = images / split / str(i % 10)
+        class_folder.mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(class_folder / f"{i}.jpg")
+    overrides = ["model=timm", "data=image_folder", f"data.path={images}", "data.image_size=64"]
+    overrides += ["optimizer.lr=1e-3", f"trainer.duration={UPDATES}"]
+    run = partial(measure, skip=UNTIMED_UPDATES)
     contenders = {
-        "harness": partial(
-            measure, *HARNESS, *vision, "optimizer.lr=1e-3", "trainer.duration=10", skip=2
-        ),
-        "plain timm loop": partial(measure, *PEERS, "timm_loop", folder / "images", 10, skip=2),
+        "harness": partial(run, *HARNESS, *overrides),
+        "plain timm loop": partial(run, *PEERS, "timm_loop", images, UPDATES),
     }
     race("Pretrained ResNet-18, an update", contenders, rounds)
 
-    def words() -> str:
-        return "".join(f" {word}" for word in rng.choice(WORDS, rng.integers(8, 40)))
 
-    for name, count in (("train", 200), ("val", 8)):
-        rows = (json.dumps({"prompt": words(), "completion": words()}) for _ in range(count))
-        (folder / f"{name}.jsonl").write_text("\n".join(rows))
-    language = [
-        "data=jsonl",
-        f"data.path={folder / 'train.jsonl'}",
-        f"data.val_path={folder / 'val.jsonl'}",
-    ]
+def _race_lora(folder: Path, rounds: int, rng: np.random.Generator) -> None:
+    train = folder / "train.jsonl"
+    val = folder / "val.jsonl"
+    _write_rows(train, 200, rng)
+    _write_rows(val, 8, rng)
+    overrides = ["data=jsonl", f"data.path={train}", f"data.val_path={val}"]
+    overrides += ["model.lora.r=8", f"trainer.duration={UPDATES}"]
+    run = partial(measure, skip=UNTIMED_UPDATES)
     contenders = {
-        "harness": partial(
-            measure, *HARNESS, *language, "model.lora.r=8", "trainer.duration=10", skip=2
-        ),
-        "transformers' Trainer": partial(
-            measure, *PEERS, "trainer_lora", folder / "train.jsonl", 10, skip=2
-        ),
+        "harness": partial(run, *HARNESS, *overrides),
+        "transformers' Trainer": partial(run, *PEERS, "trainer_lora", train, UPDATES),
     }
     race("distilgpt2 with LoRA, an update", contenders, rounds)
 
 
+def _write_rows(file: Path, count: int, rng: np.random.Generator) -> None:
+    """Write prompts and completions of random words."""
+
+    def words() -> str:
+        return "".join(f" {word}" for word in rng.choice(WORDS, rng.integers(8, 40)))
+
+    rows = [json.dumps({"prompt": words(), "completion": words()}) for _ in range(count)]
+    file.write_text("\n".join(rows))
+
+
 def shards(folder: Path, rounds: int) -> None:
-    tokens, contenders = np.random.default_rng(0).integers(256, size=10**7, dtype=np.uint16), {}
+    """Time the start of a run on one shard of tokens, and on a hundred."""
+    tokens = np.random.default_rng(0).integers(256, size=10**7, dtype=np.uint16)
+    contenders = {}
     for name, copies in (("20 MB", 1), ("2 GB", 100)):
-        (own := folder / f"shards{copies}").mkdir()
+        shard_folder = folder / f"shards{copies}"
+        shard_folder.mkdir()
         for i in range(copies):
-            tokens.tofile(own / f"{i}.bin")
-        data = [
-            "data=tokens",
-            f"data.path={own}",
-            "data.dtype=uint16",
-            "data.vocab_size=256",
-            "data.context=64",
-        ]
-        leave = "+hooks.leave._target_=scripts.benchmark.first_update.Leave"
-        contenders[name] = partial(measure, *HARNESS, *data, leave)
+            tokens.tofile(shard_folder / f"{i}.bin")
+        data = ["data=tokens", f"data.path={shard_folder}", "data.dtype=uint16"]
+        data += ["data.vocab_size=256", "data.context=64"]
+        contenders[name] = partial(measure, *HARNESS, *data, LEAVE_AT_FIRST_UPDATE)
     os.sync()  # or the first run would wait for these writes when it syncs its own
     race("Token shards, to the first update", contenders, rounds)

@@ -6,5 +6,7 @@ from harness import Hook
 
 
 class Leave(Hook):
+    """Ends the process at once, without saving."""
+
     def on_step_end(self, engine: object) -> None:
         os._exit(0)

@@ -24,6 +24,8 @@ UPDATES = 600
 
 @dataclass
 class Settings:
+    """What a sweep may override. A `shape` makes the schedule WSD, in place of a cosine."""
+
     warmup: int = 20
     peak: float = 3e-3
     seed: int = 0
@@ -33,10 +35,13 @@ class Settings:
 
 
 class Module(L.LightningModule):
+    """The harness's default model, with AdamW and a schedule."""
+
     def __init__(self, schedule: Schedule, peak: float) -> None:
         super().__init__()
         self.peak = peak
-        self.model, self.curve = Transformer((1, 8, 8), 10), schedule.bind(UPDATES)
+        self.model = Transformer((1, 8, 8), 10)
+        self.curve = schedule.bind(UPDATES)
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss = F.cross_entropy(self.model(batch[0]), batch[1])
@@ -55,15 +60,16 @@ class Module(L.LightningModule):
 
 
 def loader(part: str) -> DataLoader[Any]:
+    """Return the `train` or the `test` digits, standardised."""
     digits = np.load(Digits().file())
     x = (torch.from_numpy(digits[f"x_{part}"]).permute(0, 3, 1, 2) / 255 - 0.29) / 0.35
-    return DataLoader(
-        TensorDataset(x, torch.from_numpy(digits[f"y_{part}"]).long()), 64, part == "train"
-    )
+    y = torch.from_numpy(digits[f"y_{part}"]).long()
+    return DataLoader(TensorDataset(x, y), batch_size=64, shuffle=part == "train")
 
 
 @hydra.main(config_name="settings", version_base="1.3")
 def main(settings: Settings) -> None:
+    """Train one job, keeping its best and its last checkpoint as the harness does."""
     L.seed_everything(settings.seed)
     schedule: Schedule = Cosine(warmup_steps=settings.warmup)
     if settings.shape:

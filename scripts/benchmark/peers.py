@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,21 +17,27 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from harness.models import MLP, ResNet
-from scripts.benchmark.timing import device
+from scripts.benchmark.timing import device, write_stamps
 
 DEVICE = device()
 
 
 class Pictures(Dataset[Any]):
-    """As torchvision's CIFAR10 dataset, with the recipe's transforms."""
+    """Images that are read as torchvision's CIFAR10 reads them, with the recipe's transforms."""
 
     def __init__(self, images: Any, labels: Any) -> None:
-        from torchvision import transforms as t
+        from torchvision import transforms
 
-        self.images, self.labels = images, labels
-        normalize = t.Normalize((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
-        self.transform = t.Compose(
-            [t.ToPILImage(), t.RandomCrop(32, 4), t.RandomHorizontalFlip(), t.ToTensor(), normalize]
+        self.images = images
+        self.labels = labels
+        self.transform = transforms.Compose(
+            [
+                transforms.ToPILImage(),
+                transforms.RandomCrop(32, 4),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+            ]
         )
 
     def __len__(self) -> int:
@@ -51,12 +55,18 @@ class Work:
 
     def __init__(self, file: str, updates: int, workers: int, tuned: bool, bf16: bool) -> None:
         arrays = np.load(file)
-        x, y = arrays["x_train"], arrays["y_train"]
-        self.updates, self.tuned, self.bf16, self.stamps = updates, tuned, bf16, list[float]()
-        self.channels_last, fused = tuned and x.ndim == 4, tuned or None
+        x = arrays["x_train"]
+        y = arrays["y_train"]
+        is_images = x.ndim == 4
+        fused = True if tuned else None
+        self.updates = updates
+        self.tuned = tuned
+        self.bf16 = bf16
+        self.channels_last = tuned and is_images
+        self.stamps: list[float] = []
         self.optimizer: torch.optim.Optimizer
         self.model: nn.Module
-        if x.ndim == 4:
+        if is_images:
             dataset: Dataset[Any] = Pictures(x, y)
             self.model = ResNet((3, 32, 32), 10).to(DEVICE)
             if self.channels_last:
@@ -70,24 +80,27 @@ class Work:
             self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-3, fused=fused)
         self.loader = DataLoader(
             dataset,
-            256 if x.ndim == 4 else 64,
-            True,
+            batch_size=256 if is_images else 64,
+            shuffle=True,
             num_workers=workers,
             pin_memory=DEVICE == "cuda",
         )
         self.scheduler = CosineAnnealingLR(self.optimizer, updates)
 
-    def placed(self, batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
+    def to_device(self, batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
+        """Return a batch on the device, in the model's memory format."""
         layout = torch.channels_last if self.channels_last else torch.preserve_format
         return batch[0].to(DEVICE, memory_format=layout), batch[1].to(DEVICE)
 
     def stamp(self) -> None:
+        """Note the time, at the end of an update."""
         self.stamps.append(time.perf_counter())
 
 
 def plain(work: Work) -> None:
+    """Train in the loop of PyTorch's tutorials."""
     for batch in islice(work.loader, work.updates):
-        x, y = work.placed(batch)
+        x, y = work.to_device(batch)
         work.optimizer.zero_grad()
         with torch.autocast(DEVICE, torch.bfloat16) if work.bf16 else nullcontext():
             loss = F.cross_entropy(work.model(x), y)
@@ -99,8 +112,8 @@ def plain(work: Work) -> None:
 
 
 def bare(work: Work) -> None:
-    """The floor: batches made beforehand, a fused optimizer, and nothing else."""
-    for x, y in [work.placed(batch) for batch in islice(work.loader, work.updates)]:
+    """Train as fast as a loop can: on batches made beforehand, and with nothing but the step."""
+    for x, y in [work.to_device(batch) for batch in islice(work.loader, work.updates)]:
         work.optimizer.zero_grad()
         F.cross_entropy(work.model(x), y).backward()
         work.optimizer.step()
@@ -108,11 +121,12 @@ def bare(work: Work) -> None:
 
 
 def ignite(work: Work) -> None:
+    """Train with Ignite's ready-made supervised trainer."""
     from ignite.engine import Events, create_supervised_trainer
     from ignite.handlers.param_scheduler import LRScheduler
 
     trainer = create_supervised_trainer(
-        work.model, work.optimizer, F.cross_entropy, DEVICE, prepare_batch=work.placed
+        work.model, work.optimizer, F.cross_entropy, DEVICE, prepare_batch=work.to_device
     )
     trainer.add_event_handler(Events.ITERATION_STARTED, LRScheduler(work.scheduler))
     trainer.add_event_handler(Events.ITERATION_COMPLETED, work.stamp)
@@ -120,6 +134,7 @@ def ignite(work: Work) -> None:
 
 
 def lightning(work: Work) -> None:
+    """Train with Lightning's `Trainer`."""
     import lightning as L
 
     class Module(L.LightningModule):
@@ -128,7 +143,7 @@ def lightning(work: Work) -> None:
             self.model = work.model
 
         def training_step(self, batch: Any) -> Tensor:
-            x, y = work.placed(batch)
+            x, y = work.to_device(batch)
             loss = F.cross_entropy(self.model(x), y)
             if not work.tuned:
                 self.log("loss", loss)
@@ -156,7 +171,9 @@ PEERS: dict[str, Callable[[Work], None]] = {
     "lightning": lightning,
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
+    """Run one peer, and leave the times of its updates in the working directory."""
     parser = argparse.ArgumentParser()
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("file")
@@ -165,6 +182,11 @@ if __name__ == "__main__":
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--bf16", action="store_true")
     args = parser.parse_args()
-    job = Work(args.file, args.updates, args.workers, args.tuned or args.peer == "bare", args.bf16)
-    PEERS[args.peer](job)
-    Path("stamps.json").write_text(json.dumps(job.stamps))
+    tuned = args.tuned or args.peer == "bare"
+    work = Work(args.file, args.updates, args.workers, tuned, args.bf16)
+    PEERS[args.peer](work)
+    write_stamps(work.stamps)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import time
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.timing import HARNESS, measure, race
+from scripts.benchmark.timing import HARNESS, measure, race, write_stamps
 
-WIDTH, DEPTH, CONTEXT, UPDATES = 1024, 8, 16, 4
+WIDTH = 1024
+DEPTH = 8
+CONTEXT = 16
+UPDATES = 4
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
 def sharding(folder: Path, rounds: int) -> None:
-    """The harness also evaluates and saves. The memory is that of the larger rank."""
-    (file := folder / "letters").write_text("abcdefg " * 100)
+    """Measure an update, and the larger rank's memory. The harness also evaluates and saves."""
+    file = folder / "letters"
+    file.write_text("abcdefg " * 100)
     gpt = [*TORCHRUN, *HARNESS, "data=text", f"data.path={file}", "trainer.device=cpu"]
     gpt += [f"model.width={WIDTH}", f"model.depth={DEPTH}", f"data.context={CONTEXT}"]
     gpt += ["data.batch_size=4", f"trainer.duration={UPDATES}"]
@@ -28,6 +31,7 @@ def sharding(folder: Path, rounds: int) -> None:
 
 
 def ddp() -> None:
+    """Train the same model as one rank of a plain DDP loop."""
     import torch
     from torch.nn.functional import cross_entropy
 
@@ -35,15 +39,16 @@ def ddp() -> None:
 
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(GPT((CONTEXT,), 256, WIDTH, DEPTH))
-    optimizer, stamps = torch.optim.AdamW(model.parameters(), fused=True), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    stamps = []
     for _ in range(UPDATES):
         tokens = torch.randint(256, (2, CONTEXT + 1))
         optimizer.zero_grad()
         cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
         optimizer.step()
         stamps.append(time.perf_counter())
-    if not torch.distributed.get_rank():
-        Path("stamps.json").write_text(json.dumps(stamps))
+    if torch.distributed.get_rank() == 0:
+        write_stamps(stamps)
     torch.distributed.destroy_process_group()
 
 

@@ -14,6 +14,7 @@ TUNED = ["quiet=true", "hydra/launcher=joblib"]
 
 
 def sweeps(folder: Path, rounds: int) -> None:
+    """Time two whole sweeps, against Lightning under Hydra."""
     warmups = "0,5,10,20,50,100,200,300"
     grids = {
         "8 warmups": ([f"scheduler.warmup_steps={warmups}"], [f"warmup={warmups}"]),
@@ -22,45 +23,45 @@ def sweeps(folder: Path, rounds: int) -> None:
             ["shape=linear,cosine,sqrt", "final_ratio=0,0.1"],
         ),
     }
-    for work, (own, theirs) in grids.items():
+    for work, (harness_grid, lightning_grid) in grids.items():
         contenders = {
-            "harness, joblib": partial(measure, *HARNESS, "-m", *own, "hydra/launcher=joblib"),
-            "lightning": partial(measure, *LIGHTNING, *theirs),
-            "lightning, joblib, no bar": partial(measure, *LIGHTNING, *theirs, *TUNED),
+            "harness, joblib": partial(
+                measure, *HARNESS, "-m", *harness_grid, "hydra/launcher=joblib"
+            ),
+            "lightning": partial(measure, *LIGHTNING, *lightning_grid),
+            "lightning, joblib, no bar": partial(measure, *LIGHTNING, *lightning_grid, *TUNED),
         }
         race(f"Sweep of {work}", contenders, rounds, memory=False)
 
 
 def halving(folder: Path, rounds: int) -> None:
-    """Eight warmups at one peak and one seed would leave little to drop, so this is a grid."""
-    warmups, peaks, seeds = "0,10,50,200", "0.001,0.003,0.01,0.03", "seed=0,1,2"
-    own = [
-        f"scheduler.warmup_steps={warmups}",
-        f"optimizer.lr={peaks}",
-        "sweep.halving=3",
-        "hydra/launcher=joblib",
-    ]
-    theirs = [*LIGHTNING, f"warmup={warmups}", f"peak={peaks}"]
+    """Time a grid with halving, against all of it in Lightning.
+
+    Eight warmups at one peak and one seed would leave little to drop, so this grid has more.
+    """
+    warmups = "0,10,50,200"
+    peaks = "0.001,0.003,0.01,0.03"
+    seeds = "seed=0,1,2"
+    harness_sweep = [*HARNESS, "-m", f"scheduler.warmup_steps={warmups}", f"optimizer.lr={peaks}"]
+    harness_sweep += ["sweep.halving=3", "hydra/launcher=joblib", seeds]
+    lightning_sweep = [*LIGHTNING, f"warmup={warmups}", f"peak={peaks}", seeds]
     contenders = {
-        "harness, joblib, halving": partial(measure, *HARNESS, "-m", *own, seeds),
-        "lightning, the whole grid": partial(measure, *theirs, seeds),
+        "harness, joblib, halving": partial(measure, *harness_sweep),
+        "lightning, the whole grid": partial(measure, *lightning_sweep),
     }
     race("4 warmups, 4 peaks, 3 seeds", contenders, rounds, memory=False)
 
 
 def overhead(folder: Path, rounds: int) -> None:
-    """Jobs of two updates, all of one family. The time is from one's end to the next's."""
+    """Time what a job costs besides its updates, in a small sweep and in a large one."""
+    contenders = {f"of {jobs} jobs": partial(_time_between_jobs, jobs) for jobs in (40, 400)}
+    race("A job's overhead", contenders, rounds, memory=False)
 
-    def job(count: int) -> Measured:
-        with tempfile.TemporaryDirectory() as own:
-            ratios = f"scheduler.final_ratio=range(0,1,{1 / count})"
-            measure(*HARNESS, "-m", *MLP, "trainer.duration=2", ratios, f"hydra.sweep.dir={own}")
-            ends = [path.stat().st_mtime for path in Path(own).glob("*/result.json")]
-        return Measured((max(ends) - min(ends)) / (len(ends) - 1), 0)
 
-    race(
-        "A job's overhead",
-        {f"of {n} jobs": partial(job, n) for n in (40, 400)},
-        rounds,
-        memory=False,
-    )
+def _time_between_jobs(jobs: int) -> Measured:
+    """Sweep over jobs of two updates that share a prefix, and time one's end to the next's."""
+    with tempfile.TemporaryDirectory() as sweep:
+        ratios = f"scheduler.final_ratio=range(0,1,{1 / jobs})"
+        measure(*HARNESS, "-m", *MLP, "trainer.duration=2", ratios, f"hydra.sweep.dir={sweep}")
+        ends = [path.stat().st_mtime for path in Path(sweep).glob("*/result.json")]
+    return Measured(seconds=(max(ends) - min(ends)) / (len(ends) - 1), megabytes=0)

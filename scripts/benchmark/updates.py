@@ -4,75 +4,102 @@ from __future__ import annotations
 
 import os
 import timeit
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness import schedules
-from scripts.benchmark.timing import HARNESS, Measured, device, measure, race
+from scripts.benchmark.timing import HARNESS, Contender, device, measure, race
 
 MLP = ["model=mlp"]
 RESNET = ["experiment=cifar10_explicit", "scheduler=cosine"]
-WORKERS = sorted({0, min(8, os.cpu_count() or 1)})
-PEERS = ["plain", "ignite", "lightning"]
+WORKER_COUNTS = sorted({0, min(8, os.cpu_count() or 1)})
+RUN_PEER = ["-m", "scripts.benchmark.peers"]
+NATIVE_SCHEDULES = (
+    schedules.Linear,
+    schedules.Cosine,
+    schedules.Polynomial,
+    schedules.Rex,
+    schedules.WSD,
+    schedules.InverseSqrt,
+    schedules.Eden,
+    schedules.Step,
+    schedules.MultiStep,
+    schedules.Exponential,
+    schedules.CosineRestarts,
+    schedules.OneCycle,
+)
 
 
-def random_data(folder: Path, shape: tuple[int, ...]) -> Path:
-    rng, file = np.random.default_rng(0), folder / f"{'x'.join(map(str, shape))}.npz"
-    x = (
-        rng.integers(256, size=shape, dtype=np.uint8)
-        if len(shape) == 4
-        else rng.standard_normal(shape, np.float32)
-    )
+def write_random_data(folder: Path, shape: tuple[int, ...]) -> Path:
+    """Write an .npz file of ten classes, and return its path. Four dimensions make it images."""
+    rng = np.random.default_rng(0)
+    x: NDArray[Any]
+    if len(shape) == 4:
+        x = rng.integers(256, size=shape, dtype=np.uint8)
+    else:
+        x = rng.standard_normal(shape, np.float32)
     y = rng.integers(10, size=len(x))
+    file = folder / f"{'x'.join(map(str, shape))}.npz"
     np.savez(file, x_train=x, y_train=y, x_test=x[:256], y_test=y[:256])
     return file
 
 
-def ours(overrides: list[str], file: Path, skip: int, updates: int) -> Callable[[], Measured]:
-    data = ["data=arrays", f"data.path={file}", f"trainer.duration={updates}"]
-    data += [f"trainer.device={device()}"]
-    return partial(measure, *HARNESS, *overrides, *data, skip=skip)
+def harness_contender(overrides: list[str], file: Path, skip: int, updates: int) -> Contender:
+    """Return the harness, training on `file`. The first `skip` updates are not timed."""
+    data = ["data=arrays", f"data.path={file}"]
+    trainer = [f"trainer.duration={updates}", f"trainer.device={device()}"]
+    return partial(measure, *HARNESS, *overrides, *data, *trainer, skip=skip)
 
 
-def peers(file: Path, skip: int, updates: int, *flags: str) -> dict[str, Callable[[], Measured]]:
-    """As taught and tuned, each at the worker count that a trial finds best for it."""
-    found: dict[str, Callable[[], Measured]] = {}
-    for name in PEERS:
-        if name == "ignite" and "--bf16" in flags:  # its ready-made trainer has no bf16 on a CPU
-            continue
-        run = partial(measure, "-m", "scripts.benchmark.peers", name, file, updates, *flags)
-        trials = {n: run(f"--workers={n}", "--tuned", skip=skip).seconds for n in WORKERS}
-        run = partial(
-            run, f"--workers={(workers := min(trials, key=trials.__getitem__))}", skip=skip
-        )
-        found |= {f"{name}, {workers} workers": run, f"{name}, tuned": partial(run, "--tuned")}
-    return found
+def peer_contenders(
+    peers: Sequence[str], file: Path, skip: int, updates: int, flags: Sequence[str] = ()
+) -> dict[str, Contender]:
+    """Return each peer as it is taught and tuned, at the worker count that a trial finds best."""
+    contenders: dict[str, Contender] = {}
+    for name in peers:
+        run = partial(measure, *RUN_PEER, name, file, updates, *flags, skip=skip)
+        seconds = {count: run(f"--workers={count}", "--tuned").seconds for count in WORKER_COUNTS}
+        workers = min(seconds, key=seconds.__getitem__)
+        contenders[f"{name}, {workers} workers"] = partial(run, f"--workers={workers}")
+        contenders[f"{name}, tuned"] = partial(run, f"--workers={workers}", "--tuned")
+    return contenders
 
 
-def resnet(folder: Path, rounds: int, precision: str = "fp32") -> None:
-    skip, updates = (3, 15) if device() == "cpu" else (20, 170)
+def resnet(folder: Path, rounds: int, peers: Sequence[str], precision: str = "fp32") -> None:
+    """Time an update of the CIFAR-10 recipe, on random images."""
+    on_cpu = device() == "cpu"
+    skip = 3 if on_cpu else 20
+    updates = 15 if on_cpu else 170
     # Workers load ahead, so they would idle through the last updates of a whole epoch.
-    file = random_data(folder, (256 * (updates + 2 * max(WORKERS)), 32, 32, 3))
-    own = ours([*RESNET, f"trainer.precision={precision}"], file, skip, updates)
-    theirs = peers(file, skip, updates, *["--bf16"] * (precision == "bf16"))
-    race(f"ResNet-20 in {precision}, an update", {"harness": own, **theirs}, rounds)
+    batches = updates + 2 * max(WORKER_COUNTS)
+    file = write_random_data(folder, (256 * batches, 32, 32, 3))
+    flags = ["--bf16"] if precision == "bf16" else []
+    overrides = [*RESNET, f"trainer.precision={precision}"]
+    contenders = {
+        "harness": harness_contender(overrides, file, skip, updates),
+        **peer_contenders(peers, file, skip, updates, flags),
+    }
+    race(f"ResNet-20 in {precision}, an update", contenders, rounds)
 
 
-def bf16(folder: Path, rounds: int) -> None:
-    """Left out on a CPU that would only emulate it."""
+def bf16(folder: Path, rounds: int, peers: Sequence[str]) -> None:
+    """Time the same in bf16, except on a CPU that would only emulate it."""
     import torch
 
     if device() != "cpu" or torch.cpu._is_avx512_bf16_supported():
-        resnet(folder, rounds, "bf16")
+        # Ignite's ready-made trainer has no bf16 on a CPU.
+        resnet(folder, rounds, [name for name in peers if name != "ignite"], "bf16")
 
 
 def guard(folder: Path, rounds: int) -> None:
-    (file := folder / "text").write_bytes(
-        np.random.default_rng(0).integers(32, 99, 10**6, "u1").data
-    )
+    """Time an update of a small GPT, without the spike guard and with it."""
+    file = folder / "text"
+    file.write_bytes(np.random.default_rng(0).integers(32, 99, 10**6, "u1").data)
     gpt = [*HARNESS, "data=text", f"data.path={file}", "data.val_limit=16", "trainer.duration=1000"]
     gpt += ["model.width=64", "model.depth=2", "data.batch_size=16", "data.context=32"]
     contenders = {
@@ -82,52 +109,39 @@ def guard(folder: Path, rounds: int) -> None:
     race("The small GPT, an update", contenders, rounds, memory=False)
 
 
-def mlp(folder: Path, rounds: int) -> None:
-    skip, updates = 100, 4000
-    file = random_data(folder, (64 * updates, 64))
-    bare = partial(measure, "-m", "scripts.benchmark.peers", "bare", file, updates, skip=skip)
-    race(
-        "MLP, an update",
-        {
-            "harness": ours(MLP, file, skip, updates),
-            "bare fused loop": bare,
-            **peers(file, skip, updates),
-        },
-        rounds,
-    )
+def mlp(folder: Path, rounds: int, peers: Sequence[str]) -> None:
+    """Time an update of a model so small that the loop's own cost shows."""
+    skip = 100
+    updates = 4000
+    file = write_random_data(folder, (64 * updates, 64))
+    contenders = {
+        "harness": harness_contender(MLP, file, skip, updates),
+        "bare fused loop": partial(measure, *RUN_PEER, "bare", file, updates, skip=skip),
+        **peer_contenders(peers, file, skip, updates),
+    }
+    race("MLP, an update", contenders, rounds)
 
 
 def scaling(folder: Path, rounds: int) -> None:
-    small, large = (random_data(folder, (rows, 64)) for rows in (128_000, 1_280_000))
+    """Time an update as the run or its data grows tenfold, and a schedule early and late."""
+    small = write_random_data(folder, (128_000, 64))
+    large = write_random_data(folder, (1_280_000, 64))
     contenders = {
-        "2,000 updates, 31 MB": ours(MLP, small, 100, 2000),
-        "20,000 updates": ours(MLP, small, 100, 20_000),
-        "312 MB": ours(MLP, large, 100, 2000),
+        "2,000 updates, 31 MB": harness_contender(MLP, small, skip=100, updates=2000),
+        "20,000 updates": harness_contender(MLP, small, skip=100, updates=20_000),
+        "312 MB": harness_contender(MLP, large, skip=100, updates=2000),
     }
     race("MLP at ten times the size, an update", contenders, rounds)
-    kinds = [
-        getattr(schedules, name)
-        for name in (
-            "Linear",
-            "Cosine",
-            "Polynomial",
-            "Rex",
-            "WSD",
-            "InverseSqrt",
-            "Eden",
-            "Step",
-            "MultiStep",
-            "Exponential",
-            "CosineRestarts",
-            "OneCycle",
-        )
-    ]
-    curves = [kind().bind(10**9, steps_per_epoch=1000) for kind in kinds]
-    early, late = (
-        max(min(timeit.repeat(partial(curve, k), number=1000, repeat=5)) for curve in curves)
-        for k in (10, 10**9 - 1)
-    )
+    curves = [kind().bind(10**9, steps_per_epoch=1000) for kind in NATIVE_SCHEDULES]
+    early = max(_microseconds(curve, 10) for curve in curves)
+    late = max(_microseconds(curve, 10**9 - 1) for curve in curves)
     print(
-        f"\nThe slowest native schedule takes {1000 * early:.2f} µs "
-        f"at update 10, {1000 * late:.2f} µs at 10^9."
+        f"\nThe slowest native schedule takes {early:.2f} µs at update 10, {late:.2f} µs at 10^9."
     )
+
+
+def _microseconds(curve: schedules.Curve, step: int) -> float:
+    """Return the time of one call of a curve, at best."""
+    calls = 1000
+    seconds = min(timeit.repeat(partial(curve, step), number=calls, repeat=5))
+    return 1e6 * seconds / calls

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.advice.range_test import smoothed, suggest_peak
+from harness.advice.range_test import moving_median, suggest_peak
 from tests.support import column, result
 
 
@@ -26,7 +26,7 @@ def test_the_suggestion_is_a_tenth_of_the_rate_at_which_the_loss_leaves_its_vall
 )
 def test_a_curve_that_supports_no_suggestion_gets_none(losses, reason):
     rates = [1e-4 * 1.1**k for k in range(len(losses))]
-    assert reason in suggest_peak(rates, losses, smoothed(losses, 5), planned=99)
+    assert reason in suggest_peak(rates, losses, moving_median(losses, 5), planned=99)
 
 
 @pytest.mark.parametrize(

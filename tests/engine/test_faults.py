@@ -1,10 +1,11 @@
+"""Signals, kills, damaged checkpoints and a full disk."""
+
 import json
 import os
 import random
 import resource
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ import torch
 
 from harness import InputError
 from harness.store import checkpoint
+from tests.forking import fork
 from tests.support import (
-    ROOT,
     TINY,
     assert_same_run,
     checkpoints,
@@ -22,7 +23,6 @@ from tests.support import (
     hook,
     plain,
     result,
-    spawn,
     wait_for,
 )
 
@@ -47,13 +47,13 @@ def test_the_resume_command_works_when_pasted(train):
 
 def test_a_second_interrupt_leaves_at_once():
     Path("armed").touch()
-    finish(spawn(*TINY, hook("Signal", step=7, name="SIGINT", times=2), "hydra.run.dir=run"), 130)
+    finish(fork(*TINY, hook("Signal", step=7, name="SIGINT", times=2), "hydra.run.dir=run"), 130)
     assert not checkpoints("run")
 
 
 def test_a_live_folder_is_refused_and_a_dead_ones_lock_is_not(train):
     Path("hold").touch()
-    first = spawn(*TINY, hook("Hold", step=12), "hydra.run.dir=run")
+    first = fork(*TINY, hook("Hold", step=12), "hydra.run.dir=run")
     try:
         wait_for(lambda: list(Path().glob("held-*")))
         train("run", hook("Hold", step=12), status=2)
@@ -79,16 +79,18 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(cli, train, damage):
 
 
 def test_no_flipped_bit_is_ever_read_as_other_numbers():
-    path, state = Path("state.pt"), {"step": 3, "model": {"w": torch.arange(1.0, 9)}}
+    path = Path("state.pt")
+    state = {"step": 3, "model": {"w": torch.arange(1.0, 9)}}
     torch.save(state, path)
-    whole = path.read_bytes()
-    directory = whole.index(b"PK\x01\x02")  # no checksum covers the archive's own index
-    bits = [
-        *random.Random(0).sample(range(8 * directory), 500),
-        *range(8 * directory, 8 * len(whole)),
-    ]
-    for byte, bit in (divmod(position, 8) for position in bits):
-        path.write_bytes(whole[:byte] + bytes([whole[byte] ^ 1 << bit]) + whole[byte + 1 :])
+    intact = path.read_bytes()
+    directory = intact.index(b"PK\x01\x02")  # no checksum covers the archive's own index
+    positions = random.Random(0).sample(range(8 * directory), 500)
+    positions += range(8 * directory, 8 * len(intact))
+    for position in positions:
+        byte, bit = divmod(position, 8)
+        damaged = bytearray(intact)
+        damaged[byte] ^= 1 << bit
+        path.write_bytes(damaged)
         try:
             assert plain(checkpoint.load(path)) == plain(state), (byte, bit)
         except checkpoint.Damaged:
@@ -137,7 +139,29 @@ def test_a_checkpoint_that_holds_code_is_not_run():
 
 
 def test_runs_killed_at_random_instants_end_as_the_straight_one():
-    done = subprocess.run(
-        [sys.executable, ROOT / "scripts/kill_test.py", "--kills=6"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "6 kills" in done.stdout, done.stdout + done.stderr
+    assert "6 kills" in finish(fork("--kills=6", module="scripts.kill_test"))
+
+
+def test_a_save_syncs_the_logs_then_the_file_then_its_folder(train, monkeypatch):
+    """So a power cut leaves no checkpoint that is half written, or ahead of its logs."""
+    run = Path("run")
+    saved = run / "checkpoints/step-00000005.pt"
+    syncs = []
+
+    def note_sync(descriptor):
+        synced = os.fstat(descriptor)
+        for path in run.rglob("*"):
+            if os.path.samestat(synced, path.stat()):
+                syncs.append((path.name, synced.st_size, saved.exists()))
+
+    monkeypatch.setattr(os, "fsync", note_sync)
+    train(run, "trainer.stop_at=5", "trainer.eval_every=5")
+
+    # Each is synced with all its bytes written, and only the folder after the rename.
+    expected = [
+        ("steps.csv", (run / "steps.csv").stat().st_size, False),
+        ("evals.csv", (run / "evals.csv").stat().st_size, False),
+        (f".{saved.name}.partial", saved.stat().st_size, False),
+        ("checkpoints", saved.parent.stat().st_size, True),
+    ]
+    assert [sync for sync in syncs if sync in expected][-4:] == expected

@@ -1,3 +1,5 @@
+"""The training loop: its updates, events, checkpoints, precisions and failures."""
+
 import math
 from pathlib import Path
 
@@ -32,13 +34,15 @@ def test_noam_with_adamw_learns_the_digits(cli):
 
 
 def test_updates_equal_a_hand_written_loop():
-    x, y = torch.randn(10, 3), torch.randn(10, 1)
-    ours, theirs = nn.Linear(3, 1), nn.Linear(3, 1)
-    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(10, 3)
+    y = torch.randn(10, 1)
+    model = nn.Linear(3, 1)
+    reference = nn.Linear(3, 1)
+    reference.load_state_dict(model.state_dict())
     pairs = torch.utils.data.TensorDataset(x, y)
     outcome = harness.fit(
-        model=ours,
-        optimizer=torch.optim.SGD(ours.parameters(), 0.1, momentum=0.9),
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
         schedule=Linear(),
         data=Datasets(train=pairs, val=pairs, batch_size=10),
         task=Regression(),
@@ -47,25 +51,31 @@ def test_updates_equal_a_hand_written_loop():
         ),
         folder="run",
     )
-    optimizer, norms, sums, losses = torch.optim.SGD(theirs.parameters(), momentum=0.9), [], [], []
-    for optimizer.param_groups[0]["lr"] in (0.1, 0.075, 0.05, 0.025):
+    optimizer = torch.optim.SGD(reference.parameters(), momentum=0.9)
+    losses = []
+    sums = []
+    norms = []
+    for rate in (0.1, 0.075, 0.05, 0.025):
+        optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
-        losses.append((theirs(x) - y).square().mean())
-        losses[-1].backward()
-        sums.append(sum(p.grad.abs().sum().item() for p in theirs.parameters()))
-        norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 0.5).item())
+        loss = (reference(x) - y).square().mean()
+        loss.backward()
+        losses.append(loss.item())
+        sums.append(sum(p.grad.abs().sum().item() for p in reference.parameters()))
+        norms.append(nn.utils.clip_grad_norm_(reference.parameters(), 0.5).item())
         optimizer.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    assert column("run", "loss") == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert column("run", "loss") == pytest.approx(losses, rel=1e-5)
     assert column("run", "grad_norm") == pytest.approx(norms, rel=1e-5)
     assert column("run", "grad_norm_l1") == pytest.approx(sums, rel=1e-5)
     assert outcome.metrics["val_absolute_error"] == pytest.approx(
-        (theirs(x) - y).abs().mean().item(), rel=1e-5
+        (reference(x) - y).abs().mean().item(), rel=1e-5
     )
 
 
 def test_micro_batches_change_neither_clock_nor_loss(train):
-    whole, split = train("whole"), train("split", "trainer.micro_batch_size=3")
+    whole = train("whole")
+    split = train("split", "trainer.micro_batch_size=3")
     assert column(split, "lr") == column(whole, "lr")
     assert column(split, "loss") == pytest.approx(column(whole, "loss"), rel=1e-4)
 
@@ -87,18 +97,8 @@ def test_the_logged_rate_is_the_applied_one(train):
 
 def test_hooks_hear_events_in_order(train):
     train("run", "data.limit=8", "trainer.duration=3", hook("Events"))
-    assert user_code.Events.seen == [
-        "fit",
-        "epoch",
-        0,
-        1,
-        "/epoch",
-        "eval",
-        "epoch",
-        2,
-        "eval",
-        "/fit",
-    ]
+    first_epoch = ["epoch", 0, 1, "/epoch", "eval"]
+    assert user_code.Events.seen == ["fit", *first_epoch, "epoch", 2, "eval", "/fit"]
 
 
 def test_evaluating_and_saving_never_disturb_training(train):
@@ -150,9 +150,8 @@ def test_divergence_names_step_and_rate_and_displaces_nothing(train, saves):
     assert result(run)["status"] == "diverged"
     assert "step 13, at rate 1e+30" in result(run)["error"]
     assert column(run, "step")[-1] == 13 and not math.isfinite(column(run, "loss")[-1])
-    assert all(
-        w.isfinite().all() for path in checkpoints(run) for w in torch.load(path)["model"].values()
-    )
+    for path in checkpoints(run):
+        assert all(weight.isfinite().all() for weight in torch.load(path)["model"].values())
     train("run", *explode, status=1)
     assert "nothing to do" in train.said.out
 
@@ -180,31 +179,40 @@ def test_fp16_overflow_advances_the_clock_and_is_counted(train):
 
 
 def test_bf16_is_close_to_fp32_but_not_equal(train):
-    low, full = (
-        column(train("low", "trainer.precision=bf16"), "loss"),
-        column(train("full"), "loss"),
-    )
+    low = column(train("low", "trainer.precision=bf16"), "loss")
+    full = column(train("full"), "loss")
     assert low != full and low == pytest.approx(full, rel=0.05)
 
 
 def test_a_new_rate_never_recompiles(train, monkeypatch):
-    graphs, compile_ = [], torch.compile
+    graphs = []
+    real_compile = torch.compile
+
+    def note_graph(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda model, mode: compile_(model, backend=lambda graph, _: graphs.append(graph) or graph),
+        torch, "compile", lambda model, mode: real_compile(model, backend=note_graph)
     )
-    own = ["optimizer=custom", "optimizer._target_=tests.user_code.CompiledSGD", "optimizer.lr=0.1"]
-    run = train("run", *own, "+optimizer.fused=true", "trainer.compile=true", "data.limit=40")
+    common = ["optimizer.lr=0.1", "data.limit=40"]
+    compiled = ["optimizer=custom", "optimizer._target_=tests.user_code.CompiledSGD"]
+    run = train("run", *compiled, *common, "+optimizer.fused=true", "trainer.compile=true")
     assert len(graphs) == 2  # the model's and the optimizer's
-    eager = train("eager", "optimizer=sgd", "optimizer.momentum=0", own[2], "data.limit=40")
+    eager = train("eager", "optimizer=sgd", "optimizer.momentum=0", *common)
     assert column(run, "loss") == pytest.approx(column(eager, "loss"), rel=1e-5)
 
 
 @pytest.mark.parametrize("extra", [[], ["scheduler=one_cycle"], ["trainer.compile=true"]])
 def test_the_fused_kernel_moves_the_weights_by_the_logged_rate(train, monkeypatch, extra):
-    calls, real = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: calls.append(1) or real(self))
+    calls = []
+    real_step = torch.optim.AdamW.step
+
+    def counted_step(optimizer):
+        calls.append(optimizer)
+        return real_step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", counted_step)
     monkeypatch.setattr(torch, "compile", lambda model, mode: model)
     run = train("run", "optimizer.lr=0.1", hook("Spy"), hook("Moved"), *extra)
     assert len(calls) == 1  # only the first, which makes the state
@@ -240,6 +248,7 @@ def test_sgd_takes_a_parameter_whose_first_gradient_comes_late(train):
 
 
 def test_accuracy_leaves_out_padding():
-    logits, labels = torch.eye(4), torch.tensor([0, 1, 0, -100])
+    logits = torch.eye(4)
+    labels = torch.tensor([0, 1, 0, -100])
     metrics = Classification().metrics(torch.nn.Identity(), (logits, labels))
     assert float(metrics["accuracy"].mean()) == pytest.approx(2 / 3)

@@ -56,14 +56,17 @@ def test_a_layer_sets_itself_up_from_a_training_batch_and_its_flag_is_named_on_r
 
         def forward(self, x):
             if not self.ready:
-                self.bias.data.fill_(0)[0], self.ready = x.mean(), True
+                self.bias.data.zero_()
+                self.bias.data[0] = x.mean()
+                self.ready = True
             return super().forward(x)
 
-    model, alone, train = Centred(4, 3), Centred(4, 3), points()
+    model = Centred(4, 3)
+    alone = Centred(4, 3)
+    train = points()
+    val = [(x + 9, y) for x, y in train]
     alone.load_state_dict(model.state_dict())
-    fit(
-        model, Classification(), train, val := [(x + 9, y) for x, y in train], duration=2, stop_at=1
-    )
+    fit(model, Classification(), train, val, duration=2, stop_at=1)
     assert column("run", "loss") == pytest.approx(
         [cross_entropy(alone, default_collate(train), 0).item()]
     )
@@ -79,11 +82,11 @@ def test_a_teachers_gradient_takes_no_part_in_clipping():
         def loss(self, model, batch):
             return 99 * F.mse_loss(model(batch[0]), self.teacher(batch[0]))
 
-    before = nn.utils.parameters_to_vector((model := net()).parameters()).detach()
+    model = net()
+    before = nn.utils.parameters_to_vector(model.parameters()).detach()
     fit(model, Distil(), points(), grad_clip=0.5)
-    assert (
-        nn.utils.parameters_to_vector(model.parameters()) - before
-    ).norm().item() == pytest.approx(0.05, rel=1e-4)
+    change = nn.utils.parameters_to_vector(model.parameters()) - before
+    assert change.norm().item() == pytest.approx(0.05, rel=1e-4)
 
 
 def test_a_loss_may_need_train_mode_and_training_batches():
@@ -104,7 +107,8 @@ def test_a_loss_may_need_train_mode_and_training_batches():
 
 
 def test_labels_are_shifted_though_the_first_rows_have_none():
-    rows, model = text(), nn.Embedding(11, 11)
+    rows = text()
+    model = nn.Embedding(11, 11)
     batch = default_collate(rows)
     expected = F.cross_entropy(
         model(batch["input_ids"][:, :-1]).transpose(1, 2), batch["labels"][:, 1:]
@@ -113,23 +117,30 @@ def test_labels_are_shifted_though_the_first_rows_have_none():
     assert column("run", "loss") == pytest.approx([expected])
 
 
-def test_a_subclass_keeps_attributes_that_are_named_as_the_new_arguments():
+def test_a_class_attribute_that_an_argument_would_hide_is_refused():
     class Weighted(Classification):
         class_weights = torch.tensor([1.0, 5, 1])
 
+    with pytest.raises(harness.InputError, match="sets class_weights in its class body"):
+        fit(net(), Weighted(), points())
+
+
+def test_a_subclass_may_weight_its_examples_and_classes_itself():
+    class Weighted(Classification):
+        weight_of_class = torch.tensor([1.0, 5, 1])
+
         def loss(self, model, batch):
-            return (
-                F.cross_entropy(model(batch[0]), batch[1], self.class_weights, reduction="none")
-                * batch[2]
-            ).mean()
+            x, y, example_weights = batch
+            losses = F.cross_entropy(model(x), y, self.weight_of_class, reduction="none")
+            return (losses * example_weights).mean()
 
         def metrics(self, model, batch):
             return super().metrics(model, batch[:2])
 
-    rows, model = [(x, y, torch.rand(())) for x, y in points()], net()
+    rows, model = [(x, y, torch.rand(())) for x, y in points()]
+    model = net()
     x, y, weight = default_collate(rows)
-    expected = (
-        (F.cross_entropy(model(x), y, reduction="none") * weight * (1 + 4 * (y == 1))).mean().item()
-    )
+    losses = F.cross_entropy(model(x), y, reduction="none")
+    expected = (losses * weight * (1 + 4 * (y == 1))).mean().item()
     fit(model, Weighted(), rows, micro_batch_size=3)
     assert column("run", "loss") == pytest.approx([expected])

@@ -1,3 +1,5 @@
+"""A run that is paused or cut off, and resumed, equals the straight run bit for bit."""
+
 import shutil
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from harness.store.folder import RunFolder
 from harness.store.schema import Launch
 from tests.support import (
     NOISY,
-    SCHEDULERS,
+    REPRESENTATIVE_SCHEDULERS,
     assert_same_run,
     checkpoints,
     column,
@@ -23,7 +25,7 @@ from tests.support import (
 COSINE = ["optimizer=sgd", "optimizer.lr=0.1", "trainer.duration=100"]
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", REPRESENTATIVE_SCHEDULERS)
 def test_a_resume_from_every_step_equals_the_straight_run(train, name):
     restless = ["scheduler.patience=0", "scheduler.threshold=0.5"] if name == "plateau" else []
     straight = train(
@@ -68,10 +70,8 @@ def test_a_resume_from_every_step_equals_the_straight_run(train, name):
     ids=" ".join,
 )
 def test_pauses_in_and_between_epochs_change_nothing(cli, train, extra):
-    straight, paused = (
-        train("straight", *NOISY, *extra),
-        train("paused", *NOISY, *extra, "trainer.stop_at=3"),
-    )
+    straight = train("straight", *NOISY, *extra)
+    paused = train("paused", *NOISY, *extra, "trainer.stop_at=3")
     assert (result(paused)["status"], result(paused)["step"]) == ("stopped", 3)
     cli("resume", paused, "trainer.stop_at=1ep")
     cli("resume", paused, "trainer.stop_at=13")
@@ -136,7 +136,7 @@ def test_the_cifar_recipe_uses_its_rates_in_all_400_epochs(cli, stop):
     )
     cli("resume", "run")
     by_epoch = [0.01] * 5 + [0.1] * 195 + [0.01] * 100 + [0.001] * 100
-    assert column("run", "default_lr") == [rate for rate in by_epoch for _ in range(2)]
+    assert column("run", "default_lr") == np.repeat(by_epoch, 2).tolist()
     assert set(column("run", "default_momentum")) == {0.9}
     assert set(column("run", "default_decay")) == {1e-4}
 

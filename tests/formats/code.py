@@ -1,4 +1,4 @@
-"""The user's code that the stored runs name. Like them, it never changes."""
+"""The user's code that the stored runs name. Like them, what is here never changes."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ import harness
 from harness.data import Digits
 from harness.hooks import WeightAverage
 from harness.models import MLP
-from harness.schedules import Explicit
+from harness.schedules import Explicit, Linear
 from harness.tasks import Classification
 
 
@@ -64,6 +64,7 @@ class Bigram(nn.Module):
 
 
 def fit(folder, stop_at=None):
+    """Train the run in 1/fit."""
     torch.manual_seed(0)
     model = MLP((1, 8, 8), 10, width=2)
     groups = [{"params": model[1].parameters()}, {"params": model.head.parameters(), "lr": 0.5}]
@@ -76,4 +77,22 @@ def fit(folder, stop_at=None):
         trainer=harness.Trainer(duration=12, stop_at=stop_at, device="cpu", keep_checkpoints=1),
         folder=folder,
         hooks={"tensorboard": None, "mean": WeightAverage(0.5)},
+    )
+
+
+def fit_with_class_weights(folder, stop_at=None):
+    """Train the run in 2/weighted, whose task has class weights and scores."""
+    torch.manual_seed(0)
+    model = MLP((1, 8, 8), 10, width=2)
+    return harness.fit(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.5),
+        schedule=Linear(),
+        data=Digits(limit=16, batch_size=4),
+        task=Classification(class_weights=[1, 2, 3, 4, 5] * 2, scores=["f1", "auroc"]),
+        trainer=harness.Trainer(
+            duration=12, stop_at=stop_at, eval_every=6, device="cpu", keep_checkpoints=1
+        ),
+        folder=folder,
+        hooks={"tensorboard": None},
     )

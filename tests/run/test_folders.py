@@ -15,7 +15,7 @@ def paused(train):
 
 
 @pytest.mark.parametrize(
-    ("name", "kept", "said"),
+    ("name", "lines_left", "message"),
     [
         ("steps.csv", None, "steps.csv has no rows for steps 0 to 12"),
         ("steps.csv", [0, 1, 2, 3, 4, 5, 6], "steps.csv has no rows for steps 6 to 12"),
@@ -23,13 +23,15 @@ def paused(train):
         ("evals.csv", [0], "evals.csv has no rows for steps 10"),
     ],
 )
-def test_a_hole_in_a_log_is_named(cli, paused, name, kept, said):
+def test_a_hole_in_a_log_is_named(cli, paused, name, lines_left, message):
     lines = (paused / name).read_text().splitlines(keepends=True)
     (paused / name).unlink()
-    if kept:
-        (paused / name).write_text("".join(lines[i] for i in kept))
-    assert name == "evals.csv" or said in cli("branch", paused, "hydra.run.dir=child").err
-    assert said in cli("resume", paused).err and result(paused)["status"] == "finished"
+    if lines_left:
+        (paused / name).write_text("".join(lines[i] for i in lines_left))
+    if name == "steps.csv":
+        assert message in cli("branch", paused, "hydra.run.dir=child").err
+    assert message in cli("resume", paused).err
+    assert result(paused)["status"] == "finished"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,10 @@ def test_lines_that_cannot_be_read_are_kept(cli, paused, damage):
     "content", [None, "", '{"format":1}', "[]", '{"format":1,"overrides":1,"step":"x"}']
 )
 def test_a_side_file_never_blocks_whole_checkpoints(cli, train, paused, name, content):
-    (paused / name).unlink() if content is None else (paused / name).write_text(content)
+    if content is None:
+        (paused / name).unlink()
+    else:
+        (paused / name).write_text(content)
     assert "resuming at step 13" in cli("resume", paused).out
     assert_same_run(paused, train("straight"))
     assert "nothing to do" in cli("resume", paused).out and (paused / name).stat().st_size > 20
@@ -76,12 +81,11 @@ def test_nor_does_one_block_a_sweep(cli, name):
     cli("-m", *TINY, "seed=0,1", "trainer.stop_at=13", "hydra.sweep.dir=sweep")
     next(Path("sweep").glob(name)).write_text("")
     assert cli("resume", "sweep").out.count("resuming at step 13") == 2
-    assert [row["status"] for row in table("sweep/report.csv")] == ["finished"] * len(
-        table("sweep/report.csv")
-    )
+    assert {row["status"] for row in table("sweep/report.csv")} == {"finished"}
 
 
 def meddled(train, code, status):
+    """Train a run during which `code` is executed, and return its folder."""
     Path("meddle.py").write_text(f"import shutil\n{code}")
     run = train("run", hook("Meddle", step=13, file="meddle.py"), status=status)
     Path("meddle.py").unlink()
@@ -112,19 +116,22 @@ def test_a_log_removed_during_the_run_is_written_anew(train, code):
     "name", ["result.json", "launch.json", "config.yaml", "steps.csv", "curves.png"]
 )
 def test_a_file_of_the_users_is_not_overwritten(train, name):
-    Path("run").mkdir(), Path("run", name).write_text('{"mine": 1}')
+    Path("run").mkdir()
+    Path("run", name).write_text('{"mine": 1}')
     train("run", status=2)
     assert name in train.said.err
     assert {p.name: p.read_text() for p in Path("run").iterdir()} == {name: '{"mine": 1}'}
 
 
 def test_nor_is_one_in_a_sweeps_folder(cli):
-    Path("sweep").mkdir(), Path("sweep/report.csv").write_text("mine")
+    Path("sweep").mkdir()
+    Path("sweep/report.csv").write_text("mine")
     assert "report.csv" in cli("-m", *TINY, "seed=0,1", "hydra.sweep.dir=sweep", status=2).err
 
 
 def test_an_output_never_replaces_an_input_or_a_runs_file(cli, paused):
-    Path("rates.csv").write_text("lr\n0.01\n"), Path("link.csv").symlink_to("rates.csv")
+    Path("rates.csv").write_text("lr\n0.01\n")
+    Path("link.csv").symlink_to("rates.csv")
     explicit = ["preview", "scheduler=explicit", "scheduler.file=link.csv"]
     assert "is read as scheduler.file" in cli(*explicit, "--csv=rates.csv", status=2).err
     assert "a run's own" in cli("preview", "--csv=run/steps.csv", status=2).err
@@ -148,7 +155,7 @@ def test_a_picture_that_fails_costs_only_itself(train, monkeypatch):
 )
 def test_a_write_that_fails_names_its_file(train, limit, extra, name):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    longer = ["trainer.duration=400"] * (name == "steps.csv")
+    longer = ["trainer.duration=400"] if name == "steps.csv" else []
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
     try:
         train("run", "trainer.eval_every=null", *longer, *extra, status=1)

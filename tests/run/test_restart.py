@@ -1,3 +1,5 @@
+"""Starting from a stored run: the same command again, `resume`, `branch` and `init_from`."""
+
 import json
 import shlex
 import shutil
@@ -10,8 +12,8 @@ import torch
 import harness
 from tests.support import (
     NOISY,
+    REPRESENTATIVE_SCHEDULERS,
     ROOT,
-    SCHEDULERS,
     TINY,
     assert_same_run,
     checkpoints,
@@ -27,11 +29,9 @@ COSINE = ["optimizer=sgd", "optimizer.lr=0.1", "trainer.duration=100"]
 
 
 def snapshot(folder):
-    return {
-        p: p.read_bytes()
-        for p in Path(folder).rglob("*")
-        if p.is_file() and ".hydra" not in p.parts
-    }
+    """Return the content of each of a run's files, leaving out Hydra's."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path: path.read_bytes() for path in files if ".hydra" not in path.parts}
 
 
 def test_the_same_command_continues_and_then_does_nothing(train):
@@ -44,7 +44,8 @@ def test_the_same_command_continues_and_then_does_nothing(train):
 
 
 def test_two_runs_started_together_get_their_own_folders(cli):
-    cli(*TINY), cli(*TINY)
+    cli(*TINY)
+    cli(*TINY)
     assert len(list(Path("outputs").glob("*/*/result.json"))) == 2
 
 
@@ -81,10 +82,8 @@ def test_the_thread_count_is_restored(cli, train):
 
 def test_data_is_found_from_elsewhere_may_move_and_may_not_change(cli, train, monkeypatch):
     shutil.copy(ROOT / "harness/data/images/digits.npz", "my.npz")
-    run, moved = (
-        train("run", "data=arrays", "data.path=my.npz", "trainer.stop_at=3"),
-        Path("moved.npz").absolute(),
-    )
+    run = train("run", "data=arrays", "data.path=my.npz", "trainer.stop_at=3")
+    moved = Path("moved.npz").absolute()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     cli("resume", run, "trainer.stop_at=6")
@@ -159,10 +158,8 @@ def test_weights_alone_start_a_fresh_run(train):
     torch.save(last(first)["model"], "bare.pt")
     for source in ("first", "bare.pt"):
         second = train(f"from-{source}", f"init_from={source}", "optimizer.lr=0", "optimizer=sgd")
-        assert (
-            plain(last(second)["model"]) == plain(last(first)["model"])
-            and len(column(second, "lr")) == 20
-        )
+        assert plain(last(second)["model"]) == plain(last(first)["model"])
+        assert len(column(second, "lr")) == 20
     train("third", "init_from=first", "model.width=9", status=2)
     assert "does not fit the model" in train.said.err
 
@@ -175,15 +172,13 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
         "trainer.eval_every=2",
         "trainer.monitor=val_loss:max",
     )
-    outcome, digits = result(run), np.load(ROOT / "harness/data/images/digits.npz")
+    outcome = result(run)
     assert json.loads(cli("evaluate", run, "--json").out) == outcome["metrics"]
-    assert (
-        json.loads(cli("evaluate", run, "--json", "--best").out)["val_loss"]
-        == outcome["best"]["value"]
-    )
-    x = (
-        torch.tensor(digits["x_test"]).permute(0, 3, 1, 2) / 255 - outcome["data"]["mean"][0]
-    ) / outcome["data"]["std"][0]
+    best = json.loads(cli("evaluate", run, "--json", "--best").out)
+    assert best["val_loss"] == outcome["best"]["value"]
+    digits = np.load(ROOT / "harness/data/images/digits.npz")
+    pixels = torch.tensor(digits["x_test"]).permute(0, 3, 1, 2) / 255
+    x = (pixels - outcome["data"]["mean"][0]) / outcome["data"]["std"][0]
     correct = harness.load_model(run)(x).argmax(1).numpy() == digits["y_test"]
     assert correct.mean() == outcome["metrics"]["val_accuracy"]
     assert "has no effect" in cli("evaluate", run, "optimizer.lr=1", status=2).err
@@ -191,7 +186,8 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
 
 def test_a_finished_run_does_not_stand_in_for_other_inputs(train):
     digits = dict(np.load(ROOT / "harness/data/images/digits.npz"))
-    np.savez("a.npz", **digits), np.savez("b.npz", **{**digits, "x_test": digits["x_test"][::-1]})
+    np.savez("a.npz", **digits)
+    np.savez("b.npz", **{**digits, "x_test": digits["x_test"][::-1]})
     Path("rates.csv").write_text("lr\n0.01\n")
     common = ["data=arrays", "scheduler=explicit", "scheduler.file=rates.csv"]
     train("run", *common, "data.path=a.npz")
@@ -205,7 +201,7 @@ def test_a_finished_run_does_not_stand_in_for_other_inputs(train):
     assert "init_from: is " in train.said.err
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", REPRESENTATIVE_SCHEDULERS)
 def test_a_branch_that_changes_nothing_is_its_parent(cli, train, name):
     parent = train(
         "parent",
@@ -247,11 +243,11 @@ def test_what_cannot_apply_to_a_stored_run_is_refused(cli, train):
 
 
 def test_other_peoples_event_files_are_left_alone(train):
-    theirs = Path("run/tensorboard/events.out.tfevents.1.host")
-    theirs.parent.mkdir(parents=True)
-    theirs.touch()
+    event_file = Path("run/tensorboard/events.out.tfevents.1.host")
+    event_file.parent.mkdir(parents=True)
+    event_file.touch()
     train("run")
-    assert theirs.exists()
+    assert event_file.exists()
 
 
 def test_the_command_offered_in_place_of_a_branch_works(cli, train):

@@ -1,8 +1,6 @@
-"""A validation figure is the whole set's."""
+"""A validation metric is that of the whole set, however it is cut into batches or among ranks."""
 
 import json
-import socket
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,15 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import harness
-from harness.schedules import Linear, Plateau
 from harness.tasks import Classification
+from tests.commands import all_on_two_ranks
 from tests.engine.test_own_model import fit
-from tests.support import ROOT, TINY, column, finish, free_port, hook, result, scalars, spawn
+from tests.support import ROOT, TINY, column, hook, result, scalars
 from tests.zoo import cases
-
-
-def custom(name):
-    return ["task=custom", f"task._target_=tests.user_code.{name}"]
 
 
 @pytest.mark.parametrize("micro", [None, 1, 4])
@@ -63,9 +57,18 @@ def test_a_loss_that_is_no_mean_over_examples_is_named_before_training(options, 
     assert "val_loss depends on the batch size" in caplog.text
 
 
-def test_a_subclass_keeps_attributes_whose_names_are_now_taken():
+def test_an_attribute_that_hides_a_method_of_the_task_is_refused():
     class Counting(Classification):
-        loss_count, step, device = 0, "mine", None
+        loss_count = 0
+
+    with pytest.raises(harness.InputError, match="loss_count is the name of a method"):
+        fit(cases.net(), task=Counting())
+
+
+def test_a_subclass_may_have_attributes_with_everyday_names():
+    class Counting(Classification):
+        step = "mine"
+        device = None
 
     assert fit(cases.net(), task=Counting(), micro_batch_size=2).status == "finished"
 
@@ -81,15 +84,15 @@ def test_parts_of_a_loss_are_logged_as_means_over_the_whole_batch():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_metric_of_the_whole_set_is_scikit_learns(cli, ranks, monkeypatch):
-    typed = [o for o in TINY if "limit" not in o] + [*custom("Scored"), "hydra.run.dir=run"]
+def test_a_metric_of_the_whole_set_is_scikit_learns(cli, ranks):
+    command = [override for override in TINY if "limit" not in override]
+    command += ["task=custom", "task._target_=tests.user_code.Scored", "hydra.run.dir=run"]
     if ranks == 1:
-        cli(*typed)
+        cli(*command)
     else:
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        finish(spawn(*launcher, "-m", "harness", *typed, module="tests.loopback"))
-    outcome, digits = result("run"), np.load(ROOT / "harness/data/images/digits.npz")
+        all_on_two_ranks(command)
+    outcome = result("run")
+    digits = np.load(ROOT / "harness/data/images/digits.npz")
     x = (digits["x_test"] / 255 - outcome["data"]["mean"][0]) / outcome["data"]["std"][0]
     guessed = harness.load_model("run")(torch.tensor(x).float()).argmax(1)
     each = f1_score(digits["y_test"], guessed, average=None)
@@ -109,39 +112,3 @@ def test_a_hooks_metric_is_logged_and_monitored_in_the_stated_direction(cli, tra
     assert "20.0000" in cli("report", run, "--metric=rise").out
     train("typo", hook("Rising"), "trainer.monitor=rice:max", status=2)
     assert "has no metric rice. Did you mean rise?" in train.said.err
-
-
-def scheduled(schedule, updates):
-    return harness.ScheduledLR(torch.optim.SGD([torch.zeros(1)], 0.1), schedule, updates)
-
-
-@pytest.mark.parametrize("mode", ["min", "max"])
-@pytest.mark.parametrize("flat", [-1, 0, 1])
-def test_plateau_cuts_on_a_flat_metric_of_either_sign(mode, flat):
-    scheduler = scheduled(Plateau(patience=0, mode=mode), 9)
-    scheduler.observe(flat), scheduler.observe(flat)
-    assert scheduler.get_last_lr() == [0.05]
-
-
-@pytest.mark.parametrize(
-    ("schedule", "updates", "said"),
-    [
-        (Plateau(), 14, "has seen no metric"),
-        (Linear(), 6, "fitted to 6 updates"),
-        (Linear(), 14, ""),
-    ],
-)
-def test_a_schedule_that_another_trainer_misuses_warns(schedule, updates, said, caplog):
-    import transformers
-
-    model = cases.gpt2()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    arguments = transformers.TrainingArguments(
-        str(Path("out")), max_steps=14, use_cpu=True, save_strategy="no", report_to=[]
-    )
-    optimizers = optimizer, harness.ScheduledLR(optimizer, schedule, updates)
-    transformers.Trainer(
-        model, arguments, train_dataset=cases.text(), optimizers=optimizers
-    ).train()
-    ours = [record.message for record in caplog.records if record.name.startswith("harness")]
-    assert len(ours) == bool(said) and said in "".join(ours)

@@ -13,7 +13,11 @@ from harness import Hook, Task
 from harness.tasks import Classification, NextToken, OwnLoss, Regression
 
 CASES = {}
-EXAMPLES, BATCH, UPDATES = 14, 6, 8
+"""By name, a function that builds each case from the same seed."""
+
+EXAMPLES = 14
+BATCH = 6
+UPDATES = 8
 
 
 def cross_entropy(model, batch, step):
@@ -25,6 +29,7 @@ def own_loss(model, batch, step):
 
 
 def points(labels=lambda: torch.randint(3, ()), shape=(4,)):
+    """Return random (input, label) pairs."""
     return [(torch.randn(shape), labels()) for _ in range(EXAMPLES)]
 
 
@@ -34,6 +39,8 @@ def sgd(parameters):
 
 @dataclass
 class Case:
+    """What the harness is given, and what a plain loop does to the same effect."""
+
     model: nn.Module
     data: list = field(default_factory=points)
     task: Task = field(default_factory=Classification)
@@ -52,6 +59,8 @@ class Case:
 
 
 class Event(Hook):
+    """Calls a case's `event` before each update."""
+
     def __init__(self, event):
         self.event = event
 
@@ -60,6 +69,8 @@ class Event(Hook):
 
 
 def case(build):
+    """Add the decorated function to `CASES`."""
+
     def seeded():
         torch.manual_seed(0)
         return build()
@@ -68,11 +79,12 @@ def case(build):
 
 
 def net(*middle):
+    """Return a small classifier of `points`, with these layers after its first."""
     return nn.Sequential(nn.Linear(4, 5), *middle, nn.Tanh(), nn.Linear(5, 3))
 
 
 def text(labels=lambda tokens, i: tokens.masked_fill(torch.arange(7) < i % 6, -100)):
-    """Rows with from one to seven targets, and one with none."""
+    """Return rows of tokens with from one to seven targets, and one row with none."""
     rows = [torch.randint(1, 11, (7,)) for _ in range(EXAMPLES)]
     data = [{"input_ids": row, "labels": labels(row, i)} for i, row in enumerate(rows)]
     data[3]["labels"] = torch.full_like(data[3]["labels"], -100)
@@ -80,19 +92,21 @@ def text(labels=lambda tokens, i: tokens.masked_fill(torch.arange(7) < i % 6, -1
 
 
 def gpt2():
+    """Return a tiny GPT-2 without dropout."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    calm = {
+    settings = {
         "resid_pdrop": 0,
         "embd_pdrop": 0,
         "attn_pdrop": 0,
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
-    return GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1, **calm))
+    return GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1, **settings))
 
 
 def bert(head):
+    """Return a tiny BERT without dropout, such as `BertForMaskedLM` for the head `MaskedLM`."""
     import transformers
 
     sizes = {
@@ -101,9 +115,12 @@ def bert(head):
         "num_attention_heads": 1,
         "intermediate_size": 8,
     }
-    calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    config = transformers.BertConfig(vocab_size=11, num_labels=11, **sizes, **calm)
+    settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=11, num_labels=11, **sizes, **settings)
     return getattr(transformers, f"BertFor{head}")(config)
+
+
+# Language models
 
 
 @case
@@ -156,7 +173,8 @@ class NanoGPT(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.wte, self.head = nn.Embedding(11, 4, max_norm=1.5), nn.Linear(4, 11)
+        self.wte = nn.Embedding(11, 4, max_norm=1.5)
+        self.head = nn.Linear(4, 11)
         self.out = nn.Linear(4, 11, bias=False)
         self.out.weight = self.head.weight
 
@@ -170,6 +188,58 @@ class NanoGPT(nn.Module):
 def tied_with_its_own_padding():
     data = [(row["input_ids"], row["labels"].roll(1).clamp(min=-1)) for row in text()]
     return Case(NanoGPT(), data, OwnLoss(), lambda model, batch, step: model(*batch)[0])
+
+
+class Counting(nn.Embedding):
+    """It masks a pad of its own, works time first, and divides by the count itself."""
+
+    def forward(self, input_ids, labels):
+        targets = labels.t().masked_fill(labels.t() == 10, -100).flatten()
+        logits = super().forward(input_ids.t()).flatten(0, 1)
+        return F.cross_entropy(logits, targets, reduction="sum") / (targets != -100).sum()
+
+
+@case
+def a_model_that_counts_by_itself():
+    data = text(lambda tokens, i: (tokens % 10).masked_fill(torch.arange(7) < i % 6, 10))
+    return Case(Counting(11, 11), data, OwnLoss(), lambda model, batch, step: model(**batch))
+
+
+class Delayed(nn.Embedding):
+    """Shifts its inputs by one position, so that its labels need no shift."""
+
+    def forward(self, tokens):
+        return super().forward(F.pad(tokens[:, :-1], (1, 0)))
+
+
+def over_positions(model, batch, step):
+    return F.cross_entropy(model(batch["input_ids"]).transpose(1, 2), batch["labels"])
+
+
+@case
+def a_model_that_shifts_by_itself():
+    return Case(Delayed(11, 11), text(), NextToken(), over_positions)
+
+
+class PerSequence(NextToken):
+    """Takes the mean over sequences, where its base class takes it over tokens."""
+
+    def loss(self, model, batch):
+        logits, labels = self.predict(model, batch)
+        each = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none").sum(1)
+        return (each / (labels != -100).sum(1).clamp(min=1)).mean()
+
+
+@case
+def a_subclass_with_another_mean():
+    data = text(lambda tokens, i: tokens.flip(0).masked_fill(torch.arange(7) < i % 6, -100))
+    task = PerSequence()
+    return Case(
+        nn.Embedding(11, 11), data, task, lambda model, batch, step: task.loss(model, batch)
+    )
+
+
+# Layers whose mode matters
 
 
 @case
@@ -187,10 +257,15 @@ def timm_resnet():
     model = timm.create_model("test_resnet", num_classes=3)
     model.bn1.eval()
     data = points(shape=(3, 40, 40))
+
+    def prepare(model):
+        model.train()
+        model.bn1.eval()
+
     return Case(
         model,
         data,
-        prepare=lambda m: (m.train(), m.bn1.eval()),
+        prepare=prepare,
         cut=True,
         tolerance=2e-3,
         optimizer=lambda p: torch.optim.SGD(p, 0.001),
@@ -200,7 +275,13 @@ def timm_resnet():
 @case
 def frozen_batch_norm():
     model = net(nn.BatchNorm1d(5).eval(), nn.Dropout().eval())
-    return Case(model, prepare=lambda m: (m.train(), m[1].eval(), m[2].eval()))
+
+    def prepare(model):
+        model.train()
+        model[1].eval()
+        model[2].eval()
+
+    return Case(model, prepare=prepare)
 
 
 @case
@@ -213,7 +294,12 @@ def dropout():
     return Case(net(nn.Dropout(0.3)), cut=True)
 
 
+# Losses and tasks
+
+
 class Weighted(Task):
+    """Weights the classes, and says what its mean is over."""
+
     def __init__(self):
         self.weight = torch.tensor([1.0, 10, 0])
 
@@ -290,10 +376,18 @@ class Ramp(Task):
 
 
 class DeclaredRamp(Ramp):
+    """Keeps that count in its `state_dict`."""
+
     def __init__(self):
         self.counts = {"seen": 0}
 
-    seen = property(lambda self: self.counts["seen"], lambda self, n: self.counts.update(seen=n))
+    @property
+    def seen(self):
+        return self.counts["seen"]
+
+    @seen.setter
+    def seen(self, count):
+        self.counts["seen"] = count
 
     def state_dict(self):
         return self.counts
@@ -319,11 +413,64 @@ def a_task_with_a_bare_counter():
     return ramped(Ramp())
 
 
+class Drifting(Task):
+    """State of every kind that `loss` moves by itself, some of it only later."""
+
+    def __init__(self):
+        self.beta = 0.0
+        self.late = 1.0
+        self.centre = None
+        self.counts = {}
+        self.teacher = net().requires_grad_(False).eval()
+
+    def loss(self, model, batch):
+        if self.counts.get("step") != self.engine_step and model.training:
+            self.counts["step"] = self.engine_step
+            self.advance(model)
+        elif not model.training:
+            self.advance(model)  # which must leave no trace
+            return cross_entropy(model, batch, None)
+        pull = F.mse_loss(model(batch[0]) - self.centre, self.teacher(batch[0]))
+        return self.beta * self.late * self.first * cross_entropy(model, batch, None) + pull
+
+    def advance(self, model):
+        self.beta = np.minimum(1.0, self.beta + 0.1)
+        self.late += 0.1 * (self.engine_step >= 2)
+        self.first = getattr(self, "first", 1 + model.training)
+        if self.centre is None:
+            self.centre = next(model.parameters()).new_zeros(3)
+        else:
+            self.centre = self.centre + 0.1
+        for teacher, student in zip(self.teacher.parameters(), model.parameters(), strict=True):
+            teacher.lerp_(student.detach(), 0.1)
+
+    def state_dict(self):
+        return dict(self.counts)
+
+    def load_state_dict(self, state):
+        self.counts = dict(state)
+
+
+@case
+def a_task_that_drifts():
+    task = Drifting()
+
+    def loss(model, batch, step):
+        task.engine_step = step or 0
+        return task.loss(model, batch)
+
+    return Case(net(), task=task, loss=loss)
+
+
+# Hooks that change the model or the optimizer
+
+
 @case
 def thawed_and_frozen_by_a_hook():
     def event(model, optimizer, step):
         if step == 2:
-            model[0].requires_grad_(True), model[1].eval()
+            model[0].requires_grad_(True)
+            model[1].eval()
         if step == 3:
             model[-1].bias.requires_grad_(False)
 
@@ -345,6 +492,19 @@ def a_group_added_by_a_hook():
     model = net()
     model[0].requires_grad_(False)
     return Case(model, event=event, optimizer=lambda ps: sgd([p for p in ps if p.requires_grad]))
+
+
+@case
+def settings_changed_by_a_hook():
+    def event(model, optimizer, step):
+        if step == 3:
+            optimizer.param_groups[0].update(weight_decay=0.1, momentum=0.9)
+            model[1].negative_slope = 0.0
+
+    return Case(net(nn.LeakyReLU(0.5)), event=event)
+
+
+# Unusual parameters
 
 
 @case
@@ -372,9 +532,12 @@ def pruned():
 
 
 class Lazy(nn.LazyLinear):
+    """Starts from fixed weights, whenever it is that it learns its shape."""
+
     def reset_parameters(self):
         if not self.has_uninitialized_params() and self.in_features:
-            self.weight.data.copy_(torch.arange(20.0).sin().view(5, 4)), self.bias.data.zero_()
+            self.weight.data.copy_(torch.arange(20.0).sin().view(5, 4))
+            self.bias.data.zero_()
 
 
 @case
@@ -384,6 +547,8 @@ def lazy():
 
 
 class Recomputed(nn.Sequential):
+    """Recomputes all but its first layer in the backward pass."""
+
     def forward(self, x):
         x = self[0](x)
         return checkpoint(self[1:], x, use_reentrant=True) if x.requires_grad else self[1:](x)
@@ -433,6 +598,9 @@ def wrapped():
     return Case(torch.compile(net(), backend="eager"))
 
 
+# Optimizers that take a closure
+
+
 @case
 def a_closure():
     data = [(x.double(), y.double()) for x, y in points(lambda: torch.randn(3))]
@@ -462,105 +630,3 @@ class Sharp(torch.optim.SGD):
 @case
 def a_second_gradient():
     return Case(net(), optimizer=lambda p: Sharp(p, 0.1))
-
-
-class Drifting(Task):
-    """State of every kind that `loss` moves by itself, some of it only later."""
-
-    def __init__(self):
-        self.beta, self.late, self.centre, self.counts = 0.0, 1.0, None, {}
-        self.teacher = net().requires_grad_(False).eval()
-
-    def loss(self, model, batch):
-        if self.counts.get("step") != self.engine_step and model.training:
-            self.counts["step"] = self.engine_step
-            self.advance(model)
-        elif not model.training:
-            self.advance(model)  # which must leave no trace
-            return cross_entropy(model, batch, None)
-        pull = F.mse_loss(model(batch[0]) - self.centre, self.teacher(batch[0]))
-        return self.beta * self.late * self.first * cross_entropy(model, batch, None) + pull
-
-    def advance(self, model):
-        self.beta = np.minimum(1.0, self.beta + 0.1)
-        self.late += 0.1 * (self.engine_step >= 2)
-        self.first = getattr(self, "first", 1 + model.training)
-        self.centre = (
-            next(model.parameters()).new_zeros(3) if self.centre is None else self.centre + 0.1
-        )
-        for theirs, own in zip(self.teacher.parameters(), model.parameters(), strict=True):
-            theirs.lerp_(own.detach(), 0.1)
-
-    def state_dict(self):
-        return dict(self.counts)
-
-    def load_state_dict(self, state):
-        self.counts = dict(state)
-
-
-@case
-def a_task_that_drifts():
-    task = Drifting()
-
-    def loss(model, batch, step):
-        task.engine_step = step or 0
-        return task.loss(model, batch)
-
-    return Case(net(), task=task, loss=loss)
-
-
-@case
-def settings_changed_by_a_hook():
-    def event(model, optimizer, step):
-        if step == 3:
-            optimizer.param_groups[0].update(weight_decay=0.1, momentum=0.9)
-            model[1].negative_slope = 0.0
-
-    return Case(net(nn.LeakyReLU(0.5)), event=event)
-
-
-class Counting(nn.Embedding):
-    """It masks a pad of its own, works time first, and divides by the count itself."""
-
-    def forward(self, input_ids, labels):
-        targets = labels.t().masked_fill(labels.t() == 10, -100).flatten()
-        logits = super().forward(input_ids.t()).flatten(0, 1)
-        return F.cross_entropy(logits, targets, reduction="sum") / (targets != -100).sum()
-
-
-@case
-def a_model_that_counts_by_itself():
-    data = text(lambda tokens, i: (tokens % 10).masked_fill(torch.arange(7) < i % 6, 10))
-    return Case(Counting(11, 11), data, OwnLoss(), lambda model, batch, step: model(**batch))
-
-
-class Delayed(nn.Embedding):
-    def forward(self, tokens):
-        return super().forward(F.pad(tokens[:, :-1], (1, 0)))
-
-
-def over_positions(model, batch, step):
-    return F.cross_entropy(model(batch["input_ids"]).transpose(1, 2), batch["labels"])
-
-
-@case
-def a_model_that_shifts_by_itself():
-    return Case(Delayed(11, 11), text(), NextToken(), over_positions)
-
-
-class PerSequence(NextToken):
-    def loss(self, model, batch):
-        logits, labels = self.predict(model, batch)
-        each = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none").sum(1)
-        return (each / (labels != -100).sum(1).clamp(min=1)).mean()
-
-
-@case
-def a_subclass_with_another_mean():
-    data, task = (
-        text(lambda tokens, i: tokens.flip(0).masked_fill(torch.arange(7) < i % 6, -100)),
-        PerSequence(),
-    )
-    return Case(
-        nn.Embedding(11, 11), data, task, lambda model, batch, step: task.loss(model, batch)
-    )

@@ -1,19 +1,24 @@
-"""A case trained by the harness, and by a plain loop. Run as a module, it trains under torchrun."""
+"""A case trained by the harness, and by a plain loop. Run as a module, it trains as a rank."""
 
+import math
 import sys
+from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 import harness
+import harness.run.lifecycle
 from harness.data import Datasets
 from harness.engine.randomness import reseed
 from harness.schedules import Linear
-from tests.zoo.cases import BATCH, CASES, EXAMPLES, UPDATES, Event, Sharp, cross_entropy
+from tests.zoo.cases import BATCH, CASES, EXAMPLES, UPDATES, Case, Event, Sharp, cross_entropy
 
 
 def by_harness(name, folder, hooks=None, task=None, **trainer):
+    """Train a case with `harness.fit`, and return it. Other keywords go to the `Trainer`."""
     case = CASES[name]()
     harness.fit(
         model=case.model,
@@ -30,54 +35,71 @@ def by_harness(name, folder, hooks=None, task=None, **trainer):
     return case
 
 
-def by_hand(name, pieces=lambda size: 1):
-    """The case after training, each update's loss, and the loss on all its data at once.
+class PlainRun(NamedTuple):
+    """What the plain loop made of a case."""
 
-    Only the order of the examples and the seeds are the harness's.
-    """
-    case, losses = CASES[name](), []
+    case: Case
+    weights: dict
+    losses: list
+    validation_loss: float
+    """On all the data at once."""
+
+
+def by_hand(name, micro_batch_size=None):
+    """Train a case in a plain loop. Only the examples' order and the seeds are the harness's."""
+    case = CASES[name]()
     model = case.model
     case.prepare(model)
     optimizer = case.optimizer([*model.parameters(), *case.extra])
-    orders = (
-        np.random.default_rng([0, epoch, 0]).permutation(EXAMPLES) for epoch in range(UPDATES)
-    )
-    batches = [order[i : i + BATCH] for order in orders for i in range(0, EXAMPLES, BATCH)]
-    for step, rows in enumerate(batches[:UPDATES]):
+    losses = []
+    for step, rows in enumerate(islice(_batches(), UPDATES)):
         reseed(0, step, 0)
         if case.event:
             case.event(model, optimizer, step)
         for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("peak", group["lr"]) * (1 - step / UPDATES)
-        seen = []
-
-        def closure(step=step, rows=rows, seen=seen):
-            optimizer.zero_grad()
-            total = 0
-            for own in np.array_split(rows, pieces(len(rows)) if case.cut else 1):
-                batch = default_collate([case.data[row] for row in own])
-                loss = case.loss(model, batch, step) * len(own) / len(rows)
-                loss.backward()
-                total += loss.item()
-            seen.append(total)
-            return total
-
-        if isinstance(optimizer, Sharp):
-            closure()
-        optimizer.step(closure)
-        losses.append(seen[0])
+            peak = group.setdefault("peak", group["lr"])
+            group["lr"] = peak * (1 - step / UPDATES)
+        losses.append(_update(case, optimizer, step, rows, micro_batch_size))
     weights = {key: value.clone() for key, value in model.state_dict().items()}
     with torch.no_grad():
-        return (
-            case,
-            weights,
-            losses,
-            case.loss(model.eval(), default_collate(case.data), None).item(),
-        )
+        validation_loss = case.loss(model.eval(), default_collate(case.data), None).item()
+    return PlainRun(case, weights, losses, validation_loss)
+
+
+def _batches():
+    """Yield the rows of each batch, epoch after epoch."""
+    for epoch in count():
+        order = np.random.default_rng([0, epoch, 0]).permutation(EXAMPLES)
+        for start in range(0, EXAMPLES, BATCH):
+            yield order[start : start + BATCH]
+
+
+def _update(case, optimizer, step, rows, micro_batch_size):
+    """Take one optimizer step, and return the loss from before it."""
+    micro_batches = [rows]
+    if case.cut and micro_batch_size:
+        micro_batches = np.array_split(rows, math.ceil(len(rows) / micro_batch_size))
+    losses = []
+
+    def closure():
+        optimizer.zero_grad()
+        total = 0
+        for micro_batch in micro_batches:
+            batch = default_collate([case.data[row] for row in micro_batch])
+            loss = case.loss(case.model, batch, step) * len(micro_batch) / len(rows)
+            loss.backward()
+            total += loss.item()
+        losses.append(total)
+        return total
+
+    if isinstance(optimizer, Sharp):  # it expects a first gradient to be there
+        closure()
+    optimizer.step(closure)
+    return losses[0]
 
 
 class Normalising(harness.Task):
-    """Its state differs from rank to rank."""
+    """Has state that differs from rank to rank."""
 
     average = 1.0
 
@@ -87,14 +109,19 @@ class Normalising(harness.Task):
         return loss / self.average
 
 
-if __name__ == "__main__":
+def _train_as_a_rank(names):
+    harness.run.lifecycle.draw_curves = lambda *arguments: None
     torch.distributed.init_process_group("gloo")
-    for name in sys.argv[1:]:
+    for name in names:
         by_harness(name, f"{name}/whole")
         by_harness(name, f"{name}/cut", micro_batch_size=2)
         by_harness(name, f"{name}/paused", micro_batch_size=2, eval_every=1, stop_at=5)
         by_harness(name, f"{name}/paused", micro_batch_size=2, eval_every=1)
-    for folder, stops in (("by_rank/straight", [None]), ("by_rank/paused", [5, None])):
-        for stop_at in stops:
-            by_harness("wrapped", folder, task=Normalising(), stop_at=stop_at)
+    by_harness("wrapped", "by_rank/straight", task=Normalising())
+    by_harness("wrapped", "by_rank/paused", task=Normalising(), stop_at=5)
+    by_harness("wrapped", "by_rank/paused", task=Normalising())
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _train_as_a_rank(sys.argv[1:])

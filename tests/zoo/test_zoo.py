@@ -1,13 +1,12 @@
 """The harness against a plain loop, on each of the cases."""
 
-import math
-
 import pytest
 import torch
 
 import harness
 from harness.hooks import WeightAverage
-from tests.support import checkpoints, column, last, plain, result, torchrun
+from tests.commands import run_module_on_two_ranks
+from tests.support import checkpoints, column, last, plain, result
 from tests.zoo.cases import CASES, Ramp
 from tests.zoo.loops import by_hand, by_harness
 
@@ -35,17 +34,19 @@ ON_TWO_RANKS = [
 
 
 def assert_as_by_hand(name, folder, micro=None):
-    case, weights, losses, validation = by_hand(
-        name, lambda size: math.ceil(size / (micro or size))
-    )
-    close = {"rel": case.tolerance, "abs": case.tolerance}
-    assert column(folder, "loss") == pytest.approx(losses, **close)
-    assert result(folder)["metrics"]["val_loss"] == pytest.approx(validation, **close)
-    torch.testing.assert_close(last(folder)["model"], weights, rtol=close["rel"], atol=close["abs"])
+    """Assert that a run's losses and weights are those of the plain loop, to rounding."""
+    expected = by_hand(name, micro)
+    tolerance = expected.case.tolerance
+    close = {"rel": tolerance, "abs": tolerance}
+    assert column(folder, "loss") == pytest.approx(expected.losses, **close)
+    assert result(folder)["metrics"]["val_loss"] == pytest.approx(expected.validation_loss, **close)
+    weights = last(folder)["model"]
+    torch.testing.assert_close(weights, expected.weights, rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(a, b):
-    assert column(a, "loss") == column(b, "loss") and result(a)["metrics"] == result(b)["metrics"]
+    assert column(a, "loss") == column(b, "loss")
+    assert result(a)["metrics"] == result(b)["metrics"]
     for key in ("model", "optimizer", "task", "flags"):
         assert plain(last(a)[key]) == plain(last(b)[key])
 
@@ -55,10 +56,10 @@ def assert_same_bits(a, b):
 def test_it_trains_as_a_plain_loop_whatever_the_cuts_evaluations_and_pauses(name, micro, caplog):
     if micro == 1 and name == "a_model_left_in_eval_mode":
         micro = 2  # batch norm needs two
-    by_harness(name, "calm", micro_batch_size=micro)
+    case = by_harness(name, "calm", micro_batch_size=micro)
     assert_as_by_hand(name, "calm", micro)
     warned = any(record.name.startswith("harness") for record in caplog.records)
-    assert warned == bool(micro and isinstance(CASES[name]().task, Ramp))  # it counts by pieces
+    assert warned == bool(micro and isinstance(case.task, Ramp))  # it counts by micro-batch
     by_harness(name, "busy", micro_batch_size=micro, eval_every=1, stop_at=5)
     by_harness(name, "busy", micro_batch_size=micro, eval_every=1)
     assert_same_bits("busy", "calm")
@@ -72,9 +73,9 @@ def test_it_is_averaged_saved_and_loaded(name):
     case = CASES[name]()
     for key in dict(case.model.named_parameters()):
         mean = torch.stack([weights[key].double() for weights in history]).mean(0)
-        found = last("run")["evaluated_model"][key]
+        averaged = last("run")["evaluated_model"][key]
         torch.testing.assert_close(
-            found, mean.to(found.dtype), rtol=1e-2 if "half" in name else 1e-5, atol=1e-5
+            averaged, mean.to(averaged.dtype), rtol=1e-2 if "half" in name else 1e-5, atol=1e-5
         )
     if not case.extra:
         model = harness.load_model("run", into=case.model.eval())
@@ -83,8 +84,7 @@ def test_it_is_averaged_saved_and_loaded(name):
 
 
 def test_two_ranks_train_as_a_plain_loop():
-    """In one launch, which takes longer than all the runs."""
-    torchrun(*ON_TWO_RANKS, module="tests.zoo.loops")
+    run_module_on_two_ranks("tests.zoo.loops", *ON_TWO_RANKS)
     for name in ON_TWO_RANKS:
         assert_as_by_hand(name, f"{name}/whole")
         assert_as_by_hand(name, f"{name}/cut")

@@ -64,7 +64,7 @@ class Candidates:
         candidates = self._overrides_by_label.items()
         return {label: self._forecast(overrides) for label, overrides in candidates}
 
-    def optimized(self, file: Path) -> tuple[dict[str, Forecast], list[str]]:
+    def write_best_rates(self, file: Path) -> tuple[dict[str, Forecast], list[str]]:
         """Find the best rates for the candidates' length, and write them to `file`.
 
         Returns two forecasts, and the arguments of the command that trains with those rates. The

@@ -54,7 +54,7 @@ def compare_schedules(
     nearest_option = None
     train_arguments: Sequence[str] = []
     if optimized_file:
-        optimized, train_arguments = candidates.optimized(optimized_file)
+        optimized, train_arguments = candidates.write_best_rates(optimized_file)
         nearest_option = list(optimized)[1]  # it follows the optimised schedule itself
     ranked = _rank(optimized | requested)
 

@@ -8,7 +8,7 @@ from harness.system.process import working_in
 from harness.system.shell import short_path
 
 
-def forecast_after(folder: SweepFolder) -> list[str]:
+def pilot_forecast_arguments(folder: SweepFolder) -> list[str]:
     """Return the arguments of a forecast at twice the pilots' length, with their warmup.
 
     The list is empty unless the sweep's jobs are pilots, and one of them has finished.

@@ -10,7 +10,7 @@ from PIL import Image
 
 from harness.data import ImageFolder
 from tests.data.feeds import CPU, PIXELS, assert_same_batches, first_train_batch, train_batches
-from tests.support import essence, result
+from tests.support import assert_same_run, result
 
 ROOT = Path("images")
 OVERRIDES = ["data=image_folder", "data.path=images"]
@@ -194,10 +194,8 @@ def test_streaming_through_workers_equals_the_tuned_path_across_a_resume(cli, tr
     train("streamed", *overrides, "data.memory_gb=0", "trainer.stop_at=4")
     cli("resume", "streamed", "data.workers=1")
     train("resident", *overrides)
-    streamed = essence("streamed")
-    resident = essence("resident")
-    del streamed["result"]["inputs"], resident["result"]["inputs"]  # each has its kind of checksum
-    assert streamed == resident
+    checksums = ["inputs", "data"]  # each has its kind of checksum
+    assert_same_run("streamed", "resident", ignoring=checksums)
 
 
 def test_a_resume_does_not_read_the_epochs_earlier_images(opened_files):

@@ -1,10 +1,12 @@
-import os
+"""Two ranks that each hold the whole model, against one process."""
+
 from pathlib import Path
 
 import pytest
 
 from harness.engine.feed import BatchSplit
-from tests.loopback import TCPStore
+from tests.commands import all_on_two_ranks, run_module_on_two_ranks
+from tests.forking import fork
 from tests.support import (
     NOISY,
     TINY,
@@ -15,24 +17,25 @@ from tests.support import (
     hook,
     own,
     result,
-    spawn,
+    tiny,
     torchrun,
 )
-
-UNEVEN = [o for o in TINY if not o.startswith("data.limit")] + ["data.limit=37"]
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64])
 @pytest.mark.parametrize(("ranks", "micro"), [(1, None), (1, 3), (2, None), (3, 2), (8, 5)])
 def test_shares_cover_a_batch_once(size, ranks, micro):
-    pieces = [
-        piece
-        for rank in range(ranks)
-        for piece in BatchSplit(rank, ranks, micro).weighted_micro_batches(size)
-    ]
-    assert [i for cut, weight in pieces if weight for i in range(size)[cut]] == list(range(size))
-    assert sum(weight for _, weight in pieces) == pytest.approx(1)
-    assert max(len(range(size)[cut]) for cut, _ in pieces) <= (micro or size)
+    covered = []
+    total_weight = 0
+    for rank in range(ranks):
+        for rows, weight in BatchSplit(rank, ranks, micro).weighted_micro_batches(size):
+            examples = range(size)[rows]
+            assert len(examples) <= (micro or size)
+            if weight:  # a rank that has no examples borrows one, at weight 0
+                covered += examples
+            total_weight += weight
+    assert covered == list(range(size))
+    assert total_weight == pytest.approx(1)
 
 
 def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
@@ -40,7 +43,8 @@ def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
     extra = ["data.crop_pad=1", "trainer.micro_batch_size=1", "trainer.eval_every=5"]
     Path("armed").touch()
     # The signal reaches rank 1 alone. torchrun reports any status but 0 as 1.
-    said = torchrun(*UNEVEN, *extra, hook("Signal", step=12, name="SIGUSR1", rank=1), status=1)
+    signal = hook("Signal", step=12, name="SIGUSR1", rank=1)
+    said = torchrun(*tiny("data.limit=37", *extra, signal), status=1)
     (run,) = Path("outputs/torchrun").iterdir()
     assert (result(run)["status"], result(run)["step"]) == ("stopped", 13), said
     cli("resume", run)
@@ -56,7 +60,7 @@ def test_two_ranks_train_as_one_and_hand_over_to_one(cli, train):
 def test_a_parameter_that_is_unfrozen_is_summed_over_ranks(cli):
     overrides = [*own(), "task=regression", "model=custom", hook("Unfreeze")]
     overrides += ["model._target_=tests.user_code.Frozen", "trainer.device=cpu"]
-    torchrun(*overrides, "hydra.run.dir=two")
+    all_on_two_ranks([*overrides, "hydra.run.dir=two"])
     cli(*overrides, "hydra.run.dir=one")
     assert column("two", "loss") == pytest.approx(column("one", "loss"), rel=1e-4)
 
@@ -68,7 +72,7 @@ def test_ranks_may_not_share_one_gpu(cli, monkeypatch):
 
 
 def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():
-    torchrun(
+    command = [
         *TINY,
         "hydra.run.dir=run",
         "scheduler=plateau",
@@ -79,7 +83,8 @@ def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():
         "~task",
         "+task._target_=tests.user_code.Opposed",
         hook("Lockstep"),
-    )
+    ]
+    all_on_two_ranks(command)
     assert (
         column("run", "lr")
         == column("run", "highest_lr")
@@ -89,7 +94,7 @@ def test_plateau_and_early_stop_are_decided_on_the_mean_over_ranks():
 
 
 def test_ranks_diverge_together():
-    torchrun(*TINY, "hydra.run.dir=run", "optimizer=sgd", "optimizer.lr=1e30", status=1)
+    all_on_two_ranks([*TINY, "hydra.run.dir=run", "optimizer=sgd", "optimizer.lr=1e30"], status=1)
     assert result("run")["status"] == "diverged"
 
 
@@ -106,32 +111,14 @@ for late in "010":
 
 def test_ranks_meet_again_in_a_store_that_holds_their_old_addresses():
     """torchrun keeps one store through its restarts. Either rank may be the first one back."""
-    store = TCPStore("127.0.0.1", 0, is_master=True)
-    shared = os.environ | {
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": "2",
-    }
     Path("join.py").write_text(JOIN)
-    ranks = [spawn(module="join", env=shared | {"RANK": rank}) for rank in "01"]
-    try:
-        assert [finish(rank).count("[0, 1]") for rank in ranks] == [3, 3]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert [output.count("[0, 1]") for output in run_module_on_two_ranks("join")] == [3, 3]
 
 
 def test_two_agents_carry_on_after_a_rank_is_killed():
-    overrides = [
-        *TINY,
-        *NOISY,
-        "data.limit=40",
-        "trainer.checkpoint_every=4",
-        hook("Signal", step=14, name="SIGKILL", rank=1),
-    ]
-    overrides.remove("data.limit=38")
-    torchrun(*overrides, "hydra.run.dir=unbroken")
+    kill = hook("Signal", step=14, name="SIGKILL", rank=1)
+    overrides = tiny(*NOISY, "data.limit=40", "trainer.checkpoint_every=4", kill)
+    all_on_two_ranks([*overrides, "hydra.run.dir=unbroken"])
     Path("armed").touch()
     launcher = [
         "--nnodes=2",
@@ -139,15 +126,12 @@ def test_two_agents_carry_on_after_a_rank_is_killed():
         "--max-restarts=3",
         "--local-addr=127.0.0.1",
         "--rdzv-backend=c10d",
-    ]
-    launcher += [
         f"--rdzv-endpoint=127.0.0.1:{free_port()}",
         "--rdzv-id=test",
-        "-m",
-        "harness",
-        *overrides,
     ]
-    agents = [spawn(*launcher, module="tests.loopback") for _ in range(2)]
+    agents = [
+        fork(*launcher, "-m", "harness", *overrides, module="tests.loopback") for _ in range(2)
+    ]
     try:
         said = "".join(finish(agent) for agent in agents)
     finally:

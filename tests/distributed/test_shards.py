@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import harness
 from tests.commands import all_on_two_ranks, on_two_ranks
 from tests.pretrained.conftest import tiny_gpt  # noqa: F401
-from tests.support import NOISY, TINY, checkpoints, column, hook, plain, result, table
+from tests.support import NOISY, TINY, checkpoints, column, hook, plain, result, table, tiny
 
 SHARD = "trainer.shard=true"
 GPT = ["model=gpt", "model.width=16", "model.depth=2", "trainer.device=cpu", "optimizer.lr=0.01"]
@@ -25,6 +25,7 @@ def _text():
 
 
 def at(folder):
+    """Return the override that puts a run in `folder`."""
     return f"hydra.run.dir={folder}"
 
 
@@ -42,11 +43,13 @@ class Held(harness.Hook):
 
     def on_step_end(self, engine):
         moments = [state["exp_avg"] for state in engine.optimizer.state.values()]
-        own = sum(moment.to_local().numel() for moment in moments)
-        engine.record["held"] = own / sum(moment.numel() for moment in moments)
+        local = sum(moment.to_local().numel() for moment in moments)
+        engine.record["held"] = local / sum(moment.numel() for moment in moments)
 
 
 class InPlace(harness.Task):
+    """Changes the model's output in place."""
+
     def loss(self, model, batch):
         logits = model(batch[0])
         logits /= 2
@@ -62,17 +65,19 @@ class Routed(torch.nn.Module):
         self.ways = torch.nn.ModuleList(map(torch.nn.Sequential, ways) if blocks else ways)
 
     def forward(self, x):
-        return self.ways[torch.distributed.get_rank() * self.training](x.flatten(1))
+        index = torch.distributed.get_rank() if self.training else 0
+        return self.ways[index](x.flatten(1))
 
 
 def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
-    padded = [o for o in tiny_gpt if not o.startswith(("model.", "optimizer.", "data.batch"))]
+    replaced = ("model.", "optimizer.", "data.batch")
+    padded = [override for override in tiny_gpt if not override.startswith(replaced)]
     padded += [*GPT, "data.tokenizer=gpt", "data.max_length=24", "data.batch_size=5"]
     cases = {
         "text": TEXT,
-        "in_place": [*TEXT, "~task", "+task._target_=tests.run.test_shards.InPlace"],
+        "in_place": [*TEXT, "~task", "+task._target_=tests.distributed.test_shards.InPlace"],
         "clipped": [*TEXT, "trainer.grad_clip=0.3", "trainer.log_grad_norm=true"],
-        "padded": [*padded, "trainer.micro_batch_size=2"],  # one rank has more pieces
+        "padded": [*padded, "trainer.micro_batch_size=2"],  # a rank has more of them
         "hugging_face": [*tiny_gpt, "trainer.device=cpu", "trainer.micro_batch_size=1"],
         "checkpointed": [*tiny_gpt, "trainer.device=cpu", "model.activation_checkpointing=true"],
         "thawed": [*TEXT, "hooks=thaw", "hooks.thaw.at=3", "optimizer.layer_decay=0.5"],
@@ -84,9 +89,10 @@ def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
             "task._target_=tests.user_code.Poisoned",
         ],
     }
-    all_on_two_ranks(*([*own, SHARD, at(f"{name}/two")] for name, own in cases.items()))
-    for name, own in cases.items():
-        cli(*own, at(f"{name}/one"))
+    commands = [[*overrides, SHARD, at(f"{name}/two")] for name, overrides in cases.items()]
+    all_on_two_ranks(*commands)
+    for name, overrides in cases.items():
+        cli(*overrides, at(f"{name}/one"))
         if name != "guarded":
             assert_close(f"{name}/two", f"{name}/one")
     assert result("guarded/two")["skipped_steps"] == 1
@@ -96,15 +102,17 @@ def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
 
 
 def test_shards_resume_to_the_bit_and_hand_over_to_whole_models_and_back(cli):
-    held, pause = "+hooks.held._target_=tests.run.test_shards.Held", "trainer.stop_at=3"
-    noisy = [*TINY, *NOISY, "hooks=thaw", "hooks.thaw.at=5", SHARD, "data.limit=40"]
-    noisy.remove("data.limit=38")
+    held = "+hooks.held._target_=tests.distributed.test_shards.Held"
+    pause = "trainer.stop_at=3"
+    noisy = tiny(*NOISY, "hooks=thaw", "hooks.thaw.at=5", SHARD, "data.limit=40")
     cli(*TEXT, at("one"))
     cli(*TEXT, pause, at("from_one"))
     all_on_two_ranks(
         [*TEXT, SHARD, held, at("straight")],
         [*noisy, at("noisy")],
-        *([*TEXT, SHARD, pause, at(name)] for name in ("paused", "to_one", "to_whole")),
+        [*TEXT, SHARD, pause, at("paused")],
+        [*TEXT, SHARD, pause, at("to_one")],
+        [*TEXT, SHARD, pause, at("to_whole")],
         [*noisy, pause, at("noisy_paused")],
         ["resume", "paused"],
         ["resume", "noisy_paused"],
@@ -116,13 +124,10 @@ def test_shards_resume_to_the_bit_and_hand_over_to_whole_models_and_back(cli):
     )
     cli("resume", "to_one")
     assert column("straight", "held") == [0.5] * 8
-    for broken, whole in (
-        ("paused", "straight"),
-        ("branch", "straight"),
-        ("noisy_paused", "noisy"),
-    ):
-        assert column(broken, "loss") == column(whole, "loss")
-        assert plain(weights(broken)) == plain(weights(whole))
+    straight_runs = {"paused": "straight", "branch": "straight", "noisy_paused": "noisy"}
+    for resumed, straight in straight_runs.items():
+        assert column(resumed, "loss") == column(straight, "loss")
+        assert plain(weights(resumed)) == plain(weights(straight))
     for name in ("to_one", "to_whole", "from_one"):
         assert_close(name, "one")
     cli(*TEXT, "init_from=one", at("again_alone"))
@@ -153,16 +158,22 @@ def test_what_shards_cannot_do_is_refused_by_name(tiny_gpt):  # noqa: F811
             "task._target_=tests.user_code.Tempered",
         ],
     }
-    routed = ["model=custom", "model._target_=tests.run.test_shards.Routed", "trainer.device=cpu"]
+    routed = [
+        "model=custom",
+        "model._target_=tests.distributed.test_shards.Routed",
+        "trainer.device=cpu",
+    ]
     refused["run or train different"] = [*routed, "+model.blocks=true"]
     refused["different layers"] = [*routed, "+model.blocks=false"]
-    outcomes = on_two_ranks(*([*own, SHARD, at(i)] for i, own in enumerate(refused.values())))
+    commands = [[*overrides, SHARD, at(i)] for i, overrides in enumerate(refused.values())]
+    outcomes = on_two_ranks(*commands)
     for name, (status, said) in zip(refused, outcomes, strict=True):
         assert status == 2 and "trainer.shard: can't be used with" in said and name in said, said
 
 
 def test_a_sweep_runs_its_jobs_in_turn_on_all_ranks(cli):
-    warmups, ends = "scheduler.warmup_steps=0,4", "scheduler.final_ratio=0,0.5"
+    warmups = "scheduler.warmup_steps=0,4"
+    ends = "scheduler.final_ratio=0,0.5"
     outcomes = on_two_ranks(
         ["-m", *TEXT, SHARD, warmups, "hydra.sweep.dir=sweep"],
         ["-m", *TEXT, "scheduler=wsd", ends, "hydra.sweep.dir=forks"],

@@ -1,3 +1,5 @@
+"""Batch norm can't train on one example, and a run that would come to that is refused."""
+
 import pytest
 
 from tests.support import result

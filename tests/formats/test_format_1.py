@@ -1,7 +1,6 @@
-"""What a release stored must open in every later one. The folders in formats/ are never remade."""
+"""What was stored in format 1 must open in every later release. The folder 1/ is never remade."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,9 +9,10 @@ import torch
 import harness
 from harness.schedules import Plateau
 from tests.formats import code
+from tests.formats.stored import copy_stored_folders, old_losses
 from tests.support import column, result, table
 
-# How the run and the sweep of format 1 were started.
+# How `run` and `sweep` were started.
 COMMAND = [
     "model=mlp",
     "model.width=2",
@@ -20,15 +20,16 @@ COMMAND = [
     "data.batch_size=4",
     "trainer.duration=12",
     "trainer.device=cpu",
+    "scheduler=linear",
+    "optimizer.lr=0.012",
+    "hooks.tensorboard=null",
 ]
-COMMAND += ["scheduler=linear", "optimizer.lr=0.012", "hooks.tensorboard=null"]
 RATES = [0.001 * (12 - k) for k in range(12)]
 
 
 @pytest.fixture(autouse=True)
-def _copy(request):
-    version = "2" if "format_2" in request.node.name else "1"
-    shutil.copytree(Path(__file__).with_name("formats") / version, ".", dirs_exist_ok=True)
+def _stored_folders():
+    copy_stored_folders(version=1)
 
 
 @pytest.mark.parametrize("again", [["resume", "run"], [*COMMAND, "hydra.run.dir=run"]])
@@ -65,15 +66,11 @@ def test_a_saved_scheduler_loads():
     assert (scheduler.last_epoch, scheduler.get_last_lr()) == (7, [0.05])
 
 
-def old_losses(name):
-    """Those of the straight run, as the release that stored the folder computed them."""
-    return pytest.approx(json.loads(Path("losses.json").read_text())[name], rel=1e-4)
-
-
 @pytest.mark.parametrize("name", ["averaged", "stream", "branch", "thawed", "frozen", "muon"])
 def test_a_paused_run_ends_as_its_own_release_would_have_ended_it(cli, name):
     said = cli("resume", name)
-    assert "resuming at step 6" in said.out and ("earlier version" in said.err) == (name == "muon")
+    assert "resuming at step 6" in said.out
+    assert ("earlier version" in said.err) == (name == "muon")
     assert column(name, "loss") == old_losses(name)
 
 
@@ -94,21 +91,6 @@ def test_a_sweep_takes_up_its_fork(cli):
     jobs = ["forks/milestones-3-c0f9135c98", "forks/milestones-5-f232567953"]
     assert [column(job, "loss") for job in jobs] == [old_losses(job) for job in jobs]
     assert [result(job)["computed_steps"] for job in jobs] == [12, 9]
-
-
-@pytest.mark.parametrize(("name", "moved"), [("run", []), ("lora", ["data.path=tokens.npy"])])
-def test_a_run_of_format_2_ends_as_its_own_release_would_have_ended_it(cli, name, moved):
-    said = cli("resume", name, *moved)
-    assert "resuming at step 6" in said.out and not said.err
-    assert column(name, "loss") == old_losses(name)
-    cli("export", name, "--out", "out")
-
-
-def test_a_halved_sweep_of_format_2_is_reported_and_can_be_finished(cli):
-    assert "pruned at 4" in cli("report", "sweep").out
-    cli("resume", "sweep", "sweep.halving=null")
-    job = "sweep/lr-0.001-1ada67feaf"
-    assert column(job, "loss") == old_losses(job)
 
 
 def test_a_sweep_of_format_1_takes_the_keys_of_later_versions(cli):

@@ -18,6 +18,7 @@ from harness.store.sweep import SweepFolder
 from harness.sweeps.jobs import Jobs
 from harness.sweeps.launchers import tune
 from tests.commands import all_on_two_ranks
+from tests.forking import fork
 from tests.support import (
     TINY,
     column,
@@ -26,7 +27,6 @@ from tests.support import (
     hook,
     own,
     result,
-    spawn,
     table,
     wait_for,
 )
@@ -39,6 +39,8 @@ def test_ranks_on_one_gpu_are_refused_before_nccl_would_fail():
 
 
 class Transposed(torch.nn.Linear):
+    """Has a buffer that is not contiguous."""
+
     def __init__(self):
         super().__init__(3, 1)
         self.register_buffer("mix", torch.rand(3, 3).t())
@@ -49,7 +51,7 @@ class Transposed(torch.nn.Linear):
 
 def test_a_transposed_buffer_is_exchanged(cli):
     run = [*own(), "task=regression", "trainer.device=cpu", "model=custom"]
-    run += ["model._target_=tests.run.test_clusters.Transposed"]
+    run += ["model._target_=tests.distributed.test_clusters.Transposed"]
     all_on_two_ranks([*run, "hydra.run.dir=two"])
     cli(*run, "hydra.run.dir=one")
     assert column("two", "loss") == pytest.approx(column("one", "loss"), rel=1e-4)
@@ -59,33 +61,38 @@ def test_a_group_that_cannot_start_names_the_interface_setting(cli, monkeypatch)
     def fail(*arguments, **named):
         raise RuntimeError("Gloo connectFullMesh failed with Connection refused")
 
-    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("harness.distributed.ranks.rendezvous_store", torch.distributed.HashStore)
     monkeypatch.setattr("torch.distributed.init_process_group", fail)
     assert "set GLOO_SOCKET_IFNAME" in cli(*TINY, status=1).err
 
 
-@pytest.mark.parametrize("seeds", [(0, 0), (0, 1)])
-def test_sruns_tasks_join_if_they_were_given_the_same_work(train, seeds):
-    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
-    step = os.environ | step | {"MASTER_PORT": str(free_port())}
-    tasks = [
-        spawn(
-            *(*TINY, f"seed={seed}", f"hydra.run.dir=run{seed}"),
-            "+hooks.ranks._target_=tests.run.test_clusters.Ranks",
-            env=step | {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task)},
-        )
-        for task, seed in enumerate(seeds)
-    ]
-    for task in tasks:
-        finish(task)
-    for seed in seeds:
-        assert set(column(f"run{seed}", "ranks")) == {3 - len(set(seeds))}
-
-
 class Ranks(harness.Hook):
+    """Logs the number of ranks."""
+
     def on_step_end(self, engine):
         engine.record["ranks"] = engine.world.size
+
+
+@pytest.mark.parametrize("seeds", [(0, 0), (0, 1)])
+def test_sruns_tasks_join_if_they_were_given_the_same_work(seeds):
+    job_step = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "1",
+        "SLURM_JOB_ID": "7",
+        "MASTER_PORT": str(free_port()),
+    }
+    count_ranks = "+hooks.ranks._target_=tests.distributed.test_clusters.Ranks"
+    tasks = []
+    for number, seed in enumerate(seeds):
+        env = job_step | {"SLURM_PROCID": str(number), "SLURM_LOCALID": str(number)}
+        tasks.append(fork(*TINY, f"seed={seed}", f"hydra.run.dir=run{seed}", count_ranks, env=env))
+    for task in tasks:
+        finish(task)
+    expected_ranks = 2 if seeds[0] == seeds[1] else 1
+    for seed in seeds:
+        assert set(column(f"run{seed}", "ranks")) == {expected_ranks}
 
 
 SUBMITIT = ["-m", *TINY, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
@@ -94,10 +101,12 @@ SUBMITIT = ["-m", *TINY, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep
 def test_a_preempted_submitit_job_is_saved_and_queued_again(train):
     """SLURM sends SIGTERM, and later the signal that submitit asked for."""
     Path("hold").touch()
-    sweep = spawn(*SUBMITIT, held := hook("Hold", step=7))
+    hold = hook("Hold", step=7)
+    sweep = fork(*SUBMITIT, hold)
     try:
         wait_for(lambda: any(Path().glob("held-*")))
-        os.kill(job := int(next(Path().glob("held-*")).name[5:]), signal.SIGTERM)
+        job = int(next(Path().glob("held-*")).name.removeprefix("held-"))
+        os.kill(job, signal.SIGTERM)
         wait_for(lambda: any(Path("sweep").glob("*/curves.png")))
         os.kill(job, signal.SIGUSR2)
     finally:
@@ -105,16 +114,23 @@ def test_a_preempted_submitit_job_is_saved_and_queued_again(train):
     finish(sweep)
     (run,) = Path("sweep").glob("*/result.json")
     assert "resuming at step 8" in next(Path("sweep/.submitit").rglob("*.out")).read_text()
-    assert column(run.parent, "loss") == column(train("straight", held), "loss")
+    assert column(run.parent, "loss") == column(train("straight", hold), "loss")
 
 
 def test_a_killed_submitit_job_fails_alone():
     Path("armed").touch()
     fatal = hook("Signal", step=15, name="SIGKILL", rearm="true")
-    grid = [o for o in SUBMITIT if "duration" not in o]
-    said = finish(spawn(*grid, "trainer.duration=20,10", fatal), 1)
+    grid = [override for override in SUBMITIT if "duration" not in override]
+    said = finish(fork(*grid, "trainer.duration=20,10", fatal), 1)
     assert [row["status"] for row in table("sweep/report.csv")] == ["finished", "failed"]
     assert "it ended without a result" in said and "Traceback" not in said
+
+
+class Copying(harness.Hook):
+    """Copies the lock of a live run to the file `copy`."""
+
+    def on_fit_start(self, engine):
+        shutil.copy(engine.folder / ".lock", "copy")
 
 
 def test_without_flock_a_killed_runs_lock_says_how_to_go_on(cli, train, monkeypatch):
@@ -123,7 +139,9 @@ def test_without_flock_a_killed_runs_lock_says_how_to_go_on(cli, train, monkeypa
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     with pytest.warns(UserWarning):
-        train("run", "trainer.stop_at=5", "+hooks.c._target_=tests.run.test_clusters.Copying")
+        train(
+            "run", "trainer.stop_at=5", "+hooks.c._target_=tests.distributed.test_clusters.Copying"
+        )
     lock = Path("run/.lock")
     lock.write_text(Path("copy").read_text().replace(os.uname().nodename, "another-node"))
     with pytest.warns(UserWarning):
@@ -133,13 +151,9 @@ def test_without_flock_a_killed_runs_lock_says_how_to_go_on(cli, train, monkeypa
     assert result("run")["status"] == "finished"
 
 
-class Copying(harness.Hook):
-    def on_fit_start(self, engine):
-        shutil.copy(engine.folder / ".lock", "copy")
-
-
 def test_a_job_takes_the_gpu_that_no_running_job_has(tmp_path):
-    (folder := SweepFolder(tmp_path)).scratch.mkdir()
+    folder = SweepFolder(tmp_path)
+    folder.scratch.mkdir()
     jobs = Jobs(folder, "", "", None, None)
     with jobs._slot() as first:
         with jobs._slot() as second:

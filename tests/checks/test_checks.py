@@ -1,9 +1,8 @@
 """Each check, through the command line and through `fit`."""
 
-import json
 import logging
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from harness.hooks import EarlyStop
 from harness.models import MLP
 from harness.store.folder import locked
 from tests import user_code
-from tests.support import hook
+from tests.support import hook, result
 
 
 def write(name, text):
@@ -27,15 +26,20 @@ def write(name, text):
 
 
 def write_data(shift=0):
-    x, y = np.arange(36.0).reshape(9, 4) + shift, np.arange(9) % 3
+    x = np.arange(36.0).reshape(9, 4) + shift
+    y = np.arange(9) % 3
     np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
 
 
 @dataclass
 class Case:
-    said: str
+    """A mistake, as it is made on the command line and in a call of `fit`."""
+
+    message: str
+    """Part of the message."""
     overrides: str = ""
     arguments: dict = field(default_factory=dict)
+    """For `fit`, its `Trainer` or the model."""
     prepare: object = None
     """Called first. It may return a context to hold."""
     paused: bool = False
@@ -44,10 +48,6 @@ class Case:
     """The ways in that warn and go on, where the others refuse."""
 
 
-RATES = (
-    "scheduler=explicit scheduler.file=rates.csv",
-    {"schedule": schedules.Explicit(file="rates.csv")},
-)
 IDLE = "trainer.eval_every: is null"
 CASES = {
     "a sweep's folder": Case("holds a sweep", prepare=lambda: write("run/sweep.json", "{}")),
@@ -62,9 +62,10 @@ CASES = {
     ),
     "changed rates": Case(
         "scheduler.file: the content has changed",
-        *RATES,
-        lambda: write("rates.csv", "lr\n1\n"),
-        True,
+        "scheduler=explicit scheduler.file=rates.csv",
+        {"schedule": schedules.Explicit(file="rates.csv")},
+        prepare=lambda: write("rates.csv", "lr\n1\n"),
+        paused=True,
     ),
     "a hole in the log": Case(
         "steps.csv has no rows for steps 0 to 2",
@@ -136,33 +137,36 @@ CASES = {
 }
 
 
-def by_command(case, capsys, first):
-    typed = "data=arrays data.path=data.npz data.batch_size=4 model=mlp trainer.duration=6"
-    own = (
-        "trainer.stop_at=3 " + case.overrides * ("seed" not in case.overrides)
-        if first
-        else case.overrides
-    )
-    overrides = {o.partition("=")[0]: o for o in f"{typed} {own} hydra.run.dir=run".split()}
-    status = main(list(overrides.values()))
+def by_command(case, capsys, pausing):
+    """Start the case on the command line. Returns whether it was refused, and what was said."""
+    overrides = ["data=arrays", "data.path=data.npz", "data.batch_size=4", "model=mlp"]
+    overrides += ["trainer.duration=6", *case.overrides.split(), "hydra.run.dir=run"]
+    if pausing:
+        overrides += ["trainer.stop_at=3", "seed=0"]
+    last_of_each_key = {override.partition("=")[0]: override for override in overrides}
+    status = main(list(last_of_each_key.values()))
     assert status in (0, 2)
     return status == 2, capsys.readouterr().err
 
 
-def by_fit(case, capsys, first):
-    options = case.arguments | ({"stop_at": 3, "seed": 0} if first else {})
-    model = MLP(options.pop("shape", (4,)), 3, batch_norm=options.pop("batch_norm", False))
-    lengths = {k: options.pop(k) for k in vars(harness.Trainer(duration=1)) if k in options}
-    usual = {"schedule": schedules.Cosine(), "task": tasks.Classification()}
+def by_fit(case, capsys, pausing):
+    """Start the case through `fit`. Returns whether it was refused, and what was said."""
+    arguments = {"schedule": schedules.Cosine(), "task": tasks.Classification(), "duration": 6}
+    arguments |= case.arguments
+    if pausing:
+        arguments |= {"stop_at": 3, "seed": 0}
+    model = MLP(arguments.pop("shape", (4,)), 3, batch_norm=arguments.pop("batch_norm", False))
+    trainer_keys = arguments.keys() & {setting.name for setting in fields(harness.Trainer)}
+    trainer_settings = {key: arguments.pop(key) for key in trainer_keys}
     logging.getLogger("harness").handlers = [logging.StreamHandler()]
     try:
         harness.fit(
             model=model,
             optimizer=torch.optim.AdamW(model.parameters()),
             data=Arrays(path="data.npz", batch_size=4),
-            trainer=harness.Trainer(**{"duration": 6} | lengths),
+            trainer=harness.Trainer(**trainer_settings),
             folder="run",
-            **usual | options,
+            **arguments,
         )
     except harness.InputError as error:
         return True, str(error)
@@ -172,12 +176,16 @@ def by_fit(case, capsys, first):
 @pytest.mark.parametrize("way", ["cli", "fit"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_check_holds_on_every_way_in(name, way, capsys):
-    case, start = CASES[name], {"cli": by_command, "fit": by_fit}[way]
-    write_data(), write("rates.csv", "lr\n0.01\n")
+    case = CASES[name]
+    start = by_command if way == "cli" else by_fit
+    write_data()
+    write("rates.csv", "lr\n0.01\n")
     if case.paused:
-        assert start(case, capsys, first=True) == (False, "")
-    with (case.prepare and case.prepare()) or nullcontext():
-        refused, said = start(case, capsys, first=False)
-    assert case.said in said and refused == (way not in case.warns)
+        assert start(case, capsys, pausing=True) == (False, "")
+    context = case.prepare() if case.prepare else None
+    with context or nullcontext():
+        refused, message = start(case, capsys, pausing=False)
+    assert case.message in message
+    assert refused == (way not in case.warns)
     if not refused:
-        assert json.loads(Path("run/result.json").read_text())["status"] == "finished"
+        assert result("run")["status"] == "finished"
