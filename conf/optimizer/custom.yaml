@@ -3,3 +3,4 @@ _target_: null
 lr: 0.003
 groups: {}
 layer_decay: null  # such as 0.75: each layer's rate, as a share of that of the layer above
+head: null  # the output layer, for layer_decay and hooks=thaw; null works it out

@@ -11,6 +11,7 @@ optimizer:
   weight_decay: 0.01
   groups: {}
   layer_decay: null
+head: null  # the output layer, for layer_decay and hooks=thaw; null works it out
 
 hooks:
   schedule_free:

@@ -9,22 +9,19 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.checks.samples import Sample
-from harness.checks.task import is_overridden
 from harness.engine.losses import named_losses
 from harness.engine.metrics import MetricAccumulator, MetricShapeError
 from harness.engine.randomness import reseed
-from harness.engine.task import set_findings
 from harness.engine.train_state import TrainState
 from harness.engine.world import World
 from harness.system.nested import map_nested
-from harness.tasks.supervised import Supervised
 
 log = logging.getLogger(__name__)
 
@@ -51,23 +48,21 @@ def select_rows(sample: Sample, rows: slice) -> Any:
     return map_nested(sample.batch, select, has_a_row_an_example)
 
 
-def decide_what_is_counted(state: TrainState, samples: Sequence[Sample]) -> None:
-    """Have a subclass of one of our tasks count examples, if its own loss is a mean over those.
+def loss_survives_split(state: TrainState, sample: Sample) -> bool | None:
+    """Return whether the loss is the same together and apart, or None if that can't be measured.
 
-    It inherits a `loss_count` that counts targets, which is wrong for a loss such as the mean of
-    each sequence's mean. Call this in a trial.
+    Call this in a trial.
     """
-    task = state.task
-    if not isinstance(task, Supervised):
-        return
-    if not is_overridden(task, "loss") or is_overridden(task, "loss_count"):
-        return
-    if not _first_loss_difference(state, samples):
-        return
-    by_targets = task.engine_findings
-    set_findings(task, replace(by_targets, counts_targets=False))
-    if _first_loss_difference(state, samples):  # counting examples is no better
-        set_findings(task, by_targets)
+    losses = partial(_losses, state)
+    try:
+        together = _means(state, sample, losses, sample.size, seed=0)["loss"]
+        reseeded = _means(state, sample, losses, sample.size, seed=1)["loss"]
+        apart = _means(state, sample, losses, 1, seed=0)["loss"]
+    except Exception:  # not every batch can be split from outside, nor run with one example
+        return None
+    if together != reseeded:
+        return None
+    return math.isclose(together, apart, rel_tol=_tolerance(state), abs_tol=1e-6)
 
 
 def warn_if_loss_depends_on_split(state: TrainState, samples: Sequence[Sample]) -> None:
@@ -94,12 +89,13 @@ def warn_if_metrics_depend_on_split(state: TrainState, sample: Sample) -> None:
         )
 
 
-def _first_loss_difference(state: TrainState, samples: Sequence[Sample]) -> str | None:
-    def losses(batch: Any) -> dict[str, Tensor]:
-        return named_losses(state.task.loss(state.model, batch))
+def _losses(state: TrainState, batch: Any) -> dict[str, Tensor]:
+    return named_losses(state.task.loss(state.model, batch))
 
+
+def _first_loss_difference(state: TrainState, samples: Sequence[Sample]) -> str | None:
     for sample in samples:
-        differences = _differences(state, sample, losses)
+        differences = _differences(state, sample, partial(_losses, state))
         if differences:
             return next(iter(differences.values()))
     return None

@@ -22,6 +22,10 @@ _TRAINING_ONLY = ("model_to_evaluate", "after_new_groups")
 """The further methods that the engine calls, but not on a hook that only reports."""
 
 
+_BEFORE_THE_PASSES = ("on_epoch_start", "on_step_start")
+"""These come after an update's seeding, so a random draw in them would change its dropout."""
+
+
 def check_hooks(hooks: Mapping[str, Hook], reserved_names: Collection[str]) -> None:
     """Refuse a hook that has a built-in hook's name, or a method that is a misspelt event."""
     for name, hook in hooks.items():
@@ -54,6 +58,8 @@ def find_listeners(hooks: Mapping[str, Hook], rank: int) -> Listeners:
             method = getattr(hook, event)
             if hook.reports_only:
                 method = _never_raising(name, method, failed_reporters)
+                if event in _BEFORE_THE_PASSES:
+                    method = _keeping_the_generators(method)
             if event == "on_fit_start":
                 method = _adding_groups_once(method)
             if event == "on_eval_end" and not may_add_metrics(hook):
@@ -93,6 +99,16 @@ def _never_raising(name: str, method: Callable[..., None], failed: set[str]) -> 
             failed.add(name)
             cause = describe_error(error)
             log.warning("hooks.%s failed, and the run goes on without it: %s", name, cause)
+
+    return call
+
+
+def _keeping_the_generators(method: Callable[[Engine], None]) -> Callable[[Engine], None]:
+    from harness.engine.randomness import preserve_generators
+
+    def call(engine: Engine) -> None:
+        with preserve_generators(engine.world.device):
+            method(engine)
 
     return call
 

@@ -1,109 +1,106 @@
 """Find out whether a language model's labels must be shifted by one position.
 
 Hugging Face's convention is that the labels are a copy of the input, which the loss shifts. In
-other code the dataset shifts them, or the model does.
+other code the dataset shifts them, or the model does, or a subclass's `predict`.
 """
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from harness.engine.findings import Findings
+from harness.checks.task import NotSure
 from harness.engine.randomness import reseed
-from harness.engine.task import set_findings
 from harness.tasks import NextToken
-from harness.tasks.targets import IGNORE_INDEX, count_targets
-
-log = logging.getLogger(__name__)
+from harness.tasks.targets import IGNORE_INDEX, batch_items, count_targets
 
 _NOTICEABLE_CHANGE = 1e-3
 """An output has changed if it moves by this share of the largest move."""
+_QUESTION = (
+    "Set it to true if each label is the token at the same position of the input, and the model "
+    "does not shift them itself. Otherwise set it to false"
+)
 
 
-def probe_labels(task: NextToken, model: nn.Module, batches: Iterable[Any]) -> Findings:
-    """Return the task's findings, with what the first telling batch shows of its labels."""
-    findings = task.engine_findings
+def labels_need_shift(task: NextToken, model: nn.Module, batches: Iterable[Any]) -> bool:
+    """Return whether the labels copy an input that the model reads in order, and does not shift.
+
+    Call this in a trial. It raises NotSure if no batch tells.
+    """
     for batch in batches:
-        labels = task.target_to_count(batch)
-        if labels is None or labels.ndim != 2:
-            return findings
-        if findings.data_is_tokens:
-            return _findings_for_our_data(task, model, batch, labels)
-        if count_targets(labels[:, 1:]):  # a batch with no labels tells nothing
-            return replace(findings, shift_labels=_needs_shift(task, model, batch, labels))
-    return findings
+        if isinstance(batch, Tensor):  # the task itself makes inputs and labels of it
+            return False
+        _, labels = task.predict(model, batch)
+        if labels.ndim != 2:
+            return False
+        if not count_targets(labels[:, 1:]):
+            continue
+        copies = [k for k, v in _inputs(task, batch, labels).items() if _match(labels, v)]
+        if not copies:
+            return False
+        tokens = batch[copies[0]]
+        # Rows of one repeated token equal themselves shifted too, and so tell nothing.
+        if not _match(labels[:, :-1], tokens[:, 1:]):
+            return _is_causal_and_unshifted(task, model, batch, copies[0], labels)
+    cause = "the first batches have no labels that tell whether they are shifted already"
+    raise NotSure("task.shift_labels", cause, _QUESTION, likeliest=False)
 
 
-def _findings_for_our_data(
-    task: NextToken, model: nn.Module, batch: Any, labels: Tensor
-) -> Findings:
-    """Our data gives pairs that are shifted already, or dicts in Hugging Face's convention."""
-    if not isinstance(batch, Mapping):
-        return task.engine_findings
-    findings = replace(task.engine_findings, shift_labels=True)
-    # Selecting the labelled positions would wait for any other device than the CPU.
-    if not (labels.is_cpu and hasattr(model, "get_output_embeddings")):
-        return findings
-
-    set_findings(task, findings)  # so that the loss that is compared with is shifted too
+def can_skip_unlabelled(task: NextToken, model: nn.Module, batch: Any) -> bool:
+    """Return whether the loss stays the same if only the labelled positions get logits."""
+    if not hasattr(model, "get_output_embeddings"):
+        return False
     try:
         skipping = task.loss_skipping_unlabelled(model, batch)
         usual = NextToken.loss(task, model, batch)
     except (RuntimeError, ValueError, AttributeError, IndexError):
-        return findings
-    return replace(findings, skip_unlabelled=math.isclose(skipping, usual, rel_tol=0.01))
-
-
-def _needs_shift(task: NextToken, model: nn.Module, batch: Any, labels: Tensor) -> bool:
-    """Return whether the labels copy an input that the model reads in order, and does not shift.
-
-    One token of that input is changed. In a causal model that does not shift, the first output
-    to change is the one at the same position.
-    """
-    key = _key_of_copied_input(task, batch, labels)
-    if key is None:
         return False
+    return math.isclose(skipping, usual, rel_tol=0.01)
 
+
+def _is_causal_and_unshifted(
+    task: NextToken, model: nn.Module, batch: Any, key: Any, labels: Tensor
+) -> bool:
+    """Change one token of the input, and see which output is the first to change.
+
+    In a causal model that does not shift, it is the one at the same position.
+    """
     row, position = (labels[:, 1:] != IGNORE_INDEX).nonzero()[0].tolist()
     # Where the row is long enough, leave a position before it, to see if that one changes.
     position = max(position, min(1, labels.shape[1] - 2))
-    altered = _with_other_token(batch, key, row, position)
     outputs = []
-    for variant in (batch, altered):
+    for variant in (batch, _with_other_token(batch, key, row, position)):
         reseed("shift", device=labels.device)  # the same noise for both, if the model draws any
         logits, _ = task.predict(model, variant)
         outputs.append(logits[row].float())
     change = (outputs[0] - outputs[1]).abs().amax(1)
     has_changed = change > _NOTICEABLE_CHANGE * change.max()
 
+    if not has_changed.any():
+        cause = "the labels are a copy of an input, which the model's output does not yet depend on"
+        raise NotSure("task.shift_labels", cause, _QUESTION, likeliest=True)
     if has_changed[:position].any():
-        log.warning(
-            "task: the labels are a copy of an input that the model sees whole, "
-            "so it can learn to copy"
+        cause = (
+            "the labels are a copy of an input that the model sees whole, so it can learn to copy"
         )
-        return False
-    if has_changed.any() and not has_changed[position]:
-        return False  # only later outputs changed, so the model shifts by itself
-    log.info("the labels are the input's tokens, so they are shifted by one")
-    return True
+        raise NotSure("task.shift_labels", cause, _QUESTION, likeliest=False)
+    return bool(has_changed[position])  # if only later ones changed, the model shifts by itself
 
 
-def _key_of_copied_input(task: NextToken, batch: Any, labels: Tensor) -> Any:
-    """Return the key or index of the input that equals the labels, position for position."""
-    inputs = batch.items() if isinstance(batch, Mapping) else enumerate(batch[:-1])
-    for key, tokens in inputs:
-        if key == task.target_key or getattr(tokens, "shape", None) != labels.shape:
-            continue
-        # A row of one repeated token also equals itself shifted, and so tells nothing.
-        if _match(labels, tokens) and not _match(labels[:, :-1], tokens[:, 1:]):
-            return key
-    return None
+def _inputs(task: NextToken, batch: Any, labels: Tensor) -> dict[Any, Tensor]:
+    """Return the batch's items, other than its labels, that have the labels' shape."""
+    items = batch_items(batch)
+    labels_key = task.target_key if isinstance(batch, Mapping) else len(items) - 1
+    inputs = {}
+    for key, item in items.items():
+        # A subclass's `predict` may take its labels from the only item.
+        is_labels = key == labels_key and len(items) > 1
+        if not is_labels and isinstance(item, Tensor) and item.shape == labels.shape:
+            inputs[key] = item
+    return inputs
 
 
 def _match(labels: Tensor, tokens: Tensor) -> bool:

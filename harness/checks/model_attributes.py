@@ -12,8 +12,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-_TORCH_INTERNALS = set(vars(nn.Module()))
-"""The attributes that every module has, such as `training` and `_parameters`."""
+from harness.checks.python_state import TORCH_INTERNALS, Snapshot, is_users
 
 
 class ModelAttributeTracker:
@@ -65,6 +64,37 @@ class ModelAttributeTracker:
                 vars(self._modules[name])[key] = value
                 self._restored.add(place)
 
+    @contextmanager
+    def preserve_numbers(self) -> Iterator[None]:
+        """Put back the numbers and booleans of the user's modules, but for one that builds a cache.
+
+        This is as much as a checkpoint knows of them.
+        """
+        before = [(m, _scalars(m), _outline(m)) for m in _users_modules(self._model)]
+        try:
+            yield
+        finally:
+            for module, scalars, outline in before:
+                if _outline(module) == outline:
+                    for new_key in _scalars(module).keys() - scalars.keys():
+                        del vars(module)[new_key]
+                    vars(module).update(scalars)
+
+    @contextmanager
+    def undo_counting(self, model: nn.Module) -> Iterator[None]:
+        """Restore each of the user's modules whose numbers change, as a count of passes does.
+
+        All of its plain state is put back, so that a number and the table that it describes stay
+        in step. Other modules keep what they have noted, which a hook may want to read.
+        """
+        before = [(module, _scalars(module), Snapshot(module)) for module in _users_modules(model)]
+        try:
+            yield
+        finally:
+            for module, scalars, snapshot in before:
+                if _scalars(module) != scalars:
+                    snapshot.restore()
+
     def _has_built_cache(self, name: str) -> bool:
         return _outline(self._modules[name]) != self._outlines[name]
 
@@ -75,40 +105,16 @@ def split_place(place: str) -> tuple[str, str]:
     return name, key
 
 
-def unrestored_booleans(model: nn.Module, saved: Mapping[str, Any]) -> list[str]:
-    """Return the dotted names of the booleans whose saved value the model does not have."""
-    modules = dict(model.named_modules())
-    names = []
-    for place, value in saved.items():
-        name, key = split_place(place)
-        if type(value) is bool and getattr(modules.get(name), key, None) != value:
-            names.append(f"{name}.{key}" if name else key)
-    return names
-
-
-@contextmanager
-def preserve_attributes(model: nn.Module) -> Iterator[None]:
-    """Put back the numbers and booleans of the user's modules, but for one that builds a cache."""
-    before = []
-    for module in model.modules():
-        if not isinstance(module, LazyModuleMixin):  # it is meant to learn its sizes
-            before.append((module, _scalars(module), _outline(module)))
-    try:
-        yield
-    finally:
-        for module, scalars, outline in before:
-            is_torchs = type(module).__module__.startswith("torch.")
-            if is_torchs or _outline(module) != outline:
-                continue
-            for new_key in _scalars(module).keys() - scalars.keys():
-                del vars(module)[new_key]
-            vars(module).update(scalars)
+def _users_modules(model: nn.Module) -> list[nn.Module]:
+    """A lazy module is left out, since it is meant to learn its sizes."""
+    modules = [module for module in model.modules() if is_users(module)]
+    return [module for module in modules if not isinstance(module, LazyModuleMixin)]
 
 
 def _scalars(module: nn.Module) -> dict[str, Any]:
     scalars: dict[str, Any] = {}
     for key, value in vars(module).items():
-        if key in _TORCH_INTERNALS:
+        if key in TORCH_INTERNALS:
             continue
         if type(value) in (bool, int):
             scalars[key] = value
@@ -124,7 +130,7 @@ def _outline(module: nn.Module) -> list[tuple[str, object]]:
     """
     attributes = {}
     for key, value in vars(module).items():
-        if key not in _TORCH_INTERNALS and not isinstance(value, int | float):
+        if key not in TORCH_INTERNALS and not isinstance(value, int | float):
             attributes[key] = value
     buffers = vars(module).get("_buffers")
     if isinstance(buffers, dict):  # a scripted module's are something else

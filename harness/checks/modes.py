@@ -8,7 +8,6 @@ from collections.abc import Collection
 from harness.checks.samples import Samples
 from harness.engine.modes import modules_in_eval, set_modes
 from harness.engine.train_state import TrainState
-from harness.errors import join_names
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,19 @@ def set_training_modes(state: TrainState, samples: Samples) -> tuple[str, ...]:
             "the model is in eval mode but for some parts, and stays so. To train it all with "
             "dropout and batch statistics, call its train() first"
         )
-    elif outermost:
-        log.info("staying in eval mode, as they were left: %s", join_names(outermost))
     return tuple(outermost)
+
+
+def restore_training_modes(state: TrainState, eval_modules: Collection[str]) -> None:
+    """Do what `set_training_modes` did when it returned `eval_modules`."""
+    model = state.model
+    staying = set()
+    for name in modules_in_eval(model):
+        if any(_is_inside(name, part) for part in eval_modules):
+            staying.add(name)
+    with state.task_state.preserve():
+        model.train()
+        set_modes(model, staying | set(modules_in_eval(model)))
 
 
 def _deliberately_in_eval(state: TrainState, samples: Samples) -> set[str]:

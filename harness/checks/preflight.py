@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from harness.checks.batch_norm import find_norms_over_examples, refuse_lone_example
 from harness.checks.batch_split import (
-    decide_what_is_counted,
     select_rows,
     warn_if_loss_depends_on_split,
     warn_if_metrics_depend_on_split,
@@ -25,6 +24,7 @@ from harness.engine.feed import validation_sets
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
 from harness.engine.precision import autocast
+from harness.errors import FullKeyError
 from harness.monitor import Monitor
 from harness.store.schema import DataInfo
 from harness.tasks import Classification
@@ -45,13 +45,46 @@ def preflight(
     with (
         _warn_of_wrong_output_width(engine, info),
         find_norms_over_examples(engine.model) as norms,
-        trial(engine.train_state),
-        closing(engine.feed.evaluate("val", engine.batch_split)) as batches,
     ):
-        metrics = engine.evaluator.score_batches(engine.model, islice(batches, 1))
+        metrics = _score_one_batch(engine, samples)
     _check_monitored_metrics(engine, monitored, metrics)
     if engine.world.any(bool(norms)):
         refuse_lone_example(engine.clock, engine.batch_split, engine.step)
+
+
+def _score_one_batch(engine: Engine, samples: Samples) -> dict[str, float]:
+    try:
+        with (
+            trial(engine.train_state),
+            closing(engine.feed.evaluate("val", engine.batch_split)) as batches,
+        ):
+            return engine.evaluator.score_batches(engine.model, islice(batches, 1))
+    except FullKeyError as error:
+        if error.key == "model" and _metrics_work_with_gradients(engine, samples):
+            raise FullKeyError(
+                "task",
+                "its loss needs gradients, as a gradient penalty does, and an evaluation computes "
+                "none. Put that part of the loss inside `with torch.enable_grad():`, or write a "
+                "`metrics(model, batch)` that leaves it out",
+            ) from error
+        raise
+
+
+def _metrics_work_with_gradients(engine: Engine, samples: Samples) -> bool:
+    """Return whether a few examples can be scored with gradients, and only with them."""
+    sample = samples.validation()
+    works = {}
+    for with_gradients in (False, True):
+        works[with_gradients] = False
+        with (
+            suppress(Exception),
+            trial(engine.train_state),
+            torch.set_grad_enabled(with_gradients),
+            autocast(engine.trainer, engine.world.device),
+        ):
+            engine.task.metrics(engine.model, select_rows(sample, slice(None)))
+            works[with_gradients] = True
+    return works[True] and not works[False]
 
 
 def _check_loss(engine: Engine, samples: Samples) -> None:
@@ -62,7 +95,6 @@ def _check_loss(engine: Engine, samples: Samples) -> None:
     validation = samples.validation()
     with trial(state), autocast(engine.trainer, engine.world.device):
         _check_what_loss_returns(engine, validation)
-        decide_what_is_counted(state, [*training, validation])
         if is_split:
             warn_if_loss_depends_on_split(state, [*training, validation])
         warn_if_metrics_depend_on_split(state, validation)

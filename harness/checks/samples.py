@@ -55,14 +55,13 @@ class Samples:
             micro_batches = next(updates).micro_batches
         return [Sample(batch, round(share * size)) for batch, share in micro_batches]
 
-    def batches(self) -> Generator[Any, None, None]:
+    def batches(self) -> Generator[Sample, None, None]:
         """Yield some training batches and then some validation batches, as they are asked for."""
-        for sample in self.training()[:_BATCHES_FOR_PROBES]:
-            yield sample.batch
+        yield from self.training()[:_BATCHES_FOR_PROBES]
         batch_split = BatchSplit(micro_batch_size=self._size)
         with closing(self._feed.evaluate("val", batch_split)) as batches:
-            for batch, _ in islice(batches, _BATCHES_FOR_PROBES):
-                yield batch
+            for batch, size in islice(batches, _BATCHES_FOR_PROBES):
+                yield Sample(batch, size)
 
     def loss(self, state: TrainState) -> Tensor:
         """Return the task's loss on a few examples.

@@ -104,6 +104,8 @@ def _recording(arguments: Mapping[str, Any], value: Tensor, loss: Tensor, batch:
     targets = arguments["target"].flatten()
     ignore_index = arguments["ignore_index"]
     class_weights = arguments["weight"]
+    if class_weights is not None:  # the record must not follow the model's own tensor
+        class_weights = class_weights.detach().clone()
 
     is_mean = not targets.is_floating_point()
     if is_mean and arguments["reduction"] != "mean":  # the model may divide by the count itself

@@ -5,14 +5,24 @@ from __future__ import annotations
 import logging
 from dataclasses import fields
 
+from harness.engine.findings import COUNTS
 from harness.engine.task import Task
-from harness.errors import InputError
+from harness.errors import FullKeyError, InputError, check_bool
 from harness.store.schema import DataInfo
+from harness.tasks import NextToken, OwnLoss
 from harness.tasks.supervised import Supervised
 
 log = logging.getLogger(__name__)
 
 _TASK_FOR_TARGETS = {"classes": "classification", "values": "regression", "tokens": "next_token"}
+
+
+class NotSure(FullKeyError):
+    """A probe can't tell a fact, so the user is asked for the key that states it."""
+
+    def __init__(self, key: str, cause: str, question: str = "", likeliest: object = None) -> None:
+        super().__init__(key, f"can't be worked out: {cause}. {question}" if question else cause)
+        self.likeliest = likeliest
 
 
 def check_task(task: Task, info: DataInfo) -> None:
@@ -29,6 +39,11 @@ def check_task(task: Task, info: DataInfo) -> None:
         raise InputError("task", cause)
     if isinstance(task, Supervised):
         _refuse_hidden_class_attributes(task)
+    if isinstance(task, Supervised | OwnLoss) and task.count not in (None, *COUNTS):
+        cause = f"must be examples, targets or null, not {task.count!r}"
+        raise InputError("task.count", cause)
+    if isinstance(task, NextToken) and task.shift_labels is not None:
+        check_bool("task.shift_labels", task.shift_labels)
     if info.class_counts and sum(count > 0 for count in info.class_counts) == 1:
         log.warning("data: every training example is of one class, so there is nothing to learn")
 

@@ -1,4 +1,4 @@
-"""Call the user's model before training, and leave no trace of it."""
+"""Call the user's model outside of training, and leave no trace of it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from harness.checks.model_attributes import preserve_attributes
+from harness.checks.python_state import Snapshot, is_users
+from harness.engine.modes import modules_in_eval, set_modes
 from harness.engine.train_state import TrainState
 from harness.errors import FullKeyError, describe_error
 
@@ -16,23 +18,56 @@ _LONGEST_QUOTE = 300
 
 
 @contextmanager
-def trial(state: TrainState) -> Iterator[None]:
-    """Make calls that are no part of the run: in eval mode, with no gradients and no warnings.
+def trial(state: TrainState, train_mode: bool = False) -> Iterator[None]:
+    """Make calls that are no part of the run, with no gradients and no warnings.
 
-    Afterwards the model and the task are as they were. That includes the trainable weights, since
-    a layer may initialise itself from the first batch that it sees.
+    They are made in eval mode or, with `train_mode`, in the modes that training uses. Afterwards
+    the model and the task are as they were.
     """
+    with preserve_python_state(state), preserve_checkpoint_state(state, train_mode):
+        yield
+
+
+@contextmanager
+def preserve_checkpoint_state(state: TrainState, train_mode: bool) -> Iterator[None]:
+    """As `trial`, but put back only what loading a checkpoint would.
+
+    That includes the trainable weights, since a layer may initialise itself from the first batch
+    that it sees.
+    """
+    model_in_eval = modules_in_eval(state.model)
+    task_in_eval = modules_in_eval(state.task_modules)
     trainable = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
     with (
         as_model_error(),
         warnings.catch_warnings(action="ignore"),
         state.task_state.preserve(),
-        preserve_attributes(state.model),
+        state.model_attributes.preserve_numbers(),
         state.eval_mode(state.model, also_restore=trainable),
         state.task_in_eval_mode(),
         torch.no_grad(),
     ):
+        if train_mode:
+            set_modes(state.model, model_in_eval)
+            set_modes(state.task_modules, task_in_eval)
         yield
+
+
+@contextmanager
+def preserve_python_state(state: TrainState, *others: object) -> Iterator[None]:
+    """Put back the lists, generators and other plain state of the model, the task and `others`."""
+    modules = [*state.model.modules(), *state.task_modules.modules()]
+    holders: list[object] = [
+        m for m in modules if is_users(m) and not isinstance(m, LazyModuleMixin)
+    ]
+    if is_users(state.task):
+        holders.append(state.task)
+    snapshots = [Snapshot(holder) for holder in [*holders, *others]]
+    try:
+        yield
+    finally:
+        for snapshot in snapshots:
+            snapshot.restore()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from harness.system.process import collect_less_often, is_first_rank, load_torch
 
 COMMANDS = (
     "preview",
+    "check",
     "resume",
     "branch",
     "evaluate",

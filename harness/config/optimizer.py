@@ -14,7 +14,6 @@ from harness.config.instantiate import instantiate_as, locate_target, signature_
 from harness.engine.train_state import TrainState
 from harness.errors import check_bool, join_names, prefix_keys
 from harness.optim.groups import parameter_groups, split_by_depth
-from harness.optim.layers import depths
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +38,13 @@ def build_optimizer(section: Mapping[str, Any], state: TrainState) -> BuiltOptim
     group_settings = list(arguments)[1:]  # the first argument takes the parameters
     with prefix_keys("optimizer"):
         groups, pending_groups = parameter_groups(named, section.get("groups"), group_settings)
-    options = {key: value for key, value in section.items() if key != "groups"}
+    options = {key: value for key, value in section.items() if key not in ("groups", "head")}
 
     # A factory that names `layer_decay`, as timm's does, applies it by itself.
     if options.get("layer_decay") is None or "layer_decay" not in arguments:
         decay = options.pop("layer_decay", None)
         if decay:
-            layer_depths = depths(state.model)
+            layer_depths = _layer_depths(state)
             groups, pending_groups = split_by_depth(groups, pending_groups, layer_depths, decay)
             _log_layer_decay(max(layer_depths.values()), decay)
 
@@ -75,6 +74,15 @@ def _parameters_to_train(state: TrainState) -> dict[str, Tensor]:
     if of_the_task:
         log.info("training the task's parameters too: %s", join_names(of_the_task))
     return named
+
+
+def _layer_depths(state: TrainState) -> dict[Tensor, int]:
+    """Return how many layers lie above each parameter's own: 0 for the head."""
+    named = dict(state.model.named_parameters())
+    depths: dict[Tensor, int] = {}
+    for depth, names in enumerate(reversed(state.task.engine_findings.layers or ())):
+        depths.update({named[name]: depth for name in names if name in named})
+    return depths
 
 
 def _log_layer_decay(deepest: int, decay: float) -> None:

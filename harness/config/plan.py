@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 _LARGEST_SEED = 2**63
 _OMITTED_WHEN_NULL = (
+    "task.count",
+    "task.shift_labels",
     "task.scores",
     "task.class_weights",
     "data.val_limit",

@@ -39,7 +39,9 @@ class Evaluator:
 
     def score_split(self, model: nn.Module, split: str) -> dict[str, float]:
         """Return the metrics on one split, under names such as `val_loss`."""
-        reseed(self.seed, split, device=self.world.device)
+        # Each rank scores other examples, so a task that draws noise must draw other noise.
+        position = (split, self.world.rank) if self.world.rank else (split,)
+        reseed(self.seed, *position, device=self.world.device)
         with closing(self.feed.evaluate(split, self.batch_split)) as batches:
             metrics = self.score_batches(model, batches)
         return {f"{split}_{name}": value for name, value in metrics.items()}
@@ -55,6 +57,7 @@ class Evaluator:
         accumulator = MetricAccumulator(state.task)
         with (
             state.task_state.undo_loss_effects(),
+            state.model_attributes.undo_counting(model),
             state.eval_mode(model),
             state.task_in_eval_mode(),
             torch.no_grad(),

@@ -44,12 +44,12 @@ class ParameterGroups:
         self.to_clip: list[Tensor] = []
         """The parameters whose gradients count towards the norm: all but those of a teacher."""
         self.on_change: list[Callable[[], None]] = []
-        """Functions to call when groups were added or have changed their size."""
+        """Functions to call when groups were added or have other members."""
         self.thaw_log_level = logging.INFO
 
         self._pending_groups = pending_groups
         self._setting_names = {"lr", "name", *argument_names} - {"params"}
-        self._sizes: list[int] = []
+        self._member_ids: list[list[int]] = []
         self._initial_settings: list[Group] = []
         self._warned_of: set[str] = set()
         # Loading adds this default, and a later group must be the same with or without a resume.
@@ -57,16 +57,19 @@ class ParameterGroups:
         self.refresh()
 
     def refresh(self) -> None:
-        """Take note of any groups that hooks have added or resized. It is cheap if none have."""
+        """Take note of any groups that hooks have added or changed. It is cheap if none have."""
         groups = self.optimizer.param_groups
-        sizes = [len(group["params"]) for group in groups]
-        if sizes == self._sizes:
+        # `self.parameters` keeps the old members alive, so no new one can have the same id.
+        member_ids = [list(map(id, group["params"])) for group in groups]
+        if member_ids == self._member_ids:
             return
-        self._sizes = sizes
+        self._member_ids = member_ids
 
         self._name_unknown_parameters()
         named = self.train_state.parameters()
         optimized = {parameter for group in groups for parameter in group["params"]}
+        for removed in set(self.optimizer.state).intersection(self.parameters) - optimized:
+            del self.optimizer.state[removed]  # torch can't save the state of a non-member
         self.parameters = list(named.values())
         self.not_in_optimizer = {name: p for name, p in named.items() if p not in optimized}
         # A module that the task holds and the optimizer does not is a teacher.
@@ -108,7 +111,6 @@ class ParameterGroups:
 
     def member_names(self) -> list[list[Any]]:
         """Return the names of each group's parameters, with None for one that has no name."""
-        self.refresh()
         names = {parameter: name for name, parameter in self.train_state.parameters().items()}
         members = []
         for group in self.optimizer.param_groups:
@@ -123,7 +125,7 @@ class ParameterGroups:
         ):
             changed = {}
             for key, value in _unscheduled_settings(group).items():
-                if key in initial and initial[key] != value:
+                if self._is_setting(key) and key in initial and initial[key] != value:
                     changed[key] = [initial[key], value]
             changes.append(changed)
         return changes
@@ -153,7 +155,7 @@ class ParameterGroups:
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 loaded = self.optimizer.state.get(parameter, {})
                 _restore_dtypes(loaded, state.optimizer["state"].get(index, {}))
-        self._sizes = []  # so that the next `refresh` looks again
+        self._member_ids = []  # so that the next `refresh` looks again
 
     def _restore_members(self, index: int, members: Sequence[Any], saved: Group) -> Group:
         """Give group number `index` its saved members, and return the settings that it keeps."""
@@ -167,9 +169,13 @@ class ParameterGroups:
 
         settings = {}
         for key, value in groups[index].items():
-            if key in self._setting_names or key.endswith("_scale"):
+            if self._is_setting(key):
                 settings[key] = value
         return settings
+
+    def _is_setting(self, key: str) -> bool:
+        """Return whether a group's key is a setting, and not one of the optimizer's counters."""
+        return key in self._setting_names or key.endswith("_scale")
 
     def _parameters_named(self, names: Sequence[Any]) -> list[Tensor]:
         named = self.train_state.parameters()

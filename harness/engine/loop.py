@@ -39,6 +39,9 @@ from harness.system.tensors import local_shard
 
 _SECONDS_BETWEEN_LOGS = 0.25
 
+OnStop = Callable[[Callable[[], Update]], None]
+"""It is called after the last update, before the hooks end, with a way to read the next update."""
+
 
 class Diverged(RunError):
     """The loss or the weights stopped being finite."""
@@ -107,9 +110,9 @@ class Engine:
         self._started_hooks: set[str] = set()
         self._started_at = self._logged_at = self._saved_at = time.perf_counter()
 
-    def fit(self, until: int) -> None:
+    def fit(self, until: int, on_stop: OnStop | None = None) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
-        with self._training() as updates:
+        with self._training(on_stop) as updates:
             while self.step < until and not (self.evaluations.stopped_early or self.signal):
                 micro_batches, self._read_position = next(updates)
                 reseed(self.seed, self.step, self.world.rank, device=self.world.device)
@@ -191,6 +194,7 @@ class Engine:
 
     def state(self, other_ranks: Sequence[dict[str, Any]] = ()) -> State:
         """Return all that a resume needs. `other_ranks` are the task's states on ranks 1 and up."""
+        self.groups.refresh()
         evaluated = self.evaluated_model()
         return State(
             step=self.step,
@@ -210,6 +214,7 @@ class Engine:
             task=self.train_state.save_task(other_ranks),
             tuned=self.groups.changed_settings(),
             started_hooks=sorted(self._started_hooks),
+            findings=self.task.engine_findings.stored(),
         )
 
     def load_state(self, state: State) -> None:
@@ -237,7 +242,7 @@ class Engine:
     # The parts of the loop.
 
     @contextmanager
-    def _training(self) -> Iterator[Iterator[Update]]:
+    def _training(self, on_stop: OnStop | None) -> Iterator[Iterator[Update]]:
         """Start the hooks and open the training data, and close both however the loop ends."""
         self._logged_at = self._saved_at = time.perf_counter()
         self._started_at = self._saved_at - self.cost.elapsed
@@ -259,6 +264,8 @@ class Engine:
                 raise
             self._log()
             self._set_data_position(self._data_position())  # while the stream is still open
+            if on_stop:
+                on_stop(lambda: next(updates))
 
     def _start_hook(self, name: str) -> None:
         """Call a hook's `on_fit_start`. What it freezes counts once, however often it resumes."""

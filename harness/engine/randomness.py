@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,3 +25,23 @@ def reseed(*position: object, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def preserve_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Put back the state of the generators that `reseed` sets."""
+    backend = None
+    if device is not None and device.type != "cpu":
+        backend = torch.get_device_module(device)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    cpu_state = torch.get_rng_state()
+    device_state = backend.get_rng_state(device) if backend else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        if backend:
+            backend.set_rng_state(device_state, device)

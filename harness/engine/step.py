@@ -77,8 +77,7 @@ class Step:
         """Update the weights, and write the losses and gradient norms into `record`."""
         for objective in self.objectives:
             objective.groups.refresh()
-        if self.world.size > 1:  # rank 0's buffers are the ones that get saved
-            self.world.broadcast(self.train_state.buffers(self.train_state.model))
+        self._agree_on_buffers()
         if self.skip:
             self.skip.save_buffers()
         try:
@@ -100,11 +99,27 @@ class Step:
         gradients = [p.grad for p in groups.to_clip if p.grad is not None]
         return self.exchange.gradient_norm(gradients, order)
 
+    def measure_loss(self, micro_batches: Sequence[MicroBatch]) -> float:
+        """Return the loss that an update on these micro-batches would log. Nothing is updated."""
+        self._agree_on_buffers()
+        weights = loss_weights(self.train_state.task, micro_batches, self.world)
+        parts = []
+        for (batch, _), weight in zip(micro_batches, weights, strict=True):
+            if self.trainer.compile:
+                torch.compiler.cudagraph_mark_step_begin()
+            parts.append(self._forward(self.objectives[0], batch, weight)["loss"].detach())
+        return sum(self.world.gather(float(sum(parts)))) / self.world.size
+
     def load_state(self, state: State) -> None:
         """Take the loss scale and the count of skipped updates from a saved state."""
         if state.scaler:
             self.scaler.load_state_dict(state.scaler)
         self._skipped.fill_(state.skipped_steps)
+
+    def _agree_on_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, which are the ones that get saved."""
+        if self.world.size > 1:
+            self.world.broadcast(self.train_state.buffers(self.train_state.model))
 
     def _minimize(
         self, objective: Objective, micro_batches: Sequence[MicroBatch], record: Record

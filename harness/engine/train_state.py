@@ -27,6 +27,12 @@ class ModelAttributes(Protocol):
     def restore(self, changed: Mapping[str, Any]) -> None:
         """Make the attributes what they were when `changed()` returned this."""
 
+    def preserve_numbers(self) -> AbstractContextManager[None]:
+        """Return a context that puts back the model's numbers and booleans, and nothing else."""
+
+    def undo_counting(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Return a context that restores each module of `model` whose numbers change in it."""
+
 
 class TaskState(Protocol):
     """What a task keeps besides modules and parameters. It may differ from rank to rank."""

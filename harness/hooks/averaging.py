@@ -33,6 +33,7 @@ class WeightAverage(Hook):
         self.decay = check_float("decay", decay, 0, 1)
         self.refresh_batches = _check_refresh_batches(refresh_batches)
         self._weights: list[Tensor] = []
+        self._known_parameters: list[Tensor] = []
         self._averages: list[Tensor] = []
         self._total_weight = 0.0
         """The sum of `decay ** age` over the updates so far, by which the average is divided."""
@@ -40,7 +41,6 @@ class WeightAverage(Hook):
     def on_fit_start(self, engine: Engine) -> None:
         from harness.hooks.clone import check_can_clone
 
-        self._weights = _averageable(engine.model)
         device = engine.world.device
         self._averages = [_at_least_float32(average.to(device)) for average in self._averages]
         check_can_clone(engine)
@@ -48,6 +48,9 @@ class WeightAverage(Hook):
     def on_step_end(self, engine: Engine) -> None:
         import torch
 
+        if engine.groups.parameters is not self._known_parameters:  # a hook may swap a layer
+            self._known_parameters = engine.groups.parameters
+            self._weights = _averageable(engine.model)
         weights = [_at_least_float32(weight.detach()) for weight in self._weights]
         if not self._averages:
             self._averages = [weight.clone() for weight in weights]

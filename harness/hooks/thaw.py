@@ -77,12 +77,13 @@ class Thaw(Hook):
 
     def _choose_parameters(self, engine: Engine) -> set[Tensor]:
         from harness.optim.groups import matching_parameters
-        from harness.optim.layers import head_parameters
 
         names = {parameter: name for name, parameter in engine.train_state.parameters().items()}
         trained = {parameter for parameter in names if parameter.requires_grad}
         if self.match is None:
-            chosen = trained.intersection(engine.model.parameters()) - head_parameters(engine.model)
+            head = engine.task.engine_findings.head or ()
+            body = {p for name, p in engine.model.named_parameters() if name not in head}
+            chosen = trained & body
         else:
             patterns = [self.match] if isinstance(self.match, str) else self.match
             aliases = engine.train_state.parameters(aliases=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import join_names
-from harness.optim.layers import heads
+from harness.optim.heads import heads
 
 log = logging.getLogger(__name__)
 

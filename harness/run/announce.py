@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from harness.checks.model_attributes import unrestored_booleans
+from harness.checks.probes import describe_findings
 from harness.engine.feed import validation_sets
-from harness.errors import join_names
 from harness.run.components import Components
 from harness.run.training import Training
 from harness.run.traits import corrections_since
@@ -22,24 +21,18 @@ _BATCHES_WORTH_A_WARNING = 200
 
 
 def announce_start(training: Training) -> None:
-    """Give a new run's size, and warn of settings that its user is likely to regret."""
+    """Give a new run's size and findings, and warn of settings that its user may regret."""
     parameters = training.engine.train_state.parameters().values()
     total = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     log.info("%s parameters, %s of them trainable", f"{total:,}", f"{trainable:,}")
+    log.info("%s", describe_findings(training.engine.task))
     _warn_of_default_rate(training)
     _warn_of_long_evaluations(training.components)
 
 
 def warn_of_differences(training: Training, state: State) -> None:
     """Warn of whatever will differ from the run that saved `state`, which has been loaded."""
-    lost = unrestored_booleans(training.engine.model, migrate.model_flags(state).attributes)
-    if lost:
-        log.warning(
-            "model: %s had changed, and starts again as it was built. If it must last through a "
-            "resume, make it a buffer",
-            join_names(lost),
-        )
     for correction in corrections_since(state, training):
         log.warning("an earlier version began this run, and %s", correction)
     training.engine.groups.thaw_log_level = migrate.thaw_log_level(state)

@@ -13,6 +13,7 @@ from harness.engine.loop import Engine
 from harness.errors import RunError
 from harness.hooks.csv_log import CsvLog
 from harness.run.components import Components
+from harness.run.training import Training
 from harness.store.checkpoint import Checkpoints
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights
@@ -58,16 +59,17 @@ class Checkpointer:
                 "saved. If it was moved, resume it where it is now"
             )
 
-    def save(self, engine: Engine) -> None:
+    def save(self, training: Training) -> None:
         """Write a checkpoint, and then prune older ones. Every rank must call this."""
+        engine = training.engine
         world = engine.world
         engine.evaluated_model()  # a hook that makes it may need every rank
         other_ranks = _gather_task_states(engine)
         if self._components.is_sharded:
             state = self._write_shards(engine, other_ranks)
-            world.run_on_rank0(lambda: self._write(engine, state))
+            world.run_on_rank0(lambda: self._write(training, state))
         else:
-            world.run_on_rank0(lambda: self._write(engine, engine.state(other_ranks)))
+            world.run_on_rank0(lambda: self._write(training, engine.state(other_ranks)))
 
     def as_checkpoint(self, state: State) -> Checkpoint:
         """Return a state as a checkpoint of this run, even if it was another run's."""
@@ -90,7 +92,9 @@ class Checkpointer:
             spared.add(engine.evaluations.best["step"])
         self.checkpoints.prune(engine.trainer.keep_checkpoints, spared)
 
-    def _write(self, engine: Engine, state: State) -> None:
+    def _write(self, training: Training, state: State) -> None:
+        engine = training.engine
+        state.digests = training.unsaved_state.changed()
         self.check_folder_is_there(engine.step)
         self._csv_log.sync()
         self.checkpoints.save(self.as_checkpoint(state))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.checks.probes import findings_from_data, findings_from_model, materialize_lazy_layers
+from harness.checks.probes import Probes, findings_from_data
 from harness.checks.samples import Samples
 from harness.checks.task import check_task
 from harness.checks.train_state import inspect_train_state
@@ -23,7 +23,7 @@ from harness.distributed.world import DistributedWorld
 from harness.engine.evaluation import Evaluator
 from harness.engine.exchange import GradientExchange
 from harness.engine.feed import BatchSplit, Feed
-from harness.engine.randomness import reseed
+from harness.engine.randomness import preserve_generators, reseed
 from harness.engine.task import Task, set_findings
 from harness.engine.train_state import TrainState
 from harness.engine.world import World
@@ -48,6 +48,7 @@ class Components:
     info: DataInfo
     """What is known of the data. For a branch, the shapes are those of its parent's model."""
     samples: Samples
+    probes: Probes
     pretrained: Pretrained | None
     train_state: TrainState
     exchange: GradientExchange
@@ -65,6 +66,7 @@ def build_components(
     base_folder: Path | None = None,
     trained_on: DataInfo | None = None,
     load_weights: LoadWeights | None = None,
+    recorded: Mapping[str, Any] | None = None,
 ) -> Iterator[Components]:
     """Join the ranks, apply the plan's settings of torch, and yield the components.
 
@@ -75,12 +77,14 @@ def build_components(
             it, the model starts from the weights of the plan's `init_from`.
         trained_on: The data that gives the model its shapes, if not the plan's.
         load_weights: Gives the model other weights than those that it is built with.
+        recorded: The stored findings to keep to, unless the run begins now.
     """
     if not base_folder and plan.config.get("init_from"):
         load_weights = partial(init_from, plan.config["init_from"])
     with torch_settings(plan.trainer), init_distributed(plan.trainer.device, slot) as world:
         warn_of_ineffective_settings(plan.trainer, world)
-        yield _build(plan, world, scratch, base_folder, trained_on, load_weights)
+        with preserve_generators(world.device):  # for a script that calls `fit`
+            yield _build(plan, world, scratch, base_folder, trained_on, load_weights, recorded)
 
 
 def load_data(
@@ -111,6 +115,7 @@ def _build(
     base_folder: Path | None,
     trained_on: DataInfo | None,
     load_weights: LoadWeights | None,
+    recorded: Mapping[str, Any] | None,
 ) -> Components:
     trainer = plan.trainer
     reseed(plan.seed, "task", device=world.device)
@@ -134,11 +139,14 @@ def _build(
         exchange = AllReduceExchange(world) if world.size > 1 else GradientExchange()
 
     state = inspect_train_state(model, task, world.device)
-    materialize_lazy_layers(state, samples)
-    set_findings(task, findings_from_model(state, samples, trainer))
+    probes = Probes(
+        state=state, samples=samples, info=info, trainer=trainer, world=world, recorded=recorded
+    )
+    probes.materialize_lazy_layers()
     state.model_attributes.mark_unchanged()  # lazy layers have only now got their sizes
     if load_weights and not is_sharded:
         load_weights(model)
+    probes.settle_the_loss()
 
     batch_split = BatchSplit(
         world.rank, world.size, trainer.micro_batch_size, exchange.needs_equal_passes
@@ -158,6 +166,7 @@ def _build(
         feed=feed,
         info=info,
         samples=samples,
+        probes=probes,
         pretrained=pretrained,
         train_state=state,
         exchange=exchange,

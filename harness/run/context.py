@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.engine.hook import Hook
 from harness.system.signals import StopRequest
 
 
@@ -32,7 +33,11 @@ class RunContext:
     """Where the jobs of a sweep share decoded data."""
     quiet: bool = False
     """Whether to leave out the progress bar."""
+    without_hooks: Collection[str] = ()
+    """The names of reporting hooks to leave out."""
     fork_steps: Callable[[Any], Generator[int, None, None]] | None = None
     """For shared prefixes. It is given the `Run`, and yields steps to train up to first. In
     between, it may advance the run by loading a sibling's state."""
     pause: Pause | None = None
+    observers: Mapping[str, Hook] = field(default_factory=dict)
+    """Hooks that watch the run, after its own."""

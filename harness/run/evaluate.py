@@ -14,6 +14,7 @@ from harness.engine.task import set_engine_step
 from harness.errors import InputError
 from harness.run.components import Components, build_components
 from harness.run.normalisation import SCALE_MISMATCH, has_scale_mismatch, keep_normalisation
+from harness.run.record import findings_for, is_other_task
 from harness.run.saved import SavedCheckpoint
 from harness.store.changes import MAY_CHANGE, When, may_change
 from harness.store.schema import Checkpoint
@@ -32,7 +33,11 @@ def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict
     with (
         working_in(saved.folder.launch().cwd),
         build_components(
-            plan, base_folder=saved.base_folder, trained_on=state.data, load_weights=saved.load_into
+            plan,
+            base_folder=saved.base_folder,
+            trained_on=state.data,
+            load_weights=saved.load_into,
+            recorded=findings_for(state, config),
         ) as components,
     ):
         return _score(components, state)
@@ -48,7 +53,7 @@ def _score(components: Components, state: Checkpoint) -> dict[str, float]:
 
     train_state = components.train_state
     set_engine_step(train_state.task, state.step)
-    if config["task"] == state.config["task"]:
+    if not is_other_task(state.config, config):
         train_state.load_task(state.task)
 
     splits = validation_sets(components.feed)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import platform
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from harness.checks.resume import ResumeCheck, ResumeMismatch
+from harness.engine.feed import Update
 from harness.engine.hook import BuiltIn
 from harness.engine.loop import Diverged
 from harness.errors import InputError, RunError, describe_error
@@ -23,6 +26,7 @@ from harness.run.context import Pause, RunContext
 from harness.run.divergence import diagnose
 from harness.run.starting_point import find_starting_state
 from harness.run.training import build_training
+from harness.run.verification import Verification
 from harness.schedules.survey import Survey
 from harness.store.changes import differences
 from harness.store.curves import draw_curves
@@ -47,27 +51,38 @@ class Run:
         self.folder = folder
         self.launch = launch
         self.context = context
+        without_hooks = list(context.without_hooks)
+        if context.quiet:
+            without_hooks.append("progress")
         csv_log = CsvLog()
+        self.resume_check = ResumeCheck()
         self.checkpointer = Checkpointer(components, folder, csv_log)
         self.training = build_training(
             components,
             folder.path,
-            save=lambda: self.checkpointer.save(self.engine),
+            save=lambda: self.checkpointer.save(self.training),
             stop=context.stop,
-            built_in_hooks={"csv": csv_log},
-            without_hooks=["progress"] if context.quiet else [],
+            built_in_hooks={"resume_check": self.resume_check, "csv": csv_log},
+            without_hooks=without_hooks,
+            last_hooks=context.observers,
         )
         self.engine = self.training.engine
+        self.verification = Verification(self.training, self.resume_check, folder)
 
     def train(self) -> Result:
         """Continue the run to its end, its pause or a signal, and write its result."""
         with ExitStack() as cleanup:
             self.world.run_on_rank0(lambda: self._lock_folder(cleanup))
             self._refuse_unequal_configs()
+            earlier = self.world.run_on_rank0(self.folder.result)
             self._restore()
-            self._write_result(self._result("stopped"))  # what a kill from here on leaves behind
+            if not earlier.over:  # this is what a kill from here on leaves behind
+                self._write_result(self._result("stopped"))
             try:
-                result = self._fit(cleanup)
+                result = self._fit(cleanup, earlier)
+            except ResumeMismatch:
+                self._end_with(earlier)  # nothing was saved, so the run is where it was
+                raise
             except Diverged as error:
                 cause = self.world.run_on_rank0(lambda: diagnose(self.folder.path).sentence)
                 result = self._result("diverged", error=f"{error}. {cause}")
@@ -77,9 +92,9 @@ class Run:
                 raise
             if result.over or not self.context.pause:  # a sweep's round is not worth a picture
                 self.world.run_on_rank0(self._draw_curves)
-            self._write_result(result)
-            if self.world.rank == 0:
-                self.engine.emit("on_result", result)
+            if result.over:
+                self.verification.forget()
+            self._end_with(result)
         return result
 
     def missing_rows(self, folder: Path, step: int) -> list[str]:
@@ -119,6 +134,7 @@ class Run:
             self.checkpointer.protected_steps.update(state.kept)
             if not engine.finished:
                 warn_of_differences(self.training, state)
+                self.resume_check.expect_attributes(self.training.unsaved_state, state.digests)
         survey = Survey.of(self.training.scheduler.curve, engine.clock.total)
 
         is_new_branch = self.world.run_on_rank0(self._prepare_folder)
@@ -130,6 +146,7 @@ class Run:
             self.world.run_on_rank0(lambda: self.checkpointer.prune(engine))
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
+                self.verification.expect_to_continue(state, self._result("stopped"))
         for warning in survey.warnings():
             log.warning("%s", warning)
 
@@ -197,24 +214,34 @@ class Run:
             for hook in self.engine.hooks.values():
                 if isinstance(hook, BuiltIn):
                     hook.after_new_data()
-        self.checkpointer.save(self.engine)  # from here on it needs nothing of its parent
+        self.checkpointer.save(self.training)  # from here on it needs nothing of its parent
 
     # Training.
 
-    def _fit(self, cleanup: ExitStack) -> Result:
+    def _fit(self, cleanup: ExitStack, earlier: Result) -> Result:
         engine = self.engine
         if self.context.fork_steps:
             for step in cleanup.enter_context(closing(self.context.fork_steps(self))):
                 engine.fit(step)
 
         pause = self.context.pause
-        engine.fit(pause.step if pause else engine.intervals.stop_at)
-        if engine.finished:
-            test = engine.score("test") if self.components.info.has_test else None
-            return self._result("finished", test=test)
-        if pause and engine.step == pause.step:
+        engine.fit(pause.step if pause else engine.intervals.stop_at, self._on_stop)
+        if not engine.finished:
+            return self._result("stopped")
+        probe_loss = None
+        if self.plan.objects:
+            probe_loss = self.verification.final_probe_loss(earlier, self._result("finished"))
+        test = engine.score("test") if self.components.info.has_test else None
+        return self._result("finished", test=test, probe_loss=probe_loss)
+
+    def _on_stop(self, read_update: Callable[[], Update]) -> None:
+        """Do what is left of a pause. Looking ahead comes last, so that it can disturb nothing."""
+        if self.engine.finished:
+            return
+        pause = self.context.pause
+        if pause and self.engine.step == pause.step:
             self._pause(pause)
-        return self._result("stopped")
+        self.verification.record_next_loss(read_update, self._result("stopped"))
 
     def _pause(self, pause: Pause) -> None:
         self.engine.check_and_save()
@@ -227,6 +254,11 @@ class Run:
                 table.append([row])
 
     # After training.
+
+    def _end_with(self, result: Result) -> None:
+        self._write_result(result)
+        if self.world.rank == 0:
+            self.engine.emit("on_result", result)
 
     def _record_failure(self, error: Exception) -> None:
         self.checkpointer.check_folder_is_there(self.engine.step)  # that would be the true cause
@@ -259,6 +291,9 @@ class Run:
             validated_on=info.validated_on,
             signal=engine.signal,
             threads=self.checkpointer.threads,
+            device=self.world.device.type,
+            ranks=self.world.size,
+            findings=engine.task.engine_findings.summary(),
             data={
                 "input_shape": info.input_shape,
                 "classes": info.classes,

@@ -38,11 +38,16 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
             load_torch()
         from harness.run.components import build_components
         from harness.run.lifecycle import Run
+        from harness.run.record import recorded_findings
 
         with (
             context.job,
             build_components(
-                plan, context.slot, context.scratch, base_folder=_base_folder(folder, plan)
+                plan,
+                context.slot,
+                context.scratch,
+                base_folder=_base_folder(folder, plan),
+                recorded=recorded_findings(folder, plan),
             ) as components,
         ):
             run = Run(components, folder, launch, context)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
 from harness.checks.hooks import check_hooks, find_listeners
-from harness.checks.modes import set_training_modes
 from harness.checks.optimizer import argument_names, check_optimizer, requires_closure
 from harness.checks.preflight import preflight
+from harness.checks.unsaved_state import UnsavedState
 from harness.engine.groups import ParameterGroups
 from harness.engine.hook import Hook, Listeners
 from harness.engine.loop import Engine
 from harness.engine.step import Objective
-from harness.engine.task import set_findings
-from harness.errors import prefix_keys
+from harness.errors import InputError, prefix_keys
+from harness.hooks import Thaw
 from harness.hooks.scheduler import Scheduler
 from harness.optim import Muon
 from harness.optim.direct_step import DirectStep
@@ -39,6 +39,7 @@ class Training:
     components: Components
     scheduler: Scheduler
     engine: Engine
+    unsaved_state: UnsavedState
 
     def start(self, state: State | None = None) -> None:
         """Load a saved state, if there is one, and try the model on a batch."""
@@ -53,6 +54,7 @@ class Training:
         if plateau:
             monitored["scheduler.monitor"] = plateau.watched.metric
         preflight(engine, self.components.info, self.components.samples, monitored)
+        self.components.probes.settle_repeatability()
         if plateau and self.scheduler.monitor_is_default:
             log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
 
@@ -75,6 +77,7 @@ def build_training(
     stop: StopRequest,
     built_in_hooks: Mapping[str, Hook],
     without_hooks: Collection[str] = (),
+    last_hooks: Mapping[str, Hook] | None = None,
 ) -> Training:
     """Put the model in its training modes, and build the optimizer, the hooks and the engine.
 
@@ -83,6 +86,7 @@ def build_training(
         save: What the engine calls to have a checkpoint written.
         built_in_hooks: They are called after the scheduler, and before the plan's hooks.
         without_hooks: The names of any of the plan's hooks to leave out.
+        last_hooks: They are called after the plan's hooks.
     """
     plan = components.plan
     state = components.train_state
@@ -90,15 +94,15 @@ def build_training(
     monitor = plan.monitor(task)
     scheduler = plan.scheduler().with_default_monitor(monitor, task.monitor)
 
-    # The modes come first, since a model's own `train()` may freeze parameters.
-    eval_modules = set_training_modes(state, components.samples)
-    set_findings(task, replace(task.engine_findings, eval_modules=eval_modules))
-    groups = _build_optimizer(components, scheduler)
-
     built_in = {"scheduler": scheduler, **built_in_hooks}
     configured = {name: hook for name, hook in plan.hooks().items() if name not in without_hooks}
     check_hooks(configured, reserved_names=built_in)
-    hooks = built_in | configured
+    hooks = {**built_in, **configured, **(last_hooks or {})}
+
+    # The modes come first, since a model's own `train()` may freeze parameters.
+    components.probes.settle_the_modes()
+    _settle_the_head(components, hooks)
+    groups = _build_optimizer(components, scheduler)
     listeners = _listeners(components, hooks, groups.optimizer)
 
     engine = Engine(
@@ -120,7 +124,19 @@ def build_training(
         save=save,
         stop=stop,
     )
-    return Training(components, scheduler, engine)
+    return Training(components, scheduler, engine, UnsavedState(state, hooks))
+
+
+def _settle_the_head(components: Components, hooks: Mapping[str, Hook]) -> None:
+    """Find the head, if anything in the run needs to know it."""
+    optimizer = components.plan.config["optimizer"]
+    stated = optimizer.get("head")
+    thaws_the_body = any(isinstance(hook, Thaw) and hook.match is None for hook in hooks.values())
+    if optimizer.get("layer_decay") or thaws_the_body:
+        components.probes.settle_the_head(stated)
+    elif stated and not components.plan.parent:  # a branch may have dropped its parent's thaw
+        cause = "has no effect without optimizer.layer_decay, or hooks=thaw with no match"
+        raise InputError("optimizer.head", cause)
 
 
 def _build_optimizer(components: Components, scheduler: Scheduler) -> ParameterGroups:

@@ -38,7 +38,7 @@ def _traits(training: Training) -> migrate.RunTraits:
     return migrate.RunTraits(
         fingerprints_without=engine.feed.fingerprints_without,
         examples_count_unequally=_examples_count_unequally(engine),
-        shifts_labels=findings.shift_labels,
+        shifts_labels=bool(findings.shift_labels),
         eval_modules=findings.eval_modules,
         custom_mode_switches=[n for n, m in model.named_modules() if has_custom_mode_switch(m)],
         task_has_state=bool(engine.train_state.save_task()),

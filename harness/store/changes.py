@@ -53,9 +53,10 @@ MAY_CHANGE = {
     "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
     "trainer": When.BRANCH,
     "scheduler": When.BRANCH | When.SHARE,
-    # The next five decide what state the optimizer holds.
+    # The next six decide what state the optimizer holds.
     "optimizer._target_": When.NEVER,
     "optimizer.layer_decay": When.NEVER,
+    "optimizer.head": When.NEVER,
     "optimizer.amsgrad": When.NEVER,
     "optimizer.centered": When.NEVER,
     "optimizer.groups.*.match": When.NEVER,

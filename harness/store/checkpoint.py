@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import pickle
 import secrets
@@ -9,14 +10,16 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from harness.errors import InputError
+from harness.errors import FullKeyError, InputError, describe_error
 from harness.store.schema import (
     Checkpoint,
     Cost,
@@ -27,31 +30,41 @@ from harness.store.schema import (
     refuse_newer,
 )
 from harness.system.files import atomic_write
+from harness.system.nested import map_nested, named_leaves
 
 log = logging.getLogger(__name__)
 
 _DATACLASS_FIELDS = {"progress": Evaluations, "cost": Cost, "data": DataInfo, "flags": Flags}
 """These are stored as dicts, so that a checkpoint opens with `weights_only=True`."""
+_USERS_PARTS = ("hooks", "task", "optimizer", "tuned", "data_position", "lr")
+"""The user's code decides what these hold."""
 _BLOCK_BYTES = 2**22
 _ZIP_FOLDER_FLAG = 0x10
+_LONGEST_QUOTE = 400
 
 
-def write(path: Path, state: Checkpoint, check: bool = False) -> None:
-    """Write a checkpoint. `check` also makes sure that it has nothing that `read` would refuse."""
+def write(path: Path, state: Checkpoint) -> None:
+    """Write a checkpoint. It takes its name only once it has been loaded again."""
     content = dict(vars(state))
     for key in _DATACLASS_FIELDS:
         if content[key]:
             content[key] = asdict(content[key])
+    # NumPy's numbers turn up unasked, as from `np.mean`, and `weights_only` refuses them.
+    for key in _USERS_PARTS:
+        content[key] = map_nested(content[key], lambda number: number.item(), _is_numpy_number)
 
     with atomic_write(path, "w+b") as file:
         try:
             torch.save(content, file)
+            file.flush()
+            # Mapped, so that no second copy of the weights is read.
+            torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise _unloadable(content, error) from error
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own
                 raise error.__context__ from None
             raise
-        if check:
-            _refuse_unloadable(file)
 
 
 def read(path: Path, mapped: bool = False, verify: bool = True) -> Checkpoint:
@@ -116,7 +129,6 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._has_checked = False
 
     def path(self, step: int) -> Path:
         """Return the file of the checkpoint after that many updates."""
@@ -130,8 +142,7 @@ class Checkpoints:
     def save(self, state: Checkpoint) -> None:
         """Write a checkpoint, in place of any other at its step."""
         self.folder.mkdir(exist_ok=True)
-        write(self.path(state.step), state, check=not self._has_checked)
-        self._has_checked = True
+        write(self.path(state.step), state)
         self._remove_shards(state.step, spare=state.shards["folder"] if state.shards else None)
 
     def new_shards_folder(self, step: int) -> Path:
@@ -157,6 +168,13 @@ class Checkpoints:
             raise InputError(self.folder, "every checkpoint is damaged. Remove them to start over")
         return None
 
+    def peek(self) -> Checkpoint | None:
+        """Return the newest checkpoint that opens, quickly: only its tensors go unverified."""
+        for step in reversed(self.steps()):
+            with suppress(InputError):
+                return read(self.path(step), mapped=True, verify=False)
+        return None
+
     def set_aside_after(self, step: int) -> None:
         """Rename what `newest` passed over, and remove what a kill left half written."""
         for half_written in self.folder.glob(".step-*.partial"):
@@ -175,15 +193,35 @@ class Checkpoints:
                 shutil.rmtree(shards)
 
 
-def _refuse_unloadable(file: IO[bytes]) -> None:
-    file.seek(0)
-    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    if unsafe:
-        raise InputError(
-            "state_dict",
-            f"a hook, task, stream or optimizer saves {', '.join(sorted(unsafe))}, which could "
-            "not be loaded again. Save only tensors, numbers, strings, lists and dicts",
-        )
+def _is_numpy_number(value: object) -> bool:
+    return isinstance(value, np.number | np.bool_)
+
+
+def _unloadable(content: Mapping[str, Any], error: Exception) -> InputError:
+    """Return the error that names the first value in a checkpoint that could not be loaded."""
+    owners = {f"hooks.{name}": state for name, state in content["hooks"].items()}
+    owners.update(task=content["task"], optimizer=content["optimizer"], model=content["model"])
+    owners["data.train"] = content["data_position"]
+    advice = "Save only tensors, numbers, strings, lists and dicts. Earlier checkpoints are kept"
+    for owner, state in owners.items():
+        for name, value in named_leaves(state, "state"):
+            if not isinstance(value, torch.Tensor) and not _can_be_loaded(value):
+                kind = f"{type(value).__module__}.{type(value).__qualname__}"
+                cause = f"saves a {kind} as {name}, which could not be loaded again"
+                return FullKeyError(owner, f"{cause}. {advice}")
+    cause = f"could not be loaded again ({describe_error(error)[-_LONGEST_QUOTE:]})"
+    return FullKeyError("state_dict", f"{cause}. {advice}")
+
+
+def _can_be_loaded(value: object) -> bool:
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        buffer.seek(0)
+        torch.load(buffer, weights_only=True)
+    except Exception:
+        return False
+    return True
 
 
 def _check_archive(path: Path, verify: bool) -> None:
@@ -194,6 +232,8 @@ def _check_archive(path: Path, verify: bool) -> None:
     """
     with zipfile.ZipFile(path) as archive:
         has_bad_checksum = verify and archive.testzip()
+        if not verify:  # reading an entry checks it, and this one holds all but the tensors
+            archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         has_folder = any(entry.external_attr & _ZIP_FOLDER_FLAG for entry in archive.infolist())
     if has_bad_checksum or has_folder:
         raise ValueError("a checksum does not match")

@@ -38,6 +38,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content
 
 
+def format_of(path: Path) -> int | None:
+    """Return the version that a file was written in, or None if it is missing or damaged."""
+    try:
+        return int(json.loads(path.read_bytes())["format"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write `content` atomically, with the format's version under the key `format`."""
     with atomic_write(path) as file:

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from harness.errors import InputError, describe_error
-from harness.store.documents import read_record, record_or, write_record
+from harness.store.documents import format_of, read_record, record_or, write_record
 from harness.store.schema import NOT_RUN, Config, Damaged, Launch, Result
 from harness.store.settings import flatten, is_location
 from harness.system.files import atomic_write, set_aside
@@ -135,6 +135,10 @@ class RunFolder:
     def launch(self) -> Launch:
         """Return how the run was started, or an empty record if launch.json is lost."""
         return record_or(self._launch_file, Launch())
+
+    def format(self) -> int | None:
+        """Return the version of the format that the run began in, or None if that is not known."""
+        return format_of(self._launch_file)
 
     def result(self) -> Result:
         """Return how the run last ended, or `NOT_RUN` if result.json is missing or damaged."""

@@ -8,6 +8,12 @@ A format 1 checkpoint differs from format 2 in these ways:
 - Its `data` has only the `fingerprint`, and neither of the other checksums.
 - Its run computed some things wrongly, which `corrections` lists.
 
+Format 2 differs from format 3 in these:
+
+- A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
+- A model's layers were taken in the order of their declaration, and not of their running.
+- `fit` described a model, and a task that is no dataclass, by its class alone.
+
 A missing key means what its default in `harness.store.schema` does, so most need no code here.
 """
 
@@ -46,6 +52,7 @@ _OPTIONAL_KEYS = {
         "keep_at",
     ),
     "sweep": ("tune", "halving", "pilots"),
+    "optimizer": ("head",),
 }
 """The keys, by section, that a stored config may lack. Null means what their absence did."""
 
@@ -84,11 +91,16 @@ def is_outdated(state: State) -> bool:
 def upgrade_config(stored: Config) -> Config:
     """Return a stored config with null for the keys that it lacks, for overrides to set."""
     config = dict(stored)
-    for section, keys in _OPTIONAL_KEYS.items():
+    for section, optional in _OPTIONAL_KEYS.items():
         if section in stored:
-            config[section] = dict.fromkeys(keys) | stored[section]
+            missing = [key for key in optional if key not in stored[section]]
+            config[section] = stored[section] | dict.fromkeys(missing)
     if str(stored["data"].get("_target_")).startswith("harness."):
         config["data"] = {"batch_ramp": None} | stored["data"]
+    task = str(stored["task"].get("_target_"))
+    if task.startswith("harness.tasks."):
+        keys = ("count", "shift_labels") if task.endswith(".NextToken") else ("count",)
+        config["task"] = stored["task"] | {key: stored["task"].get(key) for key in keys}
     if stored["scheduler"].get("_target_") == "harness.schedules.WSD":
         config["scheduler"] = {"cooldown_start": None} | stored["scheduler"]
     return config
@@ -118,6 +130,29 @@ def upgrade_state(
     thawed = {name for group in groups[configured_groups:] for name in group}
     frozen = [name for name in initial_flags.frozen if name not in thawed]
     return replace(state, groups=groups, flags=replace(initial_flags, frozen=frozen))
+
+
+def findings_of(state: State) -> dict[str, Any]:
+    """Return a state's record of findings. Before format 3 there was none, so most is probed."""
+    return state.findings or {"layers_are_as_declared": True}
+
+
+def findings_of_unstarted_run(version: int | None) -> dict[str, Any] | None:
+    """Return what a folder of that format, with no checkpoint yet, must keep to, if anything.
+
+    The jobs of an older sweep are such folders, and must train as their siblings did.
+    """
+    if version is not None and version < 3:
+        return {"layers_are_as_declared": True}
+    return None
+
+
+def as_fit_described(config: Config, by_class: Config, stored: Config) -> Config:
+    """Return the description of `fit`'s arguments that can be compared with the `stored` one.
+
+    `by_class` is `config` without the model's and the task's details, as before format 3.
+    """
+    return config if "architecture" in stored["model"] else by_class
 
 
 def model_flags(state: State) -> Flags:

@@ -14,7 +14,7 @@ from harness.system.nested import map_nested
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 """The version of all that is stored. `harness.store.migrate` knows the earlier ones."""
 
 REPORTS_ONLY = "_reports_only_"
@@ -64,6 +64,8 @@ class DataInfo:
     resized_to: int | None = None
     """The side of the square that images were scaled and cropped to."""
     tokens_are_bytes: bool = False
+    labels_are_inputs: bool = False
+    """Whether a batch's labels are its input tokens, which the loss must shift."""
     class_counts: tuple[int, ...] | None = None
     """The training examples of each class."""
 
@@ -154,6 +156,10 @@ class State:
     """The run's batch sizes and data, as the fields of each `harness.clock.batches.Segment`."""
     kept: list[int] = field(default_factory=list)
     """The checkpoints so far that `trainer.keep_at` has named."""
+    findings: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the model and the loss: see `harness.engine.findings`."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """A digest of each plain attribute that has changed, by which a resume names what it lost."""
 
 
 @dataclass(kw_only=True)
@@ -220,6 +226,13 @@ class Result:
     pruned: str | None = None
     """Why halving dropped it."""
     threads: int | None = None
+    device: str | None = None
+    """The kind of device, such as `cuda`."""
+    ranks: int | None = None
+    findings: dict[str, Any] = field(default_factory=dict)
+    """What was found out about the model and the loss."""
+    probe_loss: float | None = None
+    """For a finished run of `fit`: the loss of a few examples, which shows if the code changes."""
     data: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
     """Checksums of the data and of any rates file."""

@@ -38,6 +38,8 @@ def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[in
     engine = run.engine
     if not all(hook.shareable or hook.reports_only for hook in engine.hooks.values()):
         return
+    if not engine.task.engine_findings.repeatable:  # a snapshot would lack some of its state
+        return
     forks = _fork_folders(run, [step for step in steps if step > engine.step], scratch)
     furthest_snapshot = max((step for step, fork in forks.items() if fork.is_dir()), default=0)
     for step, fork in forks.items():
@@ -49,6 +51,8 @@ def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[in
             if fork.is_dir() and _load_snapshot(run, fork):
                 continue
             yield step
+            if run.training.unsaved_state.would_lose_any():
+                return
             if engine.step == step and not (engine.finished or engine.signal):
                 _write_snapshot(run, fork)
 

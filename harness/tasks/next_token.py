@@ -22,8 +22,11 @@ class NextToken(Supervised):
     """Trains a language model on cross-entropy, in nats a token, and reports perplexity.
 
     A batch is (tokens, next tokens), or one tensor of tokens, which is shifted here. So are
-    labels that are the tokens themselves, as Hugging Face's are.
+    labels that are the tokens themselves, as Hugging Face's are. `shift_labels` says whether they
+    are, where None has it worked out.
     """
+
+    shift_labels: bool | None = None
 
     targets = ("tokens",)
 

@@ -16,8 +16,14 @@ class OwnLoss(Task):
     """Calls `model(**batch)` or `model(*batch)`, which returns the loss or something with one.
 
     To weight micro-batches as the model would, the harness watches before training which of a
-    batch's labels reach the model's cross-entropy, and this task counts those.
+    batch's labels reach the model's cross-entropy, and this task counts those. With
+    `count="examples"` it counts the batch's examples instead.
     """
+
+    count: str | None = None
+
+    def __init__(self, count: str | None = None) -> None:
+        self.count = count
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the loss that the model computes."""

@@ -22,6 +22,8 @@ class Supervised(Task):
     """
 
     target_key: str = "labels"
+    count: str | None = None
+    """What the loss is a mean over: `examples` or `targets`. None has it worked out."""
 
     def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """Call the model on a batch's inputs, and return its output with the batch's target."""
@@ -38,7 +40,7 @@ class Supervised(Task):
 
     def target_to_count(self, batch: Any) -> Tensor | None:
         """Return the batch's target without calling the model, or None if examples are counted."""
-        if not self.engine_findings.counts_targets:
+        if self.engine_findings.count == "examples":
             return None
         target = None
         if isinstance(batch, tuple | list):

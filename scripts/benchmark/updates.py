@@ -114,7 +114,7 @@ def mlp(folder: Path, rounds: int, peers: Sequence[str]) -> None:
     skip = 100
     updates = 4000
     file = write_random_data(folder, (64 * updates, 64))
-    contenders = {
+    contenders: dict[str, Contender] = {
         "harness": harness_contender(MLP, file, skip, updates),
         "bare fused loop": partial(measure, *RUN_PEER, "bare", file, updates, skip=skip),
         **peer_contenders(peers, file, skip, updates),

@@ -137,7 +137,7 @@ def test_a_subclass_may_weight_its_examples_and_classes_itself():
         def metrics(self, model, batch):
             return super().metrics(model, batch[:2])
 
-    rows, model = [(x, y, torch.rand(())) for x, y in points()]
+    rows = [(x, y, torch.rand(())) for x, y in points()]
     model = net()
     x, y, weight = default_collate(rows)
     losses = F.cross_entropy(model(x), y, reduction="none")

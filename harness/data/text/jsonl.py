@@ -143,6 +143,7 @@ class Jsonl(Source):
             input_shape=(self._max_tokens,),
             num_classes=num_classes,
             targets="tokens",
+            labels_are_inputs=True,
             validated_on=splits.validated_on,
             has_test=splits.has_test,
         )

@@ -1,0 +1,122 @@
+"""The hooks through which `check` watches a rehearsal, and alters one to find a cause."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from harness.checks.probes import describe_findings
+from harness.checks.python_state import is_users
+from harness.checks.rounding import rounding_tolerance
+from harness.checks.trace import Trace, UpdateTrace
+from harness.checks.unsaved_state import UnsavedState
+from harness.clock import Clock
+from harness.engine.hook import Hook
+from harness.engine.loop import Engine
+from harness.engine.modes import modules_in_eval
+from harness.hooks import EarlyStop
+from harness.hooks.scheduler import Scheduler
+
+
+class Recorder(Hook):
+    """Writes each update into a trace. It must be the last of the hooks."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._generators: object = None
+
+    def on_fit_start(self, engine: Engine) -> None:
+        trace = self._trace
+        trace.record = describe_findings(engine.task)
+        trace.total_steps = engine.clock.total
+        batch_size = _first_batch_size(engine.clock)
+        trace.largest_pass = min(batch_size, engine.trainer.micro_batch_size or batch_size)
+        trace.tolerance = rounding_tolerance(engine.train_state, engine.trainer)
+        trace.is_on_cpu = engine.world.device.type == "cpu"
+        trace.acting_on_evaluations = _acting_on_evaluations(engine)
+        trace.reporters = [f"hooks.{n}" for n, hook in engine.hooks.items() if hook.reports_only]
+
+    def on_step_start(self, engine: Engine) -> None:
+        self._generators = _generator_states(engine.world.device)
+
+    def on_step_end(self, engine: Engine) -> None:
+        state = engine.train_state
+        trace = self._trace
+        if _generator_states(engine.world.device) != self._generators:
+            trace.draws_random_numbers = True
+        modules = [*state.model.modules(), *state.task_modules.modules()]
+        if any(isinstance(module, _BatchNorm) and module.training for module in modules):
+            trace.has_batch_norm = True
+
+        trained = [p for p in state.parameters().values() if p.requires_grad]
+        figures = {
+            "loss": float(engine.record["loss"]),
+            "rate": float(engine.optimizer.param_groups[0]["lr"]),
+            "gradient": _norm(p.grad for p in trained if p.grad is not None),
+            "weights": _norm(trained),
+        }
+        in_eval = modules_in_eval(state.model)
+        digests = UnsavedState(state, engine.hooks).digests()
+        trace.updates[engine.step - 1] = UpdateTrace(figures, digests, list(in_eval))
+
+
+class SilentEvaluations(Hook):
+    """Evaluates and saves after each update, and tells no hook or schedule of the metrics."""
+
+    def on_step_end(self, engine: Engine) -> None:
+        engine.validate()
+        engine.check_and_save()
+
+
+class HoldStill(Hook):
+    """Computes each batch's gradient in eval mode, and leaves the weights as they are.
+
+    That takes away dropout, batch norm's statistics, and rounding errors that grow.
+    """
+
+    def on_step_start(self, engine: Engine) -> None:
+        engine.model.eval()
+        engine.train_state.task_modules.eval()
+
+    def on_gradients(self, engine: Engine) -> None:
+        engine.skip_update()
+
+
+def _first_batch_size(clock: Clock) -> int:
+    if clock.batch_schedule:
+        return clock.batch_schedule.segment(0).batch_size
+    return clock.batch_size or 1
+
+
+def _acting_on_evaluations(engine: Engine) -> list[str]:
+    names = []
+    for name, hook in engine.hooks.items():
+        listens = name in engine.listeners["on_eval_end"] or name in engine.listeners["on_save"]
+        if isinstance(hook, Scheduler) and hook.plateau:
+            names.append("the schedule")
+        elif isinstance(hook, EarlyStop) or (listens and is_users(hook) and not hook.reports_only):
+            names.append(f"hooks.{name}")
+    return names
+
+
+def _generator_states(device: torch.device) -> object:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    of_torch = [state.tolist() for state in states if state is not None]
+    return of_torch, random.getstate(), repr(np.random.get_state())
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    """Return the l2 norm of them all, in float64, so that a change in one last bit shows."""
+    total = 0.0
+    for tensor in tensors:
+        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        total += float(values.detach().cpu().abs().double().square().sum())
+    return math.sqrt(total)

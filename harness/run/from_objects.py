@@ -1,0 +1,73 @@
+"""Plan a run from Python objects, as `fit` is given them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from harness.checks.describe import describe_arguments
+from harness.checks.describe_code import describe_model, describe_task
+from harness.config.plan import Plan
+from harness.data.source import Source
+from harness.engine.hook import Hook
+from harness.engine.task import Task
+from harness.engine.trainer import Trainer
+from harness.errors import check_type, prefix_keys
+from harness.hooks import Progress, TensorBoard
+from harness.schedules import Schedule
+from harness.store import migrate
+from harness.store.folder import RunFolder
+
+
+def plan_from_objects(
+    *,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    schedule: Schedule,
+    data: Source,
+    task: Task,
+    trainer: Trainer,
+    folder: RunFolder,
+    hooks: Mapping[str, Hook | None] | None = None,
+    seed: int = 0,
+    head: str | Sequence[str] | None = None,
+) -> Plan:
+    """Check the arguments of `fit`, and return a plan whose config describes them."""
+    all_hooks = _with_default_hooks(hooks or {})
+    objects = {
+        "trainer": check_type("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
+        "scheduler": check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
+        "data": check_type("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
+        "task": check_type("task", task, Task, "harness.tasks.Classification()"),
+        "model": check_type("model", model, nn.Module),
+        "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),
+        "hooks": all_hooks,
+    }
+    plan = Plan({"seed": seed}, objects=objects)
+    # The scheduler gives each parameter group its scales, which the description must have.
+    scheduler = plan.scheduler()
+    with prefix_keys("scheduler"):
+        scheduler.attach(optimizer)
+
+    by_class = describe_arguments({"seed": plan.seed, **objects})
+    by_class["optimizer"]["head"] = describe_arguments(head)
+    plan.config = {
+        **by_class,
+        "model": describe_model(model) | by_class["model"],
+        "task": by_class["task"] | describe_task(task),
+    }
+    if not folder.is_blank():
+        plan.config = migrate.as_fit_described(plan.config, by_class, folder.config())
+    return plan
+
+
+def _with_default_hooks(hooks: Mapping[str, Hook | None]) -> dict[str, Hook]:
+    check_type("hooks", hooks, Mapping, "{'name': MyHook()}")
+    example = "MyHook(), whose class extends harness.Hook"
+    checked = {}
+    for name, hook in {"progress": Progress(), "tensorboard": TensorBoard(), **hooks}.items():
+        if hook is not None:
+            checked[name] = check_type(f"hooks.{name}", hook, Hook, example)
+    return checked
