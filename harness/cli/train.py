@@ -32,6 +32,7 @@ def run(arguments: list[str]) -> int:
     experiment_sweeps = composed.hydra.mode == RunMode.MULTIRUN and not args.run
     sweeping = args.multirun or experiment_sweeps
     refuse_wrong_folder_key(args.overrides, sweeping)
+    composed = app.compose_for_folder(args.overrides, sweeping)
     if sweeping:
         return _sweep(app, composed, args.overrides)
     return _train_one(app, composed, args.overrides)

@@ -38,9 +38,11 @@ from harness.config.run_name import new_run_name
 from harness.config.yaml_source import YamlFolder
 from harness.errors import InputError
 from harness.schedules.fields import numeric_fields
+from harness.store.folder import RunFolder
 from harness.store.migrate import upgrade_config
-from harness.store.schema import Config, Launch
+from harness.store.schema import Config, Launch, defaults_format, with_defaults_format
 from harness.store.settings import flatten
+from harness.store.sweep import SweepFolder
 
 MAX_JOBS = 10_000
 PILOT_EVAL_EVERY = "4%"
@@ -92,6 +94,15 @@ class App:
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
 
+    @property
+    def defaults_format(self) -> int:
+        """The format whose defaults configs are composed with. Set it to go on in an old folder."""
+        return self.loader.repository.defaults_format
+
+    @defaults_format.setter
+    def defaults_format(self, version: int) -> None:
+        self.loader.repository.defaults_format = version
+
     def launch(self, overrides: Sequence[str], command: Sequence[str] | None = None) -> Launch:
         """Return the record of a start in the current folder, with these overrides.
 
@@ -120,15 +131,31 @@ class App:
         check_interpolations(OmegaConf.to_container(composed))
         return composed
 
+    def compose_for_folder(self, overrides: Sequence[str], sweeping: bool) -> DictConfig:
+        """Return Hydra's config, with the defaults of the run or sweep folder that it names."""
+        composed = self.compose(overrides)
+        node = composed.hydra.sweep if sweeping else composed.hydra.run
+        path = Path(str(node.dir)).expanduser()
+        version = (SweepFolder(path) if sweeping else RunFolder(path)).defaults_format()
+        if version == self.defaults_format:
+            return composed
+        self.defaults_format = version
+        return self.compose(overrides)
+
     def hydra_context(self, composed: DictConfig) -> HydraContext:
         """Return the loader and the config's callbacks, in the form that Hydra's plugins take."""
         return HydraContext(self.loader, Callbacks(composed))
+
+    def resolve(self, composed: DictConfig) -> Config:
+        """Return a composed config as the plain dict that a run stores."""
+        config = resolve_config(composed, to_run=self.to_run)
+        return with_defaults_format(config, self.defaults_format)
 
     def job(self, composed: DictConfig) -> Job:
         """Resolve a composed config into a job."""
         HydraConfig.instance().set_config(composed)
         overrides = raw_overrides(composed.hydra.overrides.task)
-        config = resolve_config(composed, to_run=self.to_run)
+        config = self.resolve(composed)
         if _is_pilot_without_evaluations(config):
             config["trainer"]["eval_every"] = PILOT_EVAL_EVERY
 
@@ -182,12 +209,21 @@ class App:
         options = list(filter(self.loader.chooses_option, overrides))
         config = to_omegaconf(upgrade_config(stored))
         if options:
-            fresh = self.job(self.compose(options)).config
+            fresh = self._compose_as_of(defaults_format(stored), options)
             with open_dict(config):
                 for option in options:
                     self._swap_option(option, config, fresh)
         self._apply([override for override in overrides if override not in options], config)
         return resolve_config(config, stored, self.to_run)
+
+    def _compose_as_of(self, version: int, options: Sequence[str]) -> Config:
+        """Return the config of these options, with the defaults that they had in a format."""
+        usual_version = self.defaults_format
+        self.defaults_format = version
+        try:
+            return self.job(self.compose(options)).config
+        finally:
+            self.defaults_format = usual_version
 
     def _swap_option(self, override: str, config: DictConfig, fresh: Config) -> None:
         """Copy the section that `override` chooses from the `fresh` config into `config`."""

@@ -31,7 +31,7 @@ class Loader(ConfigLoaderImpl):
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
-        self.repository = Repository(search_path)
+        self.repository: Repository = Repository(search_path)
 
     def chooses_option(self, override: str) -> bool:
         """Return whether an override picks from a config group, as `scheduler=noam` does."""

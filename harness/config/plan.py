@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.instantiate import instantiate_as, locate_target
+from harness.config.old_defaults import with_old_defaults
 from harness.config.sections import check_sections, optimizer_numbers
 from harness.data.source import Source
 from harness.engine.hook import Hook
@@ -223,13 +224,15 @@ class Plan:
         for name, value in self.config[key].items():
             if value is not None or f"{key}.{name}" not in _OMITTED_WHEN_NULL:
                 section[name] = value
-        return instantiate_as(expected_type, section, key, **defaults)
+        instance = instantiate_as(expected_type, section, key, **defaults)
+        return with_old_defaults(key, instance, self.config)
 
     def _build_trainer(self) -> Trainer:
         if self.objects:
             return cast(Trainer, self.objects["trainer"])
         section = {**self.config["trainer"], "_target_": "harness.Trainer"}
-        return instantiate_as(Trainer, section, "trainer")
+        trainer = instantiate_as(Trainer, section, "trainer")
+        return with_old_defaults("trainer", trainer, self.config)
 
     @cached_property
     def _fitted_scheduler(self) -> Scheduler:

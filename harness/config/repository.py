@@ -5,12 +5,18 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import cast
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
 
+from harness.config import CONF
+from harness.config.old_defaults import restore_option
 from harness.config.yaml_source import YamlFolder
+from harness.store.migrate import changed_defaults
+from harness.store.schema import FORMAT
 
 # The providers of Hydra's own YAML files, and of the dataclasses that it and its plugins register.
 _INSTALLED_PROVIDERS = ("hydra", "schema")
@@ -33,6 +39,9 @@ class Repository(ConfigRepository):
     They are looked up by their text, which is read each time, so an edited file is never stale.
     """
 
+    defaults_format = FORMAT
+    """The shipped options are given with the defaults that they had in this format."""
+
     def load_config(self, config_path: str) -> ConfigResult | None:
         """Return an option such as `scheduler/noam`, or None if no source has it."""
         key = self._content_key(config_path)
@@ -42,6 +51,8 @@ class Repository(ConfigRepository):
             result = super().load_config(config_path)
             if result is None:
                 return None
+            if result.path == f"yaml://{CONF}":
+                self._restore_old_defaults(config_path, result)
             _parsed[key] = result
         return SharedResult(**vars(_parsed[key]), content_key=key)
 
@@ -53,11 +64,27 @@ class Repository(ConfigRepository):
         """
         return copy.copy(self)
 
+    def _restore_old_defaults(self, config_path: str, option: ConfigResult) -> None:
+        name = config_path.removesuffix(".yaml")
+        changed_keys = []
+        for change in changed_defaults(self.defaults_format):
+            if name not in change.options:
+                continue
+            if change.key == "defaults":
+                old_list = OmegaConf.create(list(change.old))
+                option.defaults_list = self._create_defaults_list(config_path, old_list)
+            else:
+                changed_keys.append(change)
+        group = name.rpartition("/")[0]
+        package = "" if option.header["package"] == "_global_" else group
+        restore_option(cast(DictConfig, option.config), package, changed_keys)
+
     def _content_key(self, config_path: str) -> Hashable:
         """Return what identifies an option's content, or None if only loading it can tell."""
         source = self._find_object_source(config_path, ObjectType.CONFIG)
         if isinstance(source, YamlFolder):
-            return (source.provider, source.path, config_path, source.read_text(config_path))
+            text = source.read_text(config_path)
+            return (source.provider, source.path, config_path, text, self.defaults_format)
         if source and source.provider in _INSTALLED_PROVIDERS and config_path.startswith("hydra/"):
             return (source.provider, config_path)
         return None

@@ -9,6 +9,7 @@ from torch import nn
 
 from harness.checks.describe import describe_arguments
 from harness.checks.describe_code import describe_model, describe_task
+from harness.config.old_defaults import with_old_defaults
 from harness.config.plan import Plan
 from harness.data.source import Source
 from harness.engine.hook import Hook
@@ -19,6 +20,7 @@ from harness.hooks import Progress, TensorBoard
 from harness.schedules import Schedule
 from harness.store import migrate
 from harness.store.folder import RunFolder
+from harness.store.schema import with_defaults_format
 
 
 def plan_from_objects(
@@ -45,13 +47,16 @@ def plan_from_objects(
         "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),
         "hooks": all_hooks,
     }
-    plan = Plan({"seed": seed}, objects=objects)
+    config = with_defaults_format({"seed": seed}, folder.defaults_format())
+    for section, instance in objects.items():
+        objects[section] = with_old_defaults(section, instance, config)
+    plan = Plan(config, objects=objects)
     # The scheduler gives each parameter group its scales, which the description must have.
     scheduler = plan.scheduler()
     with prefix_keys("scheduler"):
         scheduler.attach(optimizer)
 
-    by_class = describe_arguments({"seed": plan.seed, **objects})
+    by_class = describe_arguments({**config, "seed": plan.seed, **objects})
     by_class["optimizer"]["head"] = describe_arguments(head)
     plan.config = {
         **by_class,

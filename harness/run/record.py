@@ -22,7 +22,7 @@ def recorded_findings(folder: RunFolder, plan: Plan) -> dict[str, Any] | None:
     if state is None and plan.parent and not folder.has_checkpoints():
         state = checkpoint.read(Path(plan.parent["checkpoint"]), mapped=True, verify=False)
     if state is None:
-        return migrate.findings_of_unstarted_run(folder.format())
+        return migrate.findings_of_unstarted_run(plan.config)
     return findings_for(state, plan.config)
 
 

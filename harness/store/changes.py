@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from harness.store.schema import REPORTS_ONLY, Config
+from harness.store.schema import DEFAULTS_FORMAT, REPORTS_ONLY, Config
 from harness.store.settings import flatten, is_location
 
 HASH_LENGTH = 10
@@ -74,6 +74,7 @@ MAY_CHANGE = {
     "task": When.EVALUATE,
     "sweep": _ANY_TRAINING,
     "parent": When.BRANCH,
+    DEFAULTS_FORMAT: _ANY_TRAINING,  # the values that it decides are compared
 }
 
 

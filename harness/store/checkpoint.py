@@ -28,6 +28,7 @@ from harness.store.schema import (
     Evaluations,
     Flags,
     refuse_newer,
+    with_defaults_format,
 )
 from harness.system.files import atomic_write
 from harness.system.nested import map_nested, named_leaves
@@ -77,6 +78,7 @@ def read(path: Path, mapped: bool = False, verify: bool = True) -> Checkpoint:
         for key, dataclass_type in _DATACLASS_FIELDS.items():
             if content.get(key):
                 content[key] = dataclass_type(**content[key])
+        content["config"] = with_defaults_format(content["config"], content["format"])
         state = Checkpoint(**content)
     except (KeyError, TypeError) as error:
         raise Damaged(path, f"is not as it was written ({error})") from error

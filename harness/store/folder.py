@@ -13,7 +13,16 @@ import yaml
 
 from harness.errors import InputError, describe_error
 from harness.store.documents import format_of, read_record, record_or, write_record
-from harness.store.schema import NOT_RUN, Config, Damaged, Launch, Result
+from harness.store.schema import (
+    FORMAT,
+    NOT_RUN,
+    Config,
+    Damaged,
+    Launch,
+    Result,
+    defaults_format,
+    with_defaults_format,
+)
 from harness.store.settings import flatten, is_location
 from harness.system.files import atomic_write, set_aside
 
@@ -123,7 +132,7 @@ class RunFolder:
             cause = "has no config.yaml" if self.path.is_dir() else "no such folder"
             raise InputError(self.path, f"is not a run folder: {cause}")
         try:
-            return self._read_config()
+            return with_defaults_format(self._read_config(), self._format())
         except Damaged:
             from harness.store.checkpoint import Checkpoints
 
@@ -136,9 +145,9 @@ class RunFolder:
         """Return how the run was started, or an empty record if launch.json is lost."""
         return record_or(self._launch_file, Launch())
 
-    def format(self) -> int | None:
-        """Return the version of the format that the run began in, or None if that is not known."""
-        return format_of(self._launch_file)
+    def defaults_format(self) -> int:
+        """Return the format whose defaults a run in this folder goes by: the one it began in."""
+        return FORMAT if self.is_blank() else defaults_format(self.config())
 
     def result(self) -> Result:
         """Return how the run last ended, or `NOT_RUN` if result.json is missing or damaged."""
@@ -151,10 +160,8 @@ class RunFolder:
 
     def mend(self, config: Config, launch: Launch) -> None:
         """Write launch.json and config.yaml again, where they are missing or damaged."""
-        if self.launch() == Launch():
-            write_record(self._launch_file, launch)
         try:
-            self._read_config()
+            stored = self._read_config()
         except Damaged as error:
             backup_note = ""
             if self._config_file.exists():
@@ -162,6 +169,14 @@ class RunFolder:
                 backup_note = f", and the old one kept as {backup.name}"
             log.warning("%s. It is written anew from the checkpoint%s", error, backup_note)
             self._write_config(config)
+            stored = config
+        if self.launch() != Launch():
+            return
+        # A new launch.json is of the present format, so config.yaml must say if the run is older.
+        marked = with_defaults_format(stored, defaults_format(config))
+        if marked != stored:
+            self._write_config(marked)
+        write_record(self._launch_file, launch)
 
     def write_result(self, result: Result) -> None:
         """Write result.json."""
@@ -186,6 +201,16 @@ class RunFolder:
     @property
     def _result_file(self) -> Path:
         return self.path / "result.json"
+
+    def _format(self) -> int | None:
+        """Return the format of config.yaml: that of launch.json, or else of a checkpoint."""
+        version = format_of(self._launch_file)
+        if version is not None or not self.has_checkpoints():
+            return version
+        from harness.store.checkpoint import Checkpoints
+
+        newest = Checkpoints(self.checkpoints).peek()
+        return defaults_format(newest.config) if newest else None
 
     def _has_readable_launch(self) -> bool:
         try:

@@ -13,6 +13,7 @@ Format 2 differs from format 3 in these:
 - A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
 - A model's layers were taken in the order of their declaration, and not of their running.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
+- Some defaults were others, which `CHANGED_DEFAULTS` lists.
 
 A missing key means what its default in `harness.store.schema` does, so most need no code here.
 """
@@ -25,11 +26,42 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.errors import join_names
-from harness.store.schema import AnyState, Checkpoint, Config, Flags, ReadingStep, State
+from harness.store.schema import (
+    AnyState,
+    Checkpoint,
+    Config,
+    Flags,
+    ReadingStep,
+    State,
+    defaults_format,
+)
 from harness.system.nested import map_nested
 
 FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
 """A feed's `fingerprints_without`."""
+
+UNSET: Any = object()
+"""The old value of a key that an option's file did not set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangedDefault:
+    """A default that was another before some format. A folder from then goes on with that one."""
+
+    format: int
+    """The first format that has the new default."""
+    options: tuple[str, ...]
+    """The files in conf/ that hold the new default, such as `data/digits` or `config`."""
+    key: str
+    """The dotted key, as in an override. `defaults` stands for a file's list of other options."""
+    old: Any
+    """What those files said before. It is `UNSET` if they left the key to another file, or out."""
+    in_classes: bool = False
+    """Whether `old` was also the default of the section's classes. Theirs must now be None."""
+
+
+CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = ()
+"""Every default that has changed since format 1, oldest change first."""
 
 _READING_STEPS_SINCE_FORMAT_1: dict[ReadingStep, str] = {
     "compositing": "transparent images lost their transparency, and now lie on a white background",
@@ -88,6 +120,11 @@ def is_outdated(state: State) -> bool:
     return state.flags is None
 
 
+def changed_defaults(version: int) -> list[ChangedDefault]:
+    """Return the changes to undo for a folder that began in that format, newest first."""
+    return [change for change in reversed(CHANGED_DEFAULTS) if change.format > version]
+
+
 def upgrade_config(stored: Config) -> Config:
     """Return a stored config with null for the keys that it lacks, for overrides to set."""
     config = dict(stored)
@@ -137,12 +174,12 @@ def findings_of(state: State) -> dict[str, Any]:
     return state.findings or {"layers_are_as_declared": True}
 
 
-def findings_of_unstarted_run(version: int | None) -> dict[str, Any] | None:
-    """Return what a folder of that format, with no checkpoint yet, must keep to, if anything.
+def findings_of_unstarted_run(config: Config) -> dict[str, Any] | None:
+    """Return what a folder with that config, and no checkpoint yet, must keep to, if anything.
 
     The jobs of an older sweep are such folders, and must train as their siblings did.
     """
-    if version is not None and version < 3:
+    if defaults_format(config) < 3:
         return {"layers_are_as_declared": True}
     return None
 

@@ -23,12 +23,27 @@ REPORTS_ONLY = "_reports_only_"
 Config = dict[str, Any]
 """A run's settings as plain data, with nothing of Hydra's left in them."""
 
+DEFAULTS_FORMAT = "defaults_of_format"
+"""The key of a config that says in which format its folder began, if not in the present one."""
+
 ReadingStep = Literal["compositing", "validation_aliases"]
 """A step in reading data: putting transparent images on white, or taking `x_valid` for `x_val`."""
 
 
 class Damaged(InputError):
     """A stored file is not as it was written."""
+
+
+def defaults_format(config: Config) -> int:
+    """Return the format whose defaults a config goes by."""
+    return int(config.get(DEFAULTS_FORMAT) or FORMAT)
+
+
+def with_defaults_format(config: Config, version: int | None) -> Config:
+    """Return `config`, marked as going by that format's defaults, unless it is marked already."""
+    if version in (None, FORMAT) or config.get(DEFAULTS_FORMAT):
+        return config
+    return {**config, DEFAULTS_FORMAT: version}
 
 
 def refuse_newer(path: Path, version: object) -> None:

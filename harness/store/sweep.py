@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.errors import InputError
 from harness.store.changes import HASH_LENGTH, config_hash
 from harness.store.documents import record_or, write_record
 from harness.store.folder import RunFolder
-from harness.store.schema import Config, Launch
+from harness.store.schema import FORMAT, Config, Launch, defaults_format
 
 _SWEEP_FILES = ("sweep.json", "report.csv", "report.png", "report.html")
 _JOB_FOLDER_GLOB = "*-" + "[0-9a-f]" * HASH_LENGTH
@@ -53,6 +55,17 @@ class SweepFolder:
     def record(self, launch: Launch) -> None:
         """Write how the sweep was started to sweep.json."""
         write_record(self._launch_file, launch)
+
+    def defaults_format(self) -> int:
+        """Return the format whose defaults the sweep's jobs go by: the one that it began in.
+
+        A job tells, since sweep.json is written anew at each start.
+        """
+        versions = []
+        for run in self.runs():
+            with suppress(InputError):  # a damaged job will be refused by itself
+                versions.append(defaults_format(run.config()))
+        return min(versions, default=FORMAT)
 
     def run(self, name: str) -> RunFolder:
         """Return the folder of the job with this name, which need not exist yet."""

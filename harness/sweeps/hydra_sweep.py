@@ -51,6 +51,7 @@ class HydraSweep:
         # A new `hydra/launcher` also voids the old one's `hydra.launcher.*` settings.
         replaced = tuple(_dotted_key(override) for override in hydra_overrides)
         unchanged = [old for old in launch.overrides if not _dotted_key(old).startswith(replaced)]
+        app.defaults_format = folder.defaults_format()
         with working_in(launch.cwd):
             return cls(app, app.compose([*unchanged, *hydra_overrides]), folder, launch)
 

@@ -81,7 +81,7 @@ def _name_trials_as_jobs(sweep: HydraSweep) -> None:
 def _run_trial(app: App, jobs: Jobs, monitor: Monitor, composed: DictConfig) -> float:
     """Train the trial that Hydra has composed, and return its objective."""
     hydra = HydraConfig.get()
-    config = resolve_config(composed)
+    config = app.resolve(composed)
     run = RunFolder(Path(hydra.runtime.output_dir))
     if not run.exists():
         overrides = raw_overrides(hydra.overrides.task)
