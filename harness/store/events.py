@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,10 @@ from harness.system.files import as_write_error
 
 _HARNESS_EVENT_FILES = "events.out.tfevents.*.harness"
 """The suffix tells our files from those that a user's own writer puts in the same folder."""
+
+_FILE_VERSION = "brain.Event:1"
+"""In this version, a step that goes back has TensorBoard forget the later points of its own tags.
+Version 2 has a restart event for that instead, which would drop a user's images too."""
 
 _MAX_BUFFERED_CHUNKS = 10_000
 _CRC_MASK_DELTA = 0xA282EAD8  # fixed by the TFRecord format
@@ -40,11 +44,14 @@ def remove_events(folder: Path) -> None:
 
 
 class EventFile:
-    """A writer of one new event file in `folder`. It buffers events until `flush` or `close`."""
+    """A writer of one new event file in `folder`. It buffers events until `flush` or `close`.
+
+    Its points replace those that a live TensorBoard has read under the same tags.
+    """
 
     def __init__(self, folder: Path) -> None:
         import google_crc32c
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.proto.event_pb2 import Event
 
         # These are kept so that logging an update runs no import statement.
         self._new_event = Event
@@ -52,15 +59,16 @@ class EventFile:
 
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.harness"
         self._buffer: list[bytes] = []
+        self._tags: set[str] = set()
         with as_write_error(self._path):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("wb")
-        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        # This has a live TensorBoard forget what it has read of earlier files.
-        self._append(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
+        self._append(Event(wall_time=time.time(), file_version=_FILE_VERSION))
 
     def scalars(self, values: Mapping[str, float], step: int, wall_time: float) -> None:
         """Add one event with all of a step's values, by tag."""
+        if not self._tags.issuperset(values):
+            self._begin_tags(values, step)
         event = self._new_event(wall_time=wall_time, step=step)
         add_value = event.summary.value.add
         for tag, value in values.items():
@@ -69,6 +77,7 @@ class EventFile:
 
     def summary(self, summary: Any) -> None:
         """Add a `Summary` protocol buffer, such as those of TensorBoard's hparams plugin."""
+        self._begin_tags([value.tag for value in summary.value], step=0)
         self._append(self._new_event(wall_time=time.time(), summary=summary))
 
     def flush(self) -> None:
@@ -83,6 +92,11 @@ class EventFile:
         """Write the buffered events, and close the file even if that fails."""
         with as_write_error(self._path), self._file:
             self.flush()
+
+    def _begin_tags(self, tags: Collection[str], step: int) -> None:
+        """Add an empty summary at a later step, so that the first event of `tags` goes back."""
+        self._tags.update(tags)
+        self._append(self._new_event(wall_time=time.time(), step=step + 1, summary={}))
 
     def _append(self, event: Any) -> None:
         """Buffer an event as a TFRecord: its length, then its content, each with a checksum."""
