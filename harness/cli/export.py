@@ -12,7 +12,7 @@ def run(arguments: list[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("source", type=absolute_path, metavar="CHECKPOINT_OR_DIR")
     parser.add_argument(
-        "--out", type=absolute_path, required=True, metavar="FOLDER", help="a new folder"
+        "--out", type=absolute_path, required=True, metavar="FOLDER", help="a new or empty folder"
     )
     parser.add_argument(
         "--best", action="store_true", help="the folder's best checkpoint, not its last"

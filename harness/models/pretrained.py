@@ -49,6 +49,7 @@ class Pretrained(ABC):
     ) -> bool:
         """Write the files that the model's library opens, and return whether they hold the weights.
 
-        `base_is_intact` says that training changed only an adapter, and no published weight.
+        `base_is_intact` says that training changed only an adapter, and no published weight. The
+        library opens the files again, and `ExportMismatch` is raised if that gives another model.
         """
         return False

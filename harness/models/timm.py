@@ -7,7 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from harness.errors import (
     FullKeyError,
@@ -17,11 +19,15 @@ from harness.errors import (
     require_extra,
     suggest,
 )
+from harness.models.comparison import ExpectedOutputs, ExportMismatch, check_weights
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
 
 _EXPORTED_SETTINGS = ("first_conv", "classifier", "fixed_input_size", "input_size", "mean", "std")
 """The keys of timm's `pretrained_cfg` that an export keeps, unless the data sets them."""
+
+_LOADING_ARGUMENTS = ("cache_dir", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay")
+"""The arguments of `timm.create_model` that say where weights are, and not what the model is."""
 
 _MAX_HINT_LENGTH = 200
 """A hint this long lists all of timm's models, which helps nobody."""
@@ -69,19 +75,37 @@ class Timm(Pretrained):
     def export(
         self, model: nn.Module, info: DataInfo, config: Config, out: Path, base_is_intact: bool
     ) -> bool:
-        """Write the config.json with which `timm.create_model("local-dir:...")` opens the folder.
+        """Write the folder that `timm.create_model("local-dir:...")` opens."""
+        import timm
 
-        The weights are left to the caller.
-        """
+        exported = self._exported_config(info)
+        _write_config(out, exported)
+        weights = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
+        save_file(weights, out / "model.safetensors", {"format": "pt"})
+
+        def forward(classifier: nn.Module) -> Tensor:
+            outputs: Tensor = classifier(torch.randn(1, *exported["pretrained_cfg"]["input_size"]))
+            return outputs
+
+        try:
+            opened = timm.create_model(f"local-dir:{out}", pretrained=True)
+        except Exception as error:
+            raise ExportMismatch(f"timm can't open it ({describe_error(error)})") from error
+        check_weights(opened, model)
+        ExpectedOutputs(model, forward).check(opened)
+        return True
+
+    def _exported_config(self, info: DataInfo) -> dict[str, Any]:
         model_args = dict(self._build_arguments)
+        for key in _LOADING_ARGUMENTS:
+            model_args.pop(key, None)
         num_classes = model_args.pop("num_classes")
         exported = {"architecture": self._config["architecture"], "num_classes": num_classes}
         if info.classes:
             exported["label_names"] = info.classes
         exported["model_args"] = self._config["model_args"] | model_args
         exported["pretrained_cfg"] = self._exported_pretrained_cfg(info, num_classes)
-        _write_config(out, exported)
-        return False
+        return exported
 
     def _arguments_for_data(self, info: DataInfo) -> dict[str, Any]:
         """Return the arguments of `timm.create_model` that the data decides."""
@@ -140,7 +164,9 @@ class Timm(Pretrained):
             if prefix == "local-dir":
                 return _config_from_folder(Path(name))
             if prefix:
-                pretrained_cfg, architecture, model_args = models.load_model_config_from_hf(name)
+                pretrained_cfg, architecture, model_args = models.load_model_config_from_hf(
+                    name, cache_dir=self._options.get("cache_dir")
+                )
                 return _make_config(architecture, model_args, pretrained_cfg)
             return _config_from_registry(name)
         except InputError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,25 @@ from torch import Tensor, nn
 
 from harness.config.plan import Plan
 from harness.errors import InputError, join_names
+from harness.models.comparison import ExportMismatch
 from harness.run.saved import SavedCheckpoint
 from harness.store.schema import Checkpoint
-from harness.system.files import atomic_dir
+from harness.system.files import as_write_error, atomic_dir
 
 log = logging.getLogger(__name__)
+
+_STAGING_FOLDER = "export"
+_LEFT_BY_A_KILL = f".{_STAGING_FOLDER}.partial"
 
 
 def export(saved: SavedCheckpoint, out: Path) -> list[str]:
     """Write the checkpoint's model into the folder `out`, and return the names of the files.
 
-    A timm or Hugging Face model is written in its library's format. Any other is written as a
-    state dict, for which it need not be built.
+    A timm or Hugging Face model is written in its library's format, and is refused if the library
+    opens that as another model. Any other is written as a state dict, for which it need not be
+    built.
     """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and not _is_empty_folder(out):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
     state = saved.checkpoint
     model = None
@@ -34,17 +40,46 @@ def export(saved: SavedCheckpoint, out: Path) -> list[str]:
     if "_target_" in state.config["model"] and Plan(state.config).pretrained(None):
         model, pretrained = saved.build_model()
 
-    with atomic_dir(out) as folder:
+    with _staged(out) as folder:
         has_weights = False
         if model is not None and pretrained:
             base_is_intact = _is_base_intact(saved, model)
-            has_weights = pretrained.export(
-                model.eval(), state.data, state.config, folder, base_is_intact
-            )
+            try:
+                has_weights = pretrained.export(
+                    model.eval(), state.data, state.config, folder, base_is_intact
+                )
+            except ExportMismatch as mismatch:
+                raise InputError(
+                    saved.file,
+                    f"was not exported, since the export would be another model: {mismatch}. "
+                    "harness.load_model gives the run's model",
+                ) from mismatch
         if not has_weights:
             _write_state_dict(saved.weights(model), folder / "model.safetensors")
         _write_preprocessing(state, folder / "preprocessing.json")
     return sorted(path.name for path in out.iterdir())
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(entry.name == _LEFT_BY_A_KILL for entry in path.iterdir())
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """Yield a folder to fill. Its files appear in `out` only if the block ends without an error."""
+    if not out.exists():
+        with atomic_dir(out.resolve()) as folder:  # `out` may be a link to a folder yet to be made
+            yield folder
+        return
+
+    # A folder that exists is filled and not replaced: it may be a shell's, or a mount point.
+    staging = out / _STAGING_FOLDER
+    with atomic_dir(staging) as folder:
+        yield folder
+    with as_write_error(out):
+        for path in list(staging.iterdir()):
+            path.rename(out / path.name)
+        staging.rmdir()
 
 
 def _is_base_intact(saved: SavedCheckpoint, model: nn.Module) -> bool:

@@ -10,8 +10,11 @@ from harness.errors import FullKeyError, describe_error, require_extra
 _MAX_CAUSE_LENGTH = 300
 
 
-def load_tokenizer(name: str) -> Any:
-    """Load a tokenizer from a folder, or from the local cache of the hub, or else from the hub."""
+def load_tokenizer(name: str, **hub_arguments: Any) -> Any:
+    """Load a tokenizer from a folder, or from the local cache of the hub, or else from the hub.
+
+    `hub_arguments`, such as `revision`, go to `from_pretrained`.
+    """
     require_extra("data.tokenizer", "transformers", "huggingface")
     from transformers import AutoTokenizer
 
@@ -19,8 +22,9 @@ def load_tokenizer(name: str) -> Any:
     source = folder if folder.is_dir() else name
     cause = "it has no vocabulary"
     for local_files_only in (True, False):
+        arguments = {"local_files_only": local_files_only, "trust_remote_code": False}
         try:
-            tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=local_files_only)
+            tokenizer = AutoTokenizer.from_pretrained(source, **arguments | hub_arguments)
         except Exception as error:
             cause = describe_error(error)[:_MAX_CAUSE_LENGTH]
             continue

@@ -105,3 +105,50 @@ def tiny_gpt():
         "trainer.duration=6",
         "optimizer.lr=0.01",
     ]
+
+
+TINY_DECODER = {
+    "vocab_size": 384,
+    "max_position_embeddings": 24,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "tie_word_embeddings": True,
+}
+"""The config of a tiny Llama, or of one of its relatives."""
+
+
+@pytest.fixture
+def tiny_llama(tiny_gpt):
+    """As `tiny_gpt`, with the model in `llama/`."""
+    import transformers
+
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_DECODER)).save_pretrained("llama")
+    tokenizer = transformers.ByT5Tokenizer()
+    tokenizer.save_pretrained("llama")
+    return [override.replace("=gpt", "=llama") for override in tiny_gpt]
+
+
+@pytest.fixture
+def tiny_classifier(tiny_gpt):
+    """A function that returns the overrides that train `gpt/` to tell some named classes apart."""
+
+    def overrides(classes):
+        rows = (
+            f"{{_target_:tests.pretrained.user_code.LabelledTokens,classes:[{','.join(classes)}]}}"
+        )
+        return [
+            "data=dataset",
+            f"data.train={rows}",
+            f"data.val={rows}",
+            "model=huggingface",
+            "model.name=gpt",
+            "model.head=classification",
+            "+model.pad_token_id=0",
+            "trainer.duration=3",
+        ]
+
+    return overrides

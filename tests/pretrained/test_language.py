@@ -197,33 +197,3 @@ def test_what_would_train_on_nonsense_is_refused(cli, tiny_gpt):
     assert "no effect without" in cli(*tiny_gpt, "model.lora.alpha=4", status=2).err
     transformers.BertConfig().save_pretrained("gpt")
     assert "sees the tokens" in cli(*tiny_gpt, status=2).err
-
-
-def test_a_new_head_is_trained_and_exported_with_the_adapter(cli, tiny_gpt):
-    from peft import AutoPeftModelForSequenceClassification
-
-    Path("pairs.py").write_text(
-        "import torch\ndef rows():\n"
-        "    return [{'input_ids': torch.arange(3, 7) + i, 'labels': i % 2} for i in range(8)]"
-    )
-    data = [
-        "data=dataset",
-        "data.train={_target_:pairs.rows}",
-        "data.val={_target_:pairs.rows}",
-        "data.num_classes=2",
-    ]
-    model = [
-        "model=huggingface",
-        "model.name=gpt",
-        "model.head=classification",
-        "+model.pad_token_id=0",
-        *LORA,
-    ]
-    output = cli(*data, *model, "trainer.duration=3", "hydra.run.dir=run")
-    assert "untrained: score.weight" in output.out
-
-    cli("export", "run", "--out", "out")
-    exported = AutoPeftModelForSequenceClassification.from_pretrained("out", pad_token_id=0)
-    input_ids = torch.arange(3, 7) + torch.arange(8)[:, None]
-    labels = torch.arange(8) % 2
-    assert exported(input_ids, labels=labels).loss.item() == logged_val_loss("run")

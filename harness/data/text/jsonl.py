@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,8 @@ class Jsonl(Source):
     batch_size: int = 8
     val_fraction: float = None  # type: ignore[assignment]
     val_limit: int | None = 1024
+    tokenizer_loader: Callable[[str], Any] | None = field(default=None, init=False, repr=False)
+    """Loads a tokenizer with the hub's arguments that the model has. The run fills this in."""
 
     def __post_init__(self) -> None:
         val_fraction = resolve_val_fraction(self.val_fraction, self.val_path, _DEFAULT_VAL_FRACTION)
@@ -102,7 +104,8 @@ class Jsonl(Source):
     def _load_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise InputError("tokenizer", "is required, since this model has none of its own")
-        tokenizer = load_tokenizer(str(self.tokenizer))
+        load = self.tokenizer_loader or load_tokenizer
+        tokenizer = load(str(self.tokenizer))
         if self.add_eos and tokenizer.eos_token_id is None:
             cause = "the tokenizer has no token that ends a text: set it to false"
             raise InputError("add_eos", cause)
