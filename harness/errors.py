@@ -136,6 +136,14 @@ def check_choice(key: str, value: Any, options: Iterable[str]) -> str:
     raise InputError(key, f"{value!r} is unknown. {suggest(str(value), options)}")
 
 
+def check_name(key: str, value: Any, names: Iterable[str]) -> str:
+    """Require one of `names`, such as config keys or metrics, in which letter case matters."""
+    names = list(names)
+    if value not in names:
+        raise InputError(key, f"{value!r} is unknown. {suggest(str(value), names)}")
+    return str(value)
+
+
 def require_extra(key: str, module: str, extra: str) -> None:
     """Refuse the setting `key` if `module` is not installed, and name the pip extra that has it.
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from harness.config.plan import Plan
 from harness.report.entries import Entry, read_entries
 from harness.report.ranking import Ranking
+from harness.store.folder import RunFolder
 from harness.store.tables import EVALS, STEPS
 from harness.sweeps.halving import (
     LOSS_WINDOW,
@@ -25,6 +26,7 @@ from harness.sweeps.halving import (
     halving_rounds,
     to_prune,
 )
+from harness.sweeps.scores import Score, ranked_score, training_score
 
 RATIO = 3
 TIED_WITH_BEST = "Within the best's interval"
@@ -35,6 +37,8 @@ class JobLogs:
 
     def __init__(self, entry: Entry) -> None:
         plan = Plan(entry.config)
+        self.plan = plan
+        self.run = RunFolder(entry.path)
         self.curve = plan.scheduler().curve
         self.clock = plan.intervals.clock
         self.training_losses = np.array([row["loss"] for row in STEPS.rows(entry.path)])
@@ -46,6 +50,16 @@ class JobLogs:
             return self.validation_losses[step]
         window = round(LOSS_WINDOW * self.clock.total)
         return float(self.training_losses[max(0, step - window) : step].mean())
+
+    def sweeps_score(self, step: int) -> Score:
+        """Return the score that a real sweep gives the job after `step` updates."""
+        is_last = step == self.clock.total
+        if self.clock.epoch(step - 1) > 0 or is_last:
+            score = ranked_score(self.run, self.plan, Rung(step, is_last))
+        else:
+            score = training_score(self.run, step, round(LOSS_WINDOW * self.clock.total))
+        assert score, f"{self.run.path} has no score at update {step}"
+        return score
 
     def forecast(self, step: int) -> float:
         """Return the final loss, as forecast from the later half of the first `step` updates.
@@ -76,6 +90,8 @@ class Rule:
     score: Callable[[JobLogs, int], float] = JobLogs.loss
     first_seed_only: bool = False
     """Whether one seed trains through the rounds, and the others only for the finalists."""
+    needs_a_clear_lead: bool = False
+    """Whether it takes a real sweep's scores, and a gap in them that is more than noise."""
 
 
 RULES = {
@@ -85,6 +101,9 @@ RULES = {
     "Only at a like point": Rule(RungResult.may_be_judged_by),
     "Plain, seeds for survivors": Rule(first_seed_only=True),
     "A like point, seeds for survivors": Rule(RungResult.may_be_judged_by, first_seed_only=True),
+    "A like point, seeds for survivors, a clear lead": Rule(
+        RungResult.may_be_judged_by, first_seed_only=True, needs_a_clear_lead=True
+    ),
 }
 
 
@@ -112,9 +131,16 @@ class ReplayedBracket(Bracket[int]):
         results = {}
         for setting in self.survivors:
             seeds = self.logs[setting][: self.num_judged_seeds]
-            score = float(np.mean([rule.score(job, step) for job in seeds]))
-            results[setting] = RungResult.from_curve(seeds[0].curve, self.total, step, (score,))
-        pruned = to_prune(results, RATIO, rule.is_fair, self.min_survivors)
+            if self.rule.needs_a_clear_lead:
+                score = seeds[0].sweeps_score(step)
+            else:
+                score = Score((float(np.mean([rule.score(job, step) for job in seeds])),), "")
+            result = RungResult.from_curve(seeds[0].curve, self.total, step, score.values)
+            results[setting] = replace(result, samples=score.samples)
+        is_ahead = RungResult.is_ahead_of
+        if self.rule.needs_a_clear_lead:
+            is_ahead = RungResult.is_clearly_ahead_of
+        pruned = to_prune(results, RATIO, rule.is_fair, self.min_survivors, is_ahead)
         self.updates_of_pruned += len(pruned) * self.num_judged_seeds * step
         return pruned
 

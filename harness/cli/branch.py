@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from harness.run.start import train
 from harness.system.process import load_torch
 
 if TYPE_CHECKING:
+    from harness.run.branch import BranchPoint
     from harness.run.saved import SavedCheckpoint
 
 
@@ -34,15 +36,13 @@ def run(arguments: list[str]) -> int:
         refuse_sweeps(args.overrides, "add -m to sweep over them")
 
     load_torch()
-    from harness.run.branch import checkpoint_at
-    from harness.run.saved import SavedCheckpoint
+    from harness.run.branch import BranchPoint
 
-    parent = SavedCheckpoint.find(args.source, args.best)
-    if args.at:
-        parent = checkpoint_at(parent, args.at)
-    app = App(vars(args), parent.folder.launch())
+    point = BranchPoint(args.source, args.best, args.at)
     if args.multirun:
-        return _sweep(app, parent, args.overrides)
+        return _sweep(point, args)
+    parent = point.find()
+    app = App(vars(args), parent.folder.launch())
     return _train_one(app, parent, args.overrides)
 
 
@@ -60,15 +60,21 @@ def _train_one(app: App, parent: SavedCheckpoint, overrides: list[str]) -> int:
     return summarize_run(outcome, folder)
 
 
-def _sweep(app: App, parent: SavedCheckpoint, overrides: list[str]) -> int:
+def _sweep(point: BranchPoint, args: argparse.Namespace) -> int:
     from harness.cli.sweeping import run_and_print_sweep
-    from harness.sweeps.hydra_sweep import HydraSweep
+    from harness.sweeps.hydra_sweep import HydraSweep, sweep_folder_of
+    from harness.sweeps.parents import find_parent
     from harness.sweeps.starts import sweep_branches
 
-    run_overrides, hydra_overrides = split_hydra_overrides(overrides)
+    run_overrides, hydra_overrides = split_hydra_overrides(args.overrides)
     # The other overrides apply to the parent's config, which Hydra could not compose again.
     sweep_settings = [each for each in run_overrides if key_of(each).startswith("sweep.")]
     composable = [*hydra_overrides, *sweep_settings]
+
+    # A sweep that has begun knows its parent, even if that run has gone on or is gone.
+    folder = sweep_folder_of(App(vars(args), point.run.launch()).compose(composable))
+    parent = find_parent(point, folder)
+    app = App(vars(args), parent.saved.folder.launch())
     return run_and_print_sweep(
         lambda: HydraSweep.new(app, app.compose(composable), composable),
         partial(sweep_branches, parent=parent, overrides=run_overrides),

@@ -24,6 +24,7 @@ from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
 from harness.schedules import Curve, Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import peaks
+from harness.store.origins import origin_of
 from harness.store.schema import Config, DataInfo
 from harness.store.settings import flatten, is_location
 
@@ -75,10 +76,19 @@ class Plan:
         self.set_by_user = set_by_user
         self.objects = objects or {}
         self._units = units
+        origin = origin_of(config)
+        self.origin = Path(origin) if origin else None
+        """Where the first weights are read: a branch's checkpoint, or else `init_from`."""
         if not self.objects:
             check_sections(config)
         self.seed = check_int("seed", config.get("seed"), 0, _LARGEST_SEED)
         self.trainer = self._build_trainer()
+
+    def starting_from(self, origin: Path) -> Plan:
+        """Return the same plan, but that it reads its first weights from a copy at `origin`."""
+        plan = copy.copy(self)
+        plan.origin = origin
+        return plan
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -111,6 +121,12 @@ class Plan:
     def parent(self) -> Config:
         """What a branch records of the run that it left. It is empty for any other run."""
         return self.config.get("parent") or {}
+
+    @property
+    def parent_checkpoint(self) -> Path:
+        """The file that a branch reads its parent's state from."""
+        assert self.parent and self.origin, "only a branch has a parent"
+        return self.origin
 
     @property
     def branch_step(self) -> int:

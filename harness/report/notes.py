@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from harness.report.entries import Entry
 from harness.report.optimum import MIN_GRID_POINTS, Estimate
 from harness.report.quantities import parse_numbers
 from harness.report.ranking import Ranking
@@ -14,6 +13,13 @@ def notes_on(ranking: Ranking) -> list[str]:
     scored = [row for row in ranking.contenders if row.scores]
     if not scored:
         return ["No run has finished."]
+    if ranking.validation_sets_differ:
+        no_winner = (
+            "The runs validate on different data, so their scores are not comparable, and none is "
+            "the best. Give all the same data.extra_val, and rank by it with trainer.monitor or "
+            "--metric."
+        )
+        return [no_winner, *_data_notes(ranking), *_savings_notes(ranking)]
     notes = _significance_notes(scored)
     if ranking.across:
         notes += _power_law_notes(ranking)
@@ -131,11 +137,6 @@ def _data_notes(ranking: Ranking) -> list[str]:
         )
     if _data_changed_between_runs(ranking):
         notes.append("The data's content changed between runs that name the same data.")
-    if _validation_sets_differ(ranking):
-        notes.append(
-            "The runs validate on different data, so their scores are not comparable. Give "
-            "all the same data.extra_val, and rank by it with trainer.monitor or --metric."
-        )
     return notes
 
 
@@ -147,27 +148,6 @@ def _data_changed_between_runs(ranking: Ranking) -> bool:
             data_config = repr(entry.config.get("data"))
             fingerprints.setdefault(data_config, set()).add(entry.result.inputs["data"])
     return any(len(versions) > 1 for versions in fingerprints.values())
-
-
-def _validation_sets_differ(ranking: Ranking) -> bool:
-    """Return whether the metric was measured on data that differs in both name and content."""
-    fingerprints = {entry.result.inputs.get("data") for entry in ranking.entries} - {None}
-    names = set()
-    for entry in ranking.entries:
-        keys = _validation_set_keys(entry, ranking.monitor.metric)
-        names.add(tuple(entry.setting(key) for key in keys))
-    return len(fingerprints) > 1 and len(names) > 1
-
-
-def _validation_set_keys(entry: Entry, metric: str) -> list[str]:
-    """Return the config keys that name the data on which a run measured `metric`."""
-    data_config = entry.config.get("data") or {}
-    for name in data_config.get("extra_val") or ():
-        if metric.startswith(f"val_{name}_"):
-            return [f"data.extra_val.{name}"]
-    if data_config.get("val_path"):
-        return ["data.val_path"]
-    return ["data._target_", "data.name", "data.path"]
 
 
 def _savings_notes(ranking: Ranking) -> list[str]:

@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from harness.errors import InputError, check_choice
+from harness.config.overrides import quote
+from harness.errors import InputError, check_choice, check_name
 from harness.monitor import Monitor
 from harness.report.columns import column_cells, varying_keys
 from harness.report.entries import Entry
 from harness.report.optimum import MIN_GRID_POINTS, Estimate, PowerLaw, fit_optimum
 from harness.report.quantities import parse_numbers
 from harness.report.rows import Row, objective
+from harness.store.origins import OriginCopy, origin_of
 from harness.store.tables import EVALS
-from harness.system.shell import harness_command
+from harness.system.shell import harness_command, short_path
 
 
 class Ranking:
@@ -67,6 +69,16 @@ class Ranking:
         evaluation = "best" if self.by_best else "last"
         return f"{evaluation} {self.monitor.metric}"
 
+    @cached_property
+    def validation_sets_differ(self) -> bool:
+        """Whether the metric was measured on data that differs in both settings and content."""
+        fingerprints = {entry.result.inputs.get("data") for entry in self.entries} - {None}
+        settings = set()
+        for entry in self.entries:
+            keys = _validation_set_keys(entry, self.monitor.metric)
+            settings.add(tuple(entry.setting(key) for key in keys))
+        return len(fingerprints) > 1 and len(settings) > 1
+
     def score_of(self, entry: Entry) -> float:
         """Return the value that a run is ranked by, or NaN if it has none."""
         result = entry.result
@@ -77,7 +89,7 @@ class Ranking:
         values = []
         for evaluation in EVALS.rows(entry.path):
             value = evaluation.get(self.monitor.metric, math.nan)
-            if math.isfinite(value):
+            if math.isfinite(value) and evaluation["step"] > entry.branch_step:
                 values.append(value)
         if not values:
             return math.nan
@@ -161,14 +173,17 @@ class Ranking:
         return failures
 
     def rerun_command(self) -> str | None:
-        """Return the command that trains the winner again. A forecast's pilots have no winner."""
+        """Return the command that trains the winner again.
+
+        A forecast's pilots have no winner, nor have runs whose scores can't be compared.
+        """
         winner = self.rows[0]
         arguments = winner.entries[0].launch.command
-        if not winner.scores or not arguments or self._are_pilots:
+        if not winner.scores or not arguments or self._are_pilots or self.validation_sets_differ:
             return None
         left_out = ("trainer.stop_at=", "sweep.")
         arguments = [argument for argument in arguments if not argument.startswith(left_out)]
-        return harness_command(*arguments)
+        return harness_command(*_with_kept_origin(arguments, winner.entries[0]))
 
     @property
     def _sign(self) -> int:
@@ -200,7 +215,7 @@ class Ranking:
     def _choose_tune(self, flag: str | None, default: str | None) -> str | None:
         """Return the key to tune, if it varies and leaves another key to compare."""
         if flag is not None:
-            check_choice("--tune", flag, self.columns)
+            check_name("--tune", flag, self.columns)
         key = flag or default
         if key in self.columns and len(self.columns) > 1:
             return key
@@ -228,6 +243,29 @@ class Ranking:
         return numbers[at]
 
 
+def _validation_set_keys(entry: Entry, metric: str) -> list[str]:
+    """Return the config keys that decide on which data a run measured `metric`."""
+    data_config = entry.config.get("data") or {}
+    for name in data_config.get("extra_val") or ():
+        if metric.startswith(f"val_{name}_"):
+            return [f"data.extra_val.{name}"]
+    if data_config.get("val_path"):
+        return ["data.val_path", "data.val_limit"]
+    return ["data._target_", "data.name", "data.path", "data.val_fraction", "data.val_limit"]
+
+
+def _with_kept_origin(arguments: Sequence[str], entry: Entry) -> list[str]:
+    """Point a job's command at its sweep's copy of the first weights, if their run has changed."""
+    origin = origin_of(entry.config)
+    copy = OriginCopy(entry.path.parent, origin) if origin else None
+    if not (copy and copy.file and copy.is_outdated()):
+        return list(arguments)
+    if entry.parent_checkpoint:
+        return ["branch", short_path(copy.file), *arguments[2:]]
+    others = [argument for argument in arguments if not argument.startswith("init_from=")]
+    return [f"init_from={quote(short_path(copy.file))}", *others]
+
+
 def _choose_monitor(entries: Sequence[Entry], metric: str | None) -> Monitor:
     """Return the metric to rank by, with its direction: `metric`, or what the runs monitored."""
     monitors = {entry.result.monitor for entry in entries} - {None}
@@ -241,5 +279,5 @@ def _choose_monitor(entries: Sequence[Entry], metric: str | None) -> Monitor:
     for entry in entries:
         logged_metrics.update(entry.result.metrics)
     if metric and logged_metrics:
-        check_choice("--metric", monitor.metric, logged_metrics)
+        check_name("--metric", monitor.metric, logged_metrics)
     return monitor

@@ -111,7 +111,7 @@ def objective(result: Result, rank_by: str = "last") -> float:
     """Return a run's monitored metric at its `last` or `best` evaluation, or NaN if unfinished."""
     if result.status != "finished" or result.monitor is None:
         return math.nan
-    if rank_by == "best":
+    if rank_by.lower() == "best":
         value = result.best["value"] if result.best else None
     else:
         metric = result.monitor.partition(":")[0]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness.checks.plan import check_plan
 from harness.config.app import App, Job
@@ -18,6 +19,7 @@ from harness.run.saved import SavedCheckpoint
 from harness.schedules import WSD, Frame, Plateau, Schedule
 from harness.store.changes import can_branch, differences
 from harness.store.checkpoint import Checkpoints
+from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint, Config
 from harness.store.settings import format_value
 from harness.system.process import working_in
@@ -28,6 +30,39 @@ log = logging.getLogger(__name__)
 _NOTABLE_JUMP = 0.1
 """A change of the rate by more than this share, where a branch begins, gets a warning."""
 _MOST_STEPS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class BranchPoint:
+    """What the user has pointed at to branch from."""
+
+    source: Path
+    """A checkpoint, a run's folder, or the `checkpoints/` in one."""
+    best: bool = False
+    at: str | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        """The point as it is typed."""
+        arguments = [str(self.source)]
+        if self.best:
+            arguments.append("--best")
+        if self.at:
+            arguments.append(f"--at={self.at}")
+        return arguments
+
+    @property
+    def run(self) -> RunFolder:
+        """The folder of the run, which may be gone."""
+        for folder in (self.source, self.source.parent):
+            if folder.name == "checkpoints":
+                return RunFolder(folder.parent)
+        return RunFolder(self.source)
+
+    def find(self) -> SavedCheckpoint:
+        """Return the checkpoint that the point stands for today."""
+        saved = SavedCheckpoint.find(self.source, self.best)
+        return checkpoint_at(saved, self.at) if self.at else saved
 
 
 def checkpoint_at(saved: SavedCheckpoint, point: str) -> SavedCheckpoint:

@@ -79,8 +79,8 @@ def build_components(
         load_weights: Gives the model other weights than those that it is built with.
         recorded: The stored findings to keep to, unless the run begins now.
     """
-    if not base_folder and plan.config.get("init_from"):
-        load_weights = partial(init_from, plan.config["init_from"])
+    if not base_folder and plan.origin and not plan.parent:
+        load_weights = partial(init_from, str(plan.origin))
     with torch_settings(plan.trainer), init_distributed(plan.trainer.device, slot) as world:
         warn_of_ineffective_settings(plan.trainer, world)
         with preserve_generators(world.device):  # for a script that calls `fit`

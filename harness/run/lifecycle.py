@@ -33,7 +33,7 @@ from harness.store.curves import draw_curves
 from harness.store.folder import RunFolder, locked
 from harness.store.frozen_weights import FrozenWeights
 from harness.store.schema import Checkpoint, Launch, Result
-from harness.store.tables import EVALS, ROUNDS, STEPS, TableWriter, missing_rows
+from harness.store.tables import EVALS, FROZEN_COLUMN, ROUNDS, STEPS, TableWriter, missing_rows
 from harness.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -184,7 +184,7 @@ class Run:
         saved_steps = self.checkpointer.checkpoints.steps()
         is_new_branch = bool(self.plan.parent) and not saved_steps
         if is_new_branch:
-            self.copy_logs(Path(self.plan.parent["checkpoint"]).parent.parent, step)
+            self.copy_logs(self.plan.parent_checkpoint.parent.parent, step)
         self._write_base_folder(overwrite=not saved_steps)
 
         for sentence in self.missing_rows(self.folder.path, step):
@@ -248,6 +248,9 @@ class Run:
         if not pause.is_scored:
             return
         row = {"step": pause.step, **self.engine.validate()}
+        frozen = self.engine.train_state.flags().frozen
+        if frozen:
+            row[FROZEN_COLUMN] = len(frozen)
         if self.world.rank == 0:
             # Opening it drops any row for this step that an interrupted attempt left.
             with closing(TableWriter(ROUNDS, self.folder.path, pause.step - 1)) as table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from harness.checks.probes import FACTS_OF_THE_LOSS
@@ -20,7 +19,7 @@ def recorded_findings(folder: RunFolder, plan: Plan) -> dict[str, Any] | None:
     """Return the record that a run in `folder` must keep to, or None if it begins now."""
     state = checkpoint.Checkpoints(folder.checkpoints).peek()
     if state is None and plan.parent and not folder.has_checkpoints():
-        state = checkpoint.read(Path(plan.parent["checkpoint"]), mapped=True, verify=False)
+        state = checkpoint.read(plan.parent_checkpoint, mapped=True, verify=False)
     if state is None:
         return migrate.findings_of_unstarted_run(plan.config)
     return findings_for(state, plan.config)

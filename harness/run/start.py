@@ -10,6 +10,7 @@ from harness.config.plan import Plan
 from harness.run.compatibility import check_folder, earlier_result
 from harness.run.context import RunContext
 from harness.store.folder import RunFolder
+from harness.store.origins import OriginCopy, origin_of
 from harness.store.schema import Launch, Result
 from harness.system.process import load_torch, working_in
 
@@ -32,6 +33,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     if result:
         return Outcome(result, was_over=True)
 
+    plan = _from_sweeps_copy(plan, folder)
     with working_in(launch.cwd):
         check_plan(plan)
         if not plan.objects:  # a script's process is not ours to tune
@@ -55,10 +57,17 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
                 return Outcome(run.train(), was_over=False)
 
 
+def _from_sweeps_copy(plan: Plan, folder: RunFolder) -> Plan:
+    """A sweep's job takes its first weights from the sweep's copy, however it is started."""
+    origin = origin_of(plan.config)
+    copy = OriginCopy(folder.path.parent, origin).file if origin else None
+    return plan.starting_from(copy) if copy else plan
+
+
 def _base_folder(folder: RunFolder, plan: Plan) -> Path | None:
     """Return the `base/` of the run whose state this one starts from: itself, or its parent."""
     if folder.has_checkpoints():
         return folder.path / "base"
     if plan.parent:
-        return Path(plan.parent["checkpoint"]).parent.parent / "base"
+        return plan.parent_checkpoint.parent.parent / "base"
     return None

@@ -55,7 +55,7 @@ def _choose(
         checkpoints.set_aside_after(state.step)
         file = checkpoints.path(state.step)
     elif plan.parent:
-        file = Path(plan.parent["checkpoint"])
+        file = plan.parent_checkpoint
         state = checkpoint.read(file, mapped=components.is_sharded)
         if data_changes(state.config, plan.config) <= BATCH_SIZE_KEYS:  # meant to be the same data
             _refuse_changed_data(state, components, {"data": inputs["data"]})

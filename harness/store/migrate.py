@@ -11,6 +11,7 @@ A format 1 checkpoint differs from format 2 in these ways:
 Format 2 differs from format 3 in these:
 
 - A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
+- Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
 - Some defaults were others, which `CHANGED_DEFAULTS` lists.
@@ -31,6 +32,7 @@ from harness.store.schema import (
     Checkpoint,
     Config,
     Flags,
+    HalvingRules,
     ReadingStep,
     State,
     defaults_format,
@@ -182,6 +184,15 @@ def findings_of_unstarted_run(config: Config) -> dict[str, Any] | None:
     if defaults_format(config) < 3:
         return {"layers_are_as_declared": True}
     return None
+
+
+def halving_rules(version: int) -> HalvingRules:
+    """Return the rules of a sweep that began in that format, so that it decides as it did."""
+    if version < 3:
+        return HalvingRules(
+            follows_the_ranking=False, waits_for_thaws=False, allows_for_noise=False
+        )
+    return HalvingRules()
 
 
 def as_fit_described(config: Config, by_class: Config, stored: Config) -> Config:

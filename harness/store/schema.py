@@ -216,6 +216,19 @@ class Launch:
     """The option taken from each config group."""
     chosen: list[str] = field(default_factory=list)
     """The optimizer keys that the user set, on the command line or in an experiment."""
+    branch_point: list[str] = field(default_factory=list)
+    """For a job of `branch -m`: the path that the user pointed at, and any --best or --at."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HalvingRules:
+    """How halving judges a sweep's settings. That follows from the format that it began in."""
+
+    follows_the_ranking: bool = True
+    """Whether every round compares what the report ranks by. If not, the early ones compare the
+    loss, and all take the latest evaluation."""
+    waits_for_thaws: bool = True
+    allows_for_noise: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 Row = dict[str, float]
 """One line of a log, by column. Empty cells are left out."""
 
+FROZEN_COLUMN = "frozen_tensors"
+"""The column of rounds.csv that counts the parameters which are frozen, where there are any."""
+
 
 @dataclass(frozen=True)
 class Table:

@@ -11,7 +11,7 @@ from harness.clock import Clock
 from harness.config.app import Job
 from harness.config.overrides import key_of, varying_overrides
 from harness.config.plan import Plan
-from harness.errors import InputError, check_choice
+from harness.errors import InputError, check_name
 from harness.run.compatibility import refuse_changed_inputs
 from harness.store.changes import config_hash, prefix_hash
 from harness.store.schema import Config
@@ -72,7 +72,7 @@ class Grid:
             raise next(iter(grid.refusals.values()))
         tuned_key = jobs[-1].config["sweep"].get("tune")
         if tuned_key:
-            check_choice("sweep.tune", tuned_key, map(key_of, points[0]))
+            check_name("sweep.tune", tuned_key, map(key_of, points[0]))
         return grid
 
     def _add_and_check(self, name: str, job: Job, folder: SweepFolder) -> None:

@@ -41,7 +41,7 @@ class HydraSweep:
     @classmethod
     def new(cls, app: App, composed: DictConfig, overrides: list[str]) -> HydraSweep:
         """Return the sweep in `hydra.sweep.dir`, whose config was composed from `overrides`."""
-        folder = SweepFolder(Path(str(composed.hydra.sweep.dir)).expanduser().absolute())
+        folder = sweep_folder_of(composed)
         return cls(app, composed, folder, replace(app.launch([]), overrides=overrides))
 
     @classmethod
@@ -79,6 +79,11 @@ class HydraSweep:
             show_outcome=show_outcome,
             on_report=on_report,
         )
+
+
+def sweep_folder_of(composed: DictConfig) -> SweepFolder:
+    """Return the folder that `hydra.sweep.dir` names, which need not exist yet."""
+    return SweepFolder(Path(str(composed.hydra.sweep.dir)).expanduser().absolute())
 
 
 def is_search(composed: DictConfig) -> bool:

@@ -10,17 +10,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import NamedTuple
+from functools import cached_property
 
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
-from harness.monitor import Monitor
 from harness.run.context import Pause
+from harness.store import migrate
 from harness.store.changes import config_hash, identity_keys
 from harness.store.folder import RunFolder
+from harness.store.schema import HalvingRules
 from harness.store.sweep import SweepFolder
-from harness.store.tables import EVALS, ROUNDS, STEPS
 from harness.sweeps.grid import Grid
 from harness.sweeps.halving import (
     LOSS_WINDOW,
@@ -31,6 +30,16 @@ from harness.sweeps.halving import (
     halving_rounds,
     to_prune,
 )
+from harness.sweeps.scores import (
+    Score,
+    best_so_far,
+    loss_first_score,
+    ranked_score,
+    ranks_by_best,
+    training_score,
+    validation_loss,
+)
+from harness.sweeps.thaws import last_thaw, may_yet_thaw
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +58,8 @@ _COMPARABLE_DATA_KEYS = (
 )
 # Settings must agree in these sections to have comparable training losses.
 _TRAINING_LOSS_SECTIONS = ("model", "data", "task", "hooks", "seed")
+# A training loss on unseen data is a guide to these monitors, and not to one of the user's.
+_FOLLOW_THE_LOSS = ("val_loss", "val_loss:min", "val_accuracy", "val_accuracy:max")
 
 
 def rounds(grid: Grid, folder: SweepFolder) -> Iterator[Pauses]:
@@ -83,13 +94,6 @@ def rounds(grid: Grid, folder: SweepFolder) -> Iterator[Pauses]:
     yield dict.fromkeys(finalists)
 
 
-class Score(NamedTuple):
-    """What a setting is ranked by: `values`, of which lower is better, and their description."""
-
-    values: tuple[float, ...]
-    description: str
-
-
 @dataclass(eq=False)
 class Setting:
     """Jobs that differ only in their seed. The first trains through the rounds for all of them."""
@@ -102,12 +106,10 @@ class Setting:
         """The job with the lowest seed."""
         return self.runs[0]
 
-    @property
-    def validation_loss(self) -> str:
-        """The name of the loss on the validation set that is monitored, such as `val_loss`."""
-        monitor = self.plan.trainer.monitor or ""
-        prefixes = [f"val_{name}_" for name in self.plan.config["data"].get("extra_val") or ()]
-        return max(filter(monitor.startswith, prefixes), key=len, default="val_") + "loss"
+    @cached_property
+    def thaw(self) -> int:
+        """The update at which the last part of the model begins to train, or 0."""
+        return last_thaw(self.plan)
 
     def mark_pruned(self, reason: str) -> None:
         """Record in each unfinished job's result that it was pruned, and why."""
@@ -120,54 +122,15 @@ class Setting:
                     replace(result, status="pruned", pruned=reason, error=None, total_steps=total)
                 )
 
-    def training_score(self, step: int, window: int) -> Score | None:
-        """Return the mean loss of the `window` updates before `step`, if all of them are logged."""
-        first_step = step - window
-        rows = [row for row in STEPS.rows(self.first_run.path, step) if row["step"] >= first_step]
-        losses = [row["loss"] for row in rows if not row.get("skipped")]
-        if len(rows) < step - max(0, first_step) or not losses:
-            return None
-        mean = fmean(losses)
-        return Score((mean,), f"training loss, {mean:.4g},")
-
-    def validation_score(self, rung: Rung) -> Score | None:
-        """Return the score of the evaluation at a rung, if there was one."""
-        run = self.first_run
-        evaluations = [*EVALS.rows(run.path), *ROUNDS.rows(run.path)]
-        rows = [row for row in evaluations if row["step"] == rung.step]
-        if not rows and rung.is_last and run.result().status == "finished":
-            rows = list(EVALS.rows(run.path))
-        if not rows:
-            return None
-        metrics = rows[-1]
-
-        monitored = Monitor.parse("", run.result().monitor or "val_loss")
-        if rung.is_last and monitored.metric not in metrics:
-            return None  # a hook adds this metric, and hooks hear of no evaluation at a rung
-        loss = Monitor(self.validation_loss, "min")
-        # Early in a run, a loss tells more than a score such as accuracy.
-        preferred = [monitored, loss] if rung.is_last else [loss, monitored]
-        monitors = [monitor for monitor in preferred if monitor.metric in metrics]
-        if not monitors:
-            return None
-        values = tuple(_lower_is_better(metrics[each.metric], each.mode) for each in monitors)
-        deciding_metric = monitors[0].metric
-        return Score(values, f"{deciding_metric}, {metrics[deciding_metric]:.4g},")
-
-
-def _lower_is_better(value: float, mode: str) -> float:
-    if math.isnan(value):
-        return math.inf
-    return value if mode == "min" else -value
-
 
 class SweepBracket(Bracket[Setting]):
     """A bracket whose settings are jobs in a sweep's folder. A rung keeps about 1/`ratio` of it."""
 
-    def __init__(self, settings: Sequence[Setting], ratio: float) -> None:
+    def __init__(self, settings: Sequence[Setting], ratio: float, rules: HalvingRules) -> None:
         plan = settings[0].plan
         super().__init__(settings, total=plan.intervals.clock.total, start=plan.branch_step)
         self.ratio = ratio
+        self.rules = rules
 
     def has_waiting_seeds(self) -> bool:
         """Return whether some survivor has more than one seed."""
@@ -204,6 +167,7 @@ class SweepBracket(Bracket[Setting]):
         by_training_loss = self._may_use_training_loss(rung)
         reasons = {}
         scores = {}
+        num_unscored = 0
         for setting in self.survivors:
             result = setting.first_run.result()
             if result.status in ("diverged", "failed") and result.step <= rung.step:
@@ -212,11 +176,29 @@ class SweepBracket(Bracket[Setting]):
             score = self._score(setting, rung, by_training_loss)
             if score:
                 scores[setting] = score
+            elif result.step == rung.step and not result.over:
+                num_unscored += 1
+        if num_unscored:
+            log.warning(
+                "sweep.halving: %d settings go on unjudged, as they have no value of "
+                "trainer.monitor at update %s. A hook's metric exists only where "
+                "trainer.eval_every evaluates",
+                num_unscored,
+                f"{rung.step:,}",
+            )
 
         results = {
             setting: self._rung_result(setting, rung, score) for setting, score in scores.items()
         }
-        outranked = to_prune(results, self.ratio, min_survivors=self.min_survivors)
+        is_ahead = RungResult.is_ahead_of
+        if self.rules.allows_for_noise:
+            is_ahead = RungResult.is_clearly_ahead_of
+        outranked = to_prune(
+            results, self.ratio, min_survivors=self.min_survivors, is_ahead=is_ahead
+        )
+        leader = self._leader(list(scores), rung)
+        if leader:
+            outranked.pop(leader, None)
         which_rivals = "" if rung.is_last else " at a like point of their schedules"
         for setting, (place, num_rivals) in outranked.items():
             reasons[setting] = (
@@ -230,14 +212,32 @@ class SweepBracket(Bracket[Setting]):
     def _score(self, setting: Setting, rung: Rung, by_training_loss: bool) -> Score | None:
         if by_training_loss:
             window = max(1, round(LOSS_WINDOW * (self.total - self.start)))
-            return setting.training_score(rung.step, window)
-        return setting.validation_score(rung)
+            return training_score(setting.first_run, rung.step, window)
+        if self.rules.follows_the_ranking:
+            return ranked_score(setting.first_run, setting.plan, rung)
+        return loss_first_score(setting.first_run, setting.plan, rung)
+
+    def _leader(self, settings: Sequence[Setting], rung: Rung) -> Setting | None:
+        """Return the setting with the best evaluation so far, if the sweep ranks by those.
+
+        It wins unless another does better later, and an evaluation at a rung does not count there.
+        """
+        if not (self.rules.follows_the_ranking and settings and ranks_by_best(settings[0].plan)):
+            return None
+        scores = {each: best_so_far(each.first_run, each.plan, rung) for each in settings}
+        leader = min(settings, key=lambda setting: scores[setting])
+        return leader if math.isfinite(scores[leader]) else None
 
     def _rung_result(self, setting: Setting, rung: Rung, score: Score) -> RungResult:
         if rung.is_last:  # every schedule has run its course, so any comparison is fair
             return RungResult(score.values)
+        thaw = 0
+        if self.rules.waits_for_thaws:
+            is_unknown = may_yet_thaw(setting.first_run, setting.plan, rung)
+            thaw = self.total if is_unknown else setting.thaw
         curve = setting.plan.scheduler().curve
-        return RungResult.from_curve(curve, self.total, rung.step, score.values, self.start)
+        result = RungResult.from_curve(curve, self.total, rung.step, score.values, self.start, thaw)
+        return replace(result, samples=score.samples)
 
     def _may_use_training_loss(self, rung: Rung) -> bool:
         """Return whether the training loss can stand in for an evaluation at a rung.
@@ -247,12 +247,26 @@ class SweepBracket(Bracket[Setting]):
         plans = [setting.plan for setting in self.survivors]
         if rung.is_last or plans[0].intervals.clock.epoch(rung.step - 1) > 0:
             return False
-        if any(setting.validation_loss != "val_loss" for setting in self.survivors):
+        if any(validation_loss(plan) != "val_loss" for plan in plans):
+            return False
+        if self.rules.follows_the_ranking and not all(map(_ranking_follows_the_loss, plans)):
             return False
         # A hook may evaluate other weights than those that train, such as their average.
         if any(key.startswith("hooks") for key in identity_keys(plans[0].config)):
             return False
         return len({_training_loss_hash(plan) for plan in plans}) == 1
+
+
+def _ranking_follows_the_loss(plan: Plan) -> bool:
+    """Return whether a lower training loss on unseen data means a higher place in the report."""
+    data = plan.config["data"]
+    # A validation set that the user brings may be unlike the training set.
+    may_be_in_the_files = data.get("path") and not data.get("val_fraction")
+    if ranks_by_best(plan) or data.get("val_path") or data.get("val") or may_be_in_the_files:
+        return False
+    if plan.trainer.monitor is None:  # a task of the user's may monitor anything
+        return str(plan.config["task"]["_target_"]).startswith("harness.")
+    return plan.trainer.monitor in _FOLLOW_THE_LOSS
 
 
 def _training_loss_hash(plan: Plan) -> str:
@@ -263,6 +277,7 @@ def _training_loss_hash(plan: Plan) -> str:
 
 def _brackets(grid: Grid, folder: SweepFolder, ratio: float) -> list[SweepBracket]:
     """Group a grid's jobs into settings, and the settings into brackets."""
+    rules = migrate.halving_rules(folder.defaults_format())
     plans = grid.valid_plans(grid.runnable)
     settings: dict[str, Setting] = {}
     rivals: dict[str, list[Setting]] = defaultdict(list)
@@ -272,9 +287,11 @@ def _brackets(grid: Grid, folder: SweepFolder, ratio: float) -> list[SweepBracke
         if seedless_hash not in settings:
             settings[seedless_hash] = Setting([], plan)
             bracket_key = _bracket_key(plan, grid.jobs[name].launch.overrides)
+            if rules.follows_the_ranking:  # scores of different metrics can't be compared
+                bracket_key += repr(plan.trainer.monitor)
             rivals[bracket_key].append(settings[seedless_hash])
         settings[seedless_hash].runs.append(folder.run(name))
-    return [SweepBracket(members, ratio) for members in rivals.values()]
+    return [SweepBracket(members, ratio, rules) for members in rivals.values()]
 
 
 def _bracket_key(plan: Plan, overrides: Sequence[str]) -> str:

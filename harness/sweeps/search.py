@@ -18,8 +18,10 @@ from harness.errors import InputError
 from harness.monitor import Monitor
 from harness.report.rows import objective
 from harness.store.folder import RunFolder
+from harness.store.origins import origin_of
 from harness.sweeps.hydra_sweep import HydraSweep
 from harness.sweeps.jobs import Assignment, Jobs
+from harness.sweeps.origins import copy_origin
 from harness.sweeps.sweep import Sweep, SweepContext, SweepResult
 
 _DIRECTIONS = {"min": "minimize", "max": "maximize"}
@@ -83,6 +85,9 @@ def _run_trial(app: App, jobs: Jobs, monitor: Monitor, composed: DictConfig) -> 
     hydra = HydraConfig.get()
     config = app.resolve(composed)
     run = RunFolder(Path(hydra.runtime.output_dir))
+    origin = origin_of(config)
+    if origin and not run.has_checkpoints():
+        copy_origin(jobs.sweep, origin)
     if not run.exists():
         overrides = raw_overrides(hydra.overrides.task)
         run.create(config, app.launch(overrides, [*overrides, "--run"]))

@@ -23,7 +23,7 @@ from harness.sweeps.sweep import Sweep, SweepContext, SweepResult, run_sweep
 from harness.system.process import working_in
 
 if TYPE_CHECKING:
-    from harness.run.saved import SavedCheckpoint
+    from harness.sweeps.parents import Parent
 
 log = logging.getLogger(__name__)
 
@@ -43,22 +43,31 @@ def sweep_grid(sweep: HydraSweep, context: SweepContext) -> SweepResult:
 
 def resume_sweep(sweep: HydraSweep, context: SweepContext, overrides: Sequence[str]) -> SweepResult:
     """Continue every job in the sweep's folder, with overrides of harmless settings."""
-    # A job's config has the halving of the start that made it, and the last start's is what counts.
-    latest_settings: Config = {}
-    if sweep.launch.overrides and "sweep.halving" not in map(key_of, overrides):
-        latest_settings = cast(Config, OmegaConf.to_container(sweep.composed.sweep))
+    latest_settings = _latest_sweep_settings(sweep, overrides)
     jobs = {}
     with Sweep(sweep.folder, context).report_on_failure():
         for run in sweep.folder.runs():
             config = config_to_resume(sweep.app, run, overrides)
-            if "halving" in latest_settings:
-                config["sweep"] = {**config["sweep"], "halving": latest_settings["halving"]}
+            config["sweep"] = config["sweep"] | latest_settings
             jobs[run.path.name] = Job(config, run.launch())
     return run_sweep(Grid(jobs), sweep.folder.path, context)
 
 
+def _latest_sweep_settings(sweep: HydraSweep, overrides: Sequence[str]) -> Config:
+    """Return how the last start ranked and pruned. A job's config has that of its first start."""
+    if not sweep.launch.overrides:
+        return {}
+    section = cast(Config, OmegaConf.to_container(sweep.composed.sweep))
+    typed_keys = set(map(key_of, overrides))
+    settings: Config = {}
+    for key in ("halving", "rank_by", "tune"):
+        if key in section and f"sweep.{key}" not in typed_keys:
+            settings[key] = section[key]
+    return settings
+
+
 def sweep_branches(
-    sweep: HydraSweep, context: SweepContext, parent: SavedCheckpoint, overrides: Sequence[str]
+    sweep: HydraSweep, context: SweepContext, parent: Parent, overrides: Sequence[str]
 ) -> SweepResult:
     """Train a branch of `parent` for each combination of the values that the overrides list."""
     from harness.run.branch import plan_branch
@@ -66,11 +75,13 @@ def sweep_branches(
     if is_search(sweep.composed):
         raise InputError("hydra/sweeper", "branches are swept over a grid, not searched")
     # The branches work where the parent did, since its modules and files are there.
-    cwd = parent.folder.launch().cwd or context.launch.cwd
+    cwd = parent.saved.folder.launch().cwd or context.launch.cwd
     context = replace(context, launch=replace(context.launch, cwd=cwd))
     with Sweep(sweep.folder, context).report_on_failure():
         points = sweep.app.points(overrides)
-        jobs = [plan_branch(sweep.app, parent, point, is_swept=True) for point in points]
+        jobs = []
+        for point in points:
+            jobs.append(parent.adopt(plan_branch(sweep.app, parent.saved, point, is_swept=True)))
         with working_in(cwd):
             grid = Grid.of(jobs, sweep.folder, points)
     return run_sweep(grid, sweep.folder.path, context)

@@ -22,6 +22,7 @@ from harness.store.schema import Launch, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
 from harness.sweeps.jobs import Assignment, Jobs
+from harness.sweeps.origins import copy_origins, review_copies
 from harness.sweeps.rank_queue import RankQueue
 from harness.sweeps.rounds import Pauses, rounds
 from harness.system.process import working_in
@@ -89,7 +90,8 @@ def run_sweep(
     Each job gets a run folder inside `folder`, named after the overrides of its launch and a hash
     of its config. A `Grid` brings its own names. A job that the folder holds already continues, or
     is left alone if it is over. The `sweep` section of the configs decides whether common prefixes
-    are computed once, and whether halving prunes jobs.
+    are computed once, and whether halving prunes jobs. The folder keeps a copy of the weights that
+    `init_from` names, from which the jobs of this call and of later ones start.
 
     A job that fails has that in its result, and stops no other. A signal stops them all, each after
     saving. `InputError` is raised if the folder can't be used, or if no job can run.
@@ -144,6 +146,7 @@ class Sweep:
             self.folder.scratch.mkdir(exist_ok=True)
             for stale_lock in filter(outlives_its_holder, self.folder.scratch.glob("*.lock")):
                 stale_lock.unlink()
+            review_copies(self.folder)
             self.context.on_start()
             yield
             # A stopped job may still need the shared prefixes in the scratch folder.
@@ -159,6 +162,7 @@ class Sweep:
 
     def train(self, grid: Grid) -> None:
         """Make the jobs' folders, and launch those that aren't over, round by round."""
+        copy_origins(grid, self.folder)
         self._make_job_folders(grid)
         names = grid.runnable
         num_left = sum(not self.folder.run(name).result().over for name in names)

@@ -102,7 +102,7 @@ def test_the_replay_counts_what_each_rule_would_have_cost(cli):
     # Both seeds of 5 settings train 6 updates, of 2 settings 6 more, and of 1 the last 12.
     assert cells["Plain successive halving"].endswith(f", {2 * (5 * 6 + 2 * 6 + 12) / 240:.0%}")
     # The real sweep of this grid, above, computes 114 updates.
-    assert cells["A like point, seeds for survivors"].endswith(f", {114 / 240:.0%}")
+    assert cells["A like point, seeds for survivors, a clear lead"].endswith(f", {114 / 240:.0%}")
 
 
 def test_a_sweep_that_is_cut_off_in_each_round_decides_and_ends_alike(cli, monkeypatch):
@@ -116,6 +116,7 @@ def test_a_sweep_that_is_cut_off_in_each_round_decides_and_ends_alike(cli, monke
         "optimizer.lr=1e-4,0.003,0.01,0.02",
         "seed=0,1",
         "sweep.halving=1.5",
+        "trainer.monitor=val_loss",
     ]
     cli(*grid, "hydra.sweep.dir=straight")
     pruned_at = {job.step for job in decisions("straight").values() if job.status == "pruned"}
