@@ -34,7 +34,7 @@ def review_copies(folder: SweepFolder) -> None:
         copy = OriginCopy(folder.path, origin)
         if not copy.is_outdated():
             continue
-        if copy.latest_original() and not any(map(_has_begun, runs)):
+        if copy.latest_original() and not any(map(has_begun, runs)):
             shutil.rmtree(copy.folder)
             continue
         log.warning(
@@ -94,7 +94,7 @@ def _write_copy(copy: OriginCopy) -> None:
 def _refuse_a_changed_origin(copy: OriginCopy, runs: Sequence[RunFolder]) -> None:
     """Jobs may have begun without a copy, or it was removed. Then only the files' times tell."""
     original = copy.latest_original()
-    launch_files = [run.path / "launch.json" for run in runs if _has_begun(run)]
+    launch_files = [run.path / "launch.json" for run in runs if has_begun(run)]
     start_times = [file.stat().st_mtime for file in launch_files if file.is_file()]
     if original and start_times and original.stat().st_mtime > min(start_times):
         raise OriginChanged(
@@ -115,6 +115,6 @@ def _runs_by_origin(folder: SweepFolder) -> dict[str, list[RunFolder]]:
     return runs
 
 
-def _has_begun(run: RunFolder) -> bool:
-    """A run records its inputs once it has loaded its first weights."""
+def has_begun(run: RunFolder) -> bool:
+    """Return whether a run has loaded its first weights. It then records its inputs."""
     return bool(run.result().inputs) or run.has_checkpoints()

@@ -21,6 +21,7 @@ from harness.store.folder import RunFolder
 from harness.store.origins import origin_of
 from harness.sweeps.hydra_sweep import HydraSweep
 from harness.sweeps.jobs import Assignment, Jobs
+from harness.sweeps.local_models import refuse_changed_models
 from harness.sweeps.origins import copy_origin
 from harness.sweeps.sweep import Sweep, SweepContext, SweepResult
 
@@ -43,6 +44,8 @@ def search(hydra_sweep: HydraSweep, context: SweepContext) -> SweepResult:
             task_function=partial(_run_trial, hydra_sweep.app, sweep.jobs, monitor),
         )
         with sweep.hold_folder(), sweep.relay_signals():
+            base = hydra_sweep.app.job(hydra_sweep.composed)
+            refuse_changed_models(sweep.folder, [base.config])
             sweeper.sweep(raw_overrides(hydra.overrides.task))
     return sweep.finish()
 

@@ -22,6 +22,7 @@ from harness.store.schema import Launch, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
 from harness.sweeps.jobs import Assignment, Jobs
+from harness.sweeps.local_models import refuse_changed_models
 from harness.sweeps.origins import copy_origins, review_copies
 from harness.sweeps.rank_queue import RankQueue
 from harness.sweeps.rounds import Pauses, rounds
@@ -163,6 +164,8 @@ class Sweep:
     def train(self, grid: Grid) -> None:
         """Make the jobs' folders, and launch those that aren't over, round by round."""
         copy_origins(grid, self.folder)
+        unbegun = [name for name in grid.runnable if not self.folder.run(name).has_checkpoints()]
+        refuse_changed_models(self.folder, [grid.jobs[name].config for name in unbegun])
         self._make_job_folders(grid)
         names = grid.runnable
         num_left = sum(not self.folder.run(name).result().over for name in names)

@@ -197,3 +197,17 @@ def test_what_would_train_on_nonsense_is_refused(cli, tiny_gpt):
     assert "no effect without" in cli(*tiny_gpt, "model.lora.alpha=4", status=2).err
     transformers.BertConfig().save_pretrained("gpt")
     assert "sees the tokens" in cli(*tiny_gpt, status=2).err
+
+
+def test_a_sweep_is_not_widened_on_a_model_that_was_written_again(cli, tiny_gpt):
+    from safetensors.torch import load_file, save_file
+
+    grid = ["-m", *tiny_gpt, "trainer.stop_at=1", "hydra.sweep.dir=sweep"]
+    cli(*grid, "seed=0")
+    file = Path("gpt/model.safetensors")
+    original = file.read_bytes()
+    doubled = {name: 2 * weight for name, weight in load_file(file).items()}
+    save_file(doubled, file, {"format": "pt"})
+    assert "model.name: the weights in gpt have changed" in cli(*grid, "seed=0,1", status=2).err
+    file.write_bytes(original)
+    cli(*grid, "seed=0,1")
