@@ -5,7 +5,7 @@ path: null  # null is a per-user cache
 batch_size: 128
 batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
 limit: null  # at most this many examples of each split
-val_fraction: 0.0  # at 0 the test set validates
+val_fraction: null  # null is 0.1; at 0 the test set validates
 val_limit: null  # at most this many examples of each validation set
 crop_pad: 4
 flip: true

@@ -8,7 +8,7 @@ batch_size: 64
 batch_ramp: null  # smaller batches first, such as [[16,10%],[32,20%]]
 workers: 0
 limit: null
-val_fraction: 0.0
+val_fraction: null  # null is 0.1 if there is a test set and no val; at 0 the test set validates
 val_limit: null  # at most this many examples of each validation set
 extra_val: null  # more validation sets: {name: {_target_: ...}}
 num_classes: null  # passed to a model that takes it

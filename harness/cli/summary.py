@@ -63,6 +63,8 @@ def _headline(result: Result) -> str:
 
 def _result_rows(result: Result) -> dict[str, str]:
     rows = {"last": metrics_line(result.metrics), "test": metrics_line(result.test or {})}
+    if _tested_the_best(result):
+        rows["test"] += f"  (of the best weights, at step {result.test_step:,})"
     best = result.best
     if best:
         caveat = " (selected on the test set)" if result.validated_on == "test" else ""
@@ -70,6 +72,10 @@ def _result_rows(result: Result) -> dict[str, str]:
     if result.skipped_steps:
         rows["skipped"] = f"{result.skipped_steps:,} of the updates, by a hook or for fp16 overflow"
     return rows
+
+
+def _tested_the_best(result: Result) -> bool:
+    return result.test_step not in (None, result.step)
 
 
 def _next_step_rows(
@@ -84,5 +90,6 @@ def _next_step_rows(
     elif result.status == "diverged":
         rows["go on"] = harness_command(*recovery_arguments(RunFolder(folder)))
     elif result.status == "finished":
-        rows["model"] = f"harness.load_model({where!r})"
+        best = ", best=True" if _tested_the_best(result) else ""
+        rows["model"] = f"harness.load_model({where!r}{best})"
     return rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +25,10 @@ class Datasets(Source):
     """Your own torch datasets, to train, validate and test on.
 
     Each is map-style, except that `train` may be a stream: an `IterableDataset`, which has no
-    epochs. `collate` turns a list of examples into a batch, and `workers` is the number of
-    processes that read them. `num_classes` is passed to a model that takes it, and
-    `tokens_per_example` allows durations in tokens.
+    epochs. With `test` and no `val`, a tenth of `train` is held out to validate on. `collate`
+    turns a list of examples into a batch, and `workers` is the number of processes that read them.
+    `num_classes` is passed to a model that takes it, and `tokens_per_example` allows durations in
+    tokens.
     """
 
     train: Any
@@ -63,6 +65,10 @@ class Datasets(Source):
         """Return `tokens_per_example`."""
         return self.tokens_per_example
 
+    def holds_out_by_default(self) -> bool:
+        """Return whether there is a test set to spare, and a training set that has rows to give."""
+        return self.val is None and self.test is not None and not _is_stream(self.train)
+
     def stored_size(self) -> int | None:
         """Return the length of `train`, or None if it is a stream."""
         return None if _is_stream(self.train) else len(self.train)
@@ -71,14 +77,16 @@ class Datasets(Source):
         """Return a feed that reads examples from the datasets as they are needed."""
         from torch.utils.data import default_collate
 
-        from harness.data.examples import ExampleReader
+        from harness.data.examples import ExampleReader, example_keys
         from harness.data.feeds import WorkerFeed
         from harness.data.transfer import batch_to_device
 
         map_style = self._datasets()
         if _is_stream(self.train):
             del map_style["train"]
-        splits = self.split({part: len(dataset) for part, dataset in map_style.items()})
+            self._refuse_to_validate_on_the_test_set_unasked()
+        sizes = {part: len(dataset) for part, dataset in map_style.items()}
+        splits = self.split(sizes, partial(example_keys, map_style), reads_slowly=True)
         reader = ExampleReader(map_style, splits, self.collate or default_collate, seed)
         feed = WorkerFeed(
             info=self._describe(reader),
@@ -97,6 +105,14 @@ class Datasets(Source):
         from harness.data.streams import StreamFeed
 
         return StreamFeed(self.train, reader.collate, feed, device)
+
+    def _refuse_to_validate_on_the_test_set_unasked(self) -> None:
+        if self.val is None and self.test is not None and self.val_fraction is None:
+            raise InputError(
+                "val",
+                "is required, since nothing can be held out of a stream. To choose the best "
+                "checkpoint on the test set, set val_fraction to 0",
+            )
 
     def _datasets(self) -> dict[str, Any]:
         """Return `train` and each other dataset that was given, by the name of its part."""

@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from harness.data.seen_rows import content_key
+
 _MAX_DEPTH = 8  # objects can refer to each other in a circle
 _WIDEST_DTYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float64"}
 """For each of NumPy's kinds of real number, a type that torch has too."""
@@ -27,8 +29,13 @@ def content_checksum(examples: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for example in examples:
         for leaf in _leaves(example, depth=0):
-            digest.update(leaf if isinstance(leaf, bytes) else ascii(leaf).encode())
+            digest.update(_as_bytes(leaf))
     return digest.hexdigest()[:8]
+
+
+def example_key(example: Any) -> int:
+    """Return the key by which `harness.data.seen_rows` knows an example."""
+    return content_key(b"".join(map(_as_bytes, _leaves(example, depth=0))))
 
 
 def numeric_arrays(example: Any) -> Iterator[NDArray[Any]]:
@@ -48,6 +55,10 @@ def numeric_arrays(example: Any) -> Iterator[NDArray[Any]]:
         return
     elif isinstance(example, np.ndarray | np.number | int | float):
         yield _rounded(torch.as_tensor(np.array(example, float)))
+
+
+def _as_bytes(leaf: object) -> bytes:
+    return leaf if isinstance(leaf, bytes) else ascii(leaf).encode()
 
 
 def _rounded(values: Tensor) -> NDArray[Any]:

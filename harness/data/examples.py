@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from harness.data.array_checksum import array_checksum
-from harness.data.example_checksums import content_checksum, numeric_arrays
+from harness.data.example_checksums import content_checksum, example_key, numeric_arrays
+from harness.data.seen_rows import key_array
 from harness.engine.randomness import reseed
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
+    from harness.data.seen_rows import Keys
     from harness.data.splits import Rows, Splits
 
 _SAMPLED_EXAMPLES = 16
@@ -44,6 +46,15 @@ class ExampleReader:
         return self.datasets[part][int(stored_rows[row])]
 
 
+def example_keys(datasets: Mapping[str, Any], part: str, rows: Rows) -> Keys:
+    """Return the key of each of these rows of a stored part."""
+    keys = []
+    for row in rows.tolist():
+        reseed("key")  # the same random transforms wherever the example lies, and in every run
+        keys.append(example_key(datasets[part][row]))
+    return key_array(keys)
+
+
 def describe_examples(reader: ExampleReader) -> DataInfo:
     """Return what a few evenly spaced examples of each split tell about the data.
 
@@ -71,6 +82,7 @@ def describe_examples(reader: ExampleReader) -> DataInfo:
         input_shape=input_shape,
         validated_on=reader.splits.validated_on,
         has_test=reader.splits.has_test,
+        seen_rows=reader.splits.seen_rows,
     )
 
 

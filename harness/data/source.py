@@ -7,18 +7,20 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.clock import Clock, Duration, nearest_step, parse
-from harness.data.splits import Selection, Splits
+from harness.data.seen_rows import History
+from harness.data.splits import DEFAULT_VAL_FRACTION, Selection, Splits
 from harness.errors import InputError, check_float, check_int, check_list
 
 if TYPE_CHECKING:
     import torch
 
+    from harness.data.row_ledger import RowKeys, RowLedger
     from harness.engine.feed import Feed
 
 MAX_WORKERS = 1024
@@ -37,12 +39,15 @@ class Source(ABC):
     """[batch size, duration] phases, which come before `batch_size` applies."""
     limit: int | None = None
     """The most examples to use of each split."""
-    val_fraction: float = 0.0
-    """The share of the training set to hold out for validation."""
+    val_fraction: float | None = None
+    """The share of the training set to hold out for validation. None is a tenth, if the data has no
+    validation set. At 0 its test set validates."""
     val_limit: int | None = None
     """The most examples to use of each validation set."""
     extra_val: Mapping[str, Any] | None = None
     """Further validation sets, by name."""
+    history: History | None = field(default=None, init=False, repr=False, compare=False)
+    """Which rows the weights that the run starts from have seen. The run fills this in."""
 
     def __post_init__(self) -> None:
         self._set_field("batch_size", check_int("batch_size", self.batch_size))
@@ -52,7 +57,7 @@ class Source(ABC):
         if self.val_limit is not None:
             self._set_field("val_limit", check_int("val_limit", self.val_limit))
         _check_extra_val(self.extra_val)
-        if self.val_fraction != 0:
+        if self.val_fraction not in (None, 0):
             check_float("val_fraction", self.val_fraction, 0, 1, strict=True)
 
     @abstractmethod
@@ -66,6 +71,17 @@ class Source(ABC):
         `seed` fixes the order of the examples and their random transforms. `scratch` is a folder
         in which the jobs of a sweep may share decoded data.
         """
+
+    def holds_out_by_default(self) -> bool:
+        """Return whether a null `val_fraction` holds rows out. This must be quick."""
+        return True
+
+    @property
+    def held_out_share(self) -> float:
+        """The share of the training set that is held out, be `val_fraction` set or null."""
+        if self.val_fraction is not None:
+            return self.val_fraction
+        return DEFAULT_VAL_FRACTION if self.holds_out_by_default() else 0.0
 
     def example_tokens(self) -> int | None:
         """Return the number of tokens in each example, or None if there is no fixed number."""
@@ -108,9 +124,12 @@ class Source(ABC):
 
     def held_out_size(self, stored_size: int) -> int:
         """Return how many of `stored_size` training examples `val_fraction` holds out."""
+        share = self.held_out_share
         # Going through a string makes 0.1 exactly a tenth.
-        count = nearest_step(stored_size * Fraction(str(self.val_fraction)))
-        if self.val_fraction and not 0 < count < stored_size:
+        count = nearest_step(stored_size * Fraction(str(share)))
+        if share and self.val_fraction is None:  # the default must do for the smallest data too
+            count = max(count, 1)
+        if share and not 0 < count < stored_size:
             raise InputError("val_fraction", f"holds out {count} of {stored_size} examples")
         return count
 
@@ -128,14 +147,19 @@ class Source(ABC):
         extra_val = self.extra_val or {}
         return {f"val_{name}": data for name, data in extra_val.items() if data is not None}
 
-    def split(self, part_sizes: Mapping[str, int]) -> Splits:
+    def split(
+        self, part_sizes: Mapping[str, int], row_keys: RowKeys, reads_slowly: bool = False
+    ) -> Splits:
         """Choose the rows of each split, from stored parts of the given sizes.
 
         This applies `val_fraction` and the limits. The choice is random, since files are often
         sorted by class, and the same for every seed, so that seeds are compared on the same
-        examples.
+        examples. `row_keys` tells rows by their content, so that those in the `history` stay on
+        their side. If it `reads_slowly`, it is asked for few of them.
         """
         import numpy as np
+
+        from harness.data.row_ledger import RowLedger
 
         shuffled_parts = {}
         for part, size in part_sizes.items():
@@ -143,13 +167,17 @@ class Source(ABC):
                 raise InputError("", f"the {part} set is empty")
             shuffled_parts[part] = Selection(part, np.random.RandomState(0).permutation(size))
 
+        ledger = RowLedger(row_keys, self.held_out_share, self.history, reads_slowly)
         selections = {}
-        for split, (part, rows) in self._assign_parts(shuffled_parts).items():
+        for split, (part, rows) in self._assign_parts(shuffled_parts, ledger).items():
             size = self.limited_size(split, len(rows))
             selections[split] = Selection(part, np.sort(rows[:size]))
-        return Splits(selections)
+        selections, seen_rows = ledger.settle(selections)
+        return Splits(selections, seen_rows.stored())
 
-    def _assign_parts(self, parts: Mapping[str, Selection]) -> dict[str, Selection]:
+    def _assign_parts(
+        self, parts: Mapping[str, Selection], ledger: RowLedger
+    ) -> dict[str, Selection]:
         """Decide which of the shuffled `parts` serves as which split."""
         splits = {}
         if "train" in parts:  # a stream has no rows to choose from
@@ -157,13 +185,13 @@ class Source(ABC):
 
         # The first of these validates. The second, if there is one, is the test set.
         unseen = [parts[part] for part in ("val", "test") if part in parts]
-        if self.val_fraction:
+        if self.held_out_share:
             if len(unseen) == 2:
                 raise InputError("val_fraction", "the data has a validation and a test set already")
             rows = parts["train"].rows
-            held_out = self.held_out_size(len(rows))
-            splits["train"] = Selection("train", rows[held_out:])
-            unseen.insert(0, Selection("train", rows[:held_out]))
+            held_out_rows, training_rows = ledger.hold_out(rows, self.held_out_size(len(rows)))
+            splits["train"] = Selection("train", training_rows)
+            unseen.insert(0, Selection("train", held_out_rows))
         if not unseen:
             raise InputError("val_fraction", "there is nothing to validate on: set it, say to 0.1")
         splits["val"] = unseen[0]

@@ -8,7 +8,7 @@ coincide. But the `val` split may be held out of the `train` part, or be the `te
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.errors import InputError
 
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
     Rows = NDArray[np.int64]
     """The indices of some examples."""
+
+
+DEFAULT_VAL_FRACTION = 0.1
+NO_UNTRAINED_ROWS_ADVICE = (
+    "Their run had val_fraction {share:g}. Use that on the same data, or validate on other data, "
+    "which may be a set in data.extra_val that trainer.monitor names"
+)
+"""What to say when the rows to hold out are ones that the starting weights were trained on."""
 
 
 class Selection(NamedTuple):
@@ -33,6 +41,8 @@ class Splits:
 
     selections: dict[str, Selection]
     """By the name of the split."""
+    seen_rows: dict[str, Any] | None = None
+    """The record of these rows, for `DataInfo`."""
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -133,7 +133,7 @@ def _data_notes(ranking: Ranking) -> list[str]:
     used_test_set = any(entry.result.validated_on == "test" for entry in ranking.entries)
     if used_test_set and len(ranking.rows) > 1:
         notes.append(
-            "Selected on the test set, so the best score is optimistic: set data.val_fraction."
+            "Selected on the test set, so the best score is optimistic: set data.val_fraction=null."
         )
     if _data_changed_between_runs(ranking):
         notes.append("The data's content changed between runs that name the same data.")

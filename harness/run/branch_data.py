@@ -6,14 +6,12 @@ import math
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-import torch
-
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.plan import Plan
 from harness.data.source import batch_ramp
 from harness.errors import InputError
-from harness.run.components import load_data
+from harness.run.data import history_to_resume, load_on_cpu
 from harness.run.normalisation import SCALE_MISMATCH, has_scale_mismatch, keep_normalisation
 from harness.run.saved import SavedCheckpoint
 from harness.store.changes import data_changes
@@ -186,7 +184,7 @@ def _fit_data_to_the_model(parent: SavedCheckpoint, config: Config) -> DataInfo:
     }
     # With the parent's seed, since a dataset's checksum sees its random transforms.
     plan = Plan(config | {"seed": state.config["seed"]})
-    new = load_data(plan, plan.pretrained(parent.base_folder), torch.device("cpu"), None).info
+    new = load_on_cpu(plan, parent.base_folder, history_to_resume(state)).info
 
     if old.has_other_classes(new):
         raise InputError("data", "its classes are not the ones that the model was trained on")

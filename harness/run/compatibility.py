@@ -38,13 +38,11 @@ def check_folder(folder: RunFolder, plan: Plan, overrides: Sequence[str]) -> Non
 
 
 def earlier_result(folder: RunFolder, plan: Plan) -> Result | None:
-    """Return the folder's result, if its run is over and nothing is left to check."""
+    """Return the folder's result, if its run is over. The data is left to be checked."""
     result = folder.result()
     if not result.over:
         return None
     refuse_changed_inputs(result.inputs, plan.files())
-    if folder.config()["data"].get("path") != plan.config["data"].get("path"):
-        return None  # the data has to be loaded before it can be told from the run's own
     return result
 
 

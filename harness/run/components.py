@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from harness.checks.probes import Probes, findings_from_data
@@ -17,6 +16,7 @@ from harness.checks.samples import Samples
 from harness.checks.task import check_task
 from harness.checks.train_state import inspect_train_state
 from harness.config.plan import Plan
+from harness.data.seen_rows import History
 from harness.distributed.all_reduce import AllReduceExchange
 from harness.distributed.ranks import init_distributed
 from harness.distributed.world import DistributedWorld
@@ -24,11 +24,11 @@ from harness.engine.evaluation import Evaluator
 from harness.engine.exchange import GradientExchange
 from harness.engine.feed import BatchSplit, Feed
 from harness.engine.randomness import preserve_generators, reseed
-from harness.engine.task import Task, set_findings
+from harness.engine.task import set_findings
 from harness.engine.train_state import TrainState
 from harness.engine.world import World
-from harness.errors import as_input_error
 from harness.models.pretrained import Pretrained
+from harness.run.data import load_data
 from harness.run.placement import place_model
 from harness.run.saved import init_from
 from harness.run.torch_settings import torch_settings, warn_of_ineffective_settings
@@ -67,6 +67,7 @@ def build_components(
     trained_on: DataInfo | None = None,
     load_weights: LoadWeights | None = None,
     recorded: Mapping[str, Any] | None = None,
+    history: History | None = None,
 ) -> Iterator[Components]:
     """Join the ranks, apply the plan's settings of torch, and yield the components.
 
@@ -78,34 +79,16 @@ def build_components(
         trained_on: The data that gives the model its shapes, if not the plan's.
         load_weights: Gives the model other weights than those that it is built with.
         recorded: The stored findings to keep to, unless the run begins now.
+        history: Which rows the weights that will be loaded have seen.
     """
     if not base_folder and plan.origin and not plan.parent:
         load_weights = partial(init_from, str(plan.origin))
     with torch_settings(plan.trainer), init_distributed(plan.trainer.device, slot) as world:
         warn_of_ineffective_settings(plan.trainer, world)
         with preserve_generators(world.device):  # for a script that calls `fit`
-            yield _build(plan, world, scratch, base_folder, trained_on, load_weights, recorded)
-
-
-def load_data(
-    plan: Plan,
-    pretrained: Pretrained | None,
-    device: torch.device,
-    scratch: Path | None,
-    task: Task | None = None,
-) -> Feed:
-    """Load the plan's data. Its keys that are null take the task's and the model's values."""
-    source = plan.source
-    defaults: dict[str, Any] = {
-        "task_targets": (task or plan.task()).targets,
-        "model_classes": (plan.parent.get("shape") or {}).get("num_classes"),
-    }
-    if pretrained:
-        with as_input_error("model"):
-            defaults.update(pretrained.data_defaults())
-    source = source.with_defaults(defaults)
-    with as_input_error("data"):
-        return source.load(plan.seed, device, scratch)
+            yield _build(
+                plan, world, scratch, base_folder, trained_on, load_weights, recorded, history
+            )
 
 
 def _build(
@@ -116,12 +99,13 @@ def _build(
     trained_on: DataInfo | None,
     load_weights: LoadWeights | None,
     recorded: Mapping[str, Any] | None,
+    history: History | None,
 ) -> Components:
     trainer = plan.trainer
     reseed(plan.seed, "task", device=world.device)
     task = plan.task()
     pretrained = plan.pretrained(base_folder)
-    feed = load_data(plan, pretrained, world.device, scratch, task)
+    feed = load_data(plan, pretrained, world.device, scratch, task, history)
     info = _with_parents_shapes(feed.info, plan)
     check_task(task, info)
     set_findings(task, findings_from_data(task, trained_on or info, world.device))

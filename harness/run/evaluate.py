@@ -13,6 +13,7 @@ from harness.engine.feed import validation_sets
 from harness.engine.task import set_engine_step
 from harness.errors import InputError
 from harness.run.components import Components, build_components
+from harness.run.data import history_of_weights
 from harness.run.normalisation import SCALE_MISMATCH, has_scale_mismatch, keep_normalisation
 from harness.run.record import findings_for, is_other_task
 from harness.run.saved import SavedCheckpoint
@@ -38,6 +39,7 @@ def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict
             trained_on=state.data,
             load_weights=saved.load_into,
             recorded=findings_for(state, config),
+            history=history_of_weights(state, plan, "evaluate", saved.folder),
         ) as components,
     ):
         return _score(components, state)

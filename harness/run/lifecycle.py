@@ -24,6 +24,7 @@ from harness.run.compatibility import check_folder
 from harness.run.components import Components
 from harness.run.context import Pause, RunContext
 from harness.run.divergence import diagnose
+from harness.run.final_score import score_test_set
 from harness.run.starting_point import find_starting_state
 from harness.run.training import build_training
 from harness.run.verification import Verification
@@ -231,8 +232,10 @@ class Run:
         probe_loss = None
         if self.plan.objects:
             probe_loss = self.verification.final_probe_loss(earlier, self._result("finished"))
-        test = engine.score("test") if self.components.info.has_test else None
-        return self._result("finished", test=test, probe_loss=probe_loss)
+        if not self.components.info.has_test:
+            return self._result("finished", probe_loss=probe_loss)
+        test, test_step = score_test_set(self.training, self.folder)
+        return self._result("finished", test=test, test_step=test_step, probe_loss=probe_loss)
 
     def _on_stop(self, read_update: Callable[[], Update]) -> None:
         """Do what is left of a pause. Looking ahead comes last, so that it can disturb nothing."""

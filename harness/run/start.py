@@ -31,6 +31,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     # The caller of `fit` expects a finished run's weights in its model, so that run is built too.
     result = None if plan.objects else earlier_result(folder, plan)
     if result:
+        _check_data_of_finished_run(folder, plan, launch)
         return Outcome(result, was_over=True)
 
     plan = _from_sweeps_copy(plan, folder)
@@ -39,6 +40,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
         if not plan.objects:  # a script's process is not ours to tune
             load_torch()
         from harness.run.components import build_components
+        from harness.run.data import history_of_run
         from harness.run.lifecycle import Run
         from harness.run.record import recorded_findings
 
@@ -50,6 +52,7 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
                 context.scratch,
                 base_folder=_base_folder(folder, plan),
                 recorded=recorded_findings(folder, plan),
+                history=history_of_run(folder, plan),
             ) as components,
         ):
             run = Run(components, folder, launch, context)
@@ -62,6 +65,15 @@ def _from_sweeps_copy(plan: Plan, folder: RunFolder) -> Plan:
     origin = origin_of(plan.config)
     copy = OriginCopy(folder.path.parent, origin).file if origin else None
     return plan.starting_from(copy) if copy else plan
+
+
+def _check_data_of_finished_run(folder: RunFolder, plan: Plan, launch: Launch) -> None:
+    """Its scores are only handed back if they are scores of this data."""
+    load_torch()
+    from harness.run.data import check_data_of_stored_run
+
+    with working_in(launch.cwd):
+        check_data_of_stored_run(folder, plan)
 
 
 def _base_folder(folder: RunFolder, plan: Plan) -> Path | None:

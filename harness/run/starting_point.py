@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from harness.run.branch_data import BATCH_SIZE_KEYS
-from harness.run.compatibility import refuse_changed_inputs, refuse_changes
+from harness.run.compatibility import refuse_changes
 from harness.run.components import Components
-from harness.store import checkpoint, migrate
+from harness.run.data import refuse_changed_data
+from harness.store import checkpoint
 from harness.store.changes import data_changes
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint, Evaluations, Launch
@@ -18,12 +19,26 @@ from harness.store.schema import Checkpoint, Evaluations, Launch
 def find_starting_state(
     components: Components, folder: RunFolder, launch: Launch, inputs: Mapping[str, str]
 ) -> Checkpoint | None:
-    """Return the state to load, or None for a new run. `inputs` are today's checksums.
+    """Return the state to load, or None for a new run. `inputs` are today's checksums."""
+    return distribute_state(components, lambda: _choose(components, folder, launch, inputs))
 
-    Rank 0 chooses and checks it. Each rank gets all of it or, under `trainer.shard`, its part.
+
+def distribute_state(
+    components: Components, choose: Callable[[], tuple[Checkpoint, Path] | None]
+) -> Checkpoint | None:
+    """Have rank 0 `choose` a checkpoint and its file, and give it to every rank.
+
+    Each gets all of it or, under `trainer.shard`, its part.
     """
+
+    def choose_what_to_send() -> tuple[Checkpoint, Path] | None:
+        chosen = choose()
+        if chosen and components.is_sharded:  # each rank reads its own rows of the tensors
+            return replace(chosen[0], model={}, optimizer={}), chosen[1]
+        return chosen
+
     world = components.world
-    chosen = world.run_on_rank0(lambda: _choose(components, folder, launch, inputs))
+    chosen = world.run_on_rank0(choose_what_to_send)
     if chosen is None:
         return None
     state, file = chosen
@@ -51,20 +66,17 @@ def _choose(
     if state:
         # Against the checkpoint's config too, since config.yaml may have been edited.
         refuse_changes(folder, state.config, plan.config, launch.overrides)
-        _refuse_changed_data(state, components, inputs)
+        refuse_changed_data(state, components.feed, inputs)
         checkpoints.set_aside_after(state.step)
         file = checkpoints.path(state.step)
     elif plan.parent:
         file = plan.parent_checkpoint
         state = checkpoint.read(file, mapped=components.is_sharded)
         if data_changes(state.config, plan.config) <= BATCH_SIZE_KEYS:  # meant to be the same data
-            _refuse_changed_data(state, components, {"data": inputs["data"]})
+            refuse_changed_data(state, components.feed, {"data": inputs["data"]})
         state = _inherited(state, components)
     else:
         return None
-
-    if components.is_sharded:  # each rank reads its own rows, so the tensors are not sent
-        state = replace(state, model={}, optimizer={})
     return state, file
 
 
@@ -83,14 +95,3 @@ def _inherited(state: Checkpoint, components: Components) -> Checkpoint:
         progress=Evaluations(metrics=state.progress.metrics),
         cost=replace(state.cost, computed_steps=0),
     )
-
-
-def _refuse_changed_data(
-    state: Checkpoint, components: Components, inputs: Mapping[str, str]
-) -> None:
-    alternatives = components.feed.fingerprints_without
-    fingerprint = migrate.comparable_fingerprint(state, inputs["data"], alternatives)
-    refuse_changed_inputs(state.inputs, {**inputs, "data": fingerprint})
-    if state.data.examples_checksum:
-        stored = {"data": state.data.examples_checksum}
-        refuse_changed_inputs(stored, {"data": str(components.info.examples_checksum)})

@@ -204,9 +204,10 @@ class RunFolder:
 
     def _format(self) -> int | None:
         """Return the format of config.yaml: that of launch.json, or else of a checkpoint."""
-        version = format_of(self._launch_file)
-        if version is not None or not self.has_checkpoints():
-            return version
+        if self._has_readable_launch():
+            return format_of(self._launch_file)
+        if not self.has_checkpoints():
+            return None
         from harness.store.checkpoint import Checkpoints
 
         newest = Checkpoints(self.checkpoints).peek()

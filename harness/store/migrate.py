@@ -10,6 +10,8 @@ A format 1 checkpoint differs from format 2 in these ways:
 
 Format 2 differs from format 3 in these:
 
+- Each set of an .npz file's float images was brought to bytes on a scale of its own.
+- A checkpoint's `data` has no `seen_rows`, and result.json no `test_step`.
 - A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
 - Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
@@ -39,6 +41,8 @@ from harness.store.schema import (
 )
 from harness.system.nested import map_nested
 
+log = logging.getLogger(__name__)
+
 FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
 """A feed's `fingerprints_without`."""
 
@@ -62,7 +66,24 @@ class ChangedDefault:
     """Whether `old` was also the default of the section's classes. Theirs must now be None."""
 
 
-CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = ()
+CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
+    ChangedDefault(
+        format=3,
+        options=(
+            "data/arrays",
+            "data/cifar10",
+            "data/cifar100",
+            "data/dataset",
+            "data/digits",
+            "data/fashion_mnist",
+            "data/image_folder",
+            "data/mnist",
+        ),
+        key="data.val_fraction",
+        old=0.0,
+        in_classes=True,
+    ),
+)
 """Every default that has changed since format 1, oldest change first."""
 
 _READING_STEPS_SINCE_FORMAT_1: dict[ReadingStep, str] = {
@@ -70,6 +91,10 @@ _READING_STEPS_SINCE_FORMAT_1: dict[ReadingStep, str] = {
     "validation_aliases": (
         "the .npz file's validation set was passed over for its name, and is now used"
     ),
+}
+
+_READING_STEPS_SINCE_FORMAT_2: dict[ReadingStep, str] = {
+    "shared_scale": "the .npz file's sets were scaled differently, and now all are as x_train is",
 }
 
 _OPTIONAL_KEYS = {
@@ -217,10 +242,20 @@ def comparable_fingerprint(
     state: Checkpoint, fingerprint: str, fingerprints_without: FingerprintsWithout
 ) -> str:
     """Return today's `fingerprint`, or the stored one if an older reading of the data gives it."""
+    if fingerprint == state.inputs.get("data"):
+        return fingerprint
     if is_outdated(state):
         for _, old_fingerprint in _old_readings(fingerprints_without):
             if old_fingerprint == state.inputs.get("data"):
                 return old_fingerprint
+    if state.format >= 3:
+        return fingerprint
+    for change, old_fingerprint in _old_readings(
+        fingerprints_without, _READING_STEPS_SINCE_FORMAT_2
+    ):
+        if old_fingerprint == state.inputs.get("data"):
+            log.warning("an earlier version began this run, and %s", change)
+            return old_fingerprint
     return fingerprint
 
 
@@ -282,9 +317,12 @@ def _corrections_of_the_schedule(state: State, traits: RunTraits) -> Iterator[st
         yield "plateau took a flat, negative metric for an improving one, and now cuts the rate"
 
 
-def _old_readings(fingerprints_without: FingerprintsWithout) -> Iterator[tuple[str, str]]:
-    """Yield each way in which format 1 read this data otherwise, and the fingerprint it got."""
-    for step, change in _READING_STEPS_SINCE_FORMAT_1.items():
+def _old_readings(
+    fingerprints_without: FingerprintsWithout,
+    steps: Mapping[ReadingStep, str] = _READING_STEPS_SINCE_FORMAT_1,
+) -> Iterator[tuple[str, str]]:
+    """Yield each of the `steps` that changes this data, and the fingerprint without it."""
+    for step, change in steps.items():
         fingerprint = fingerprints_without[step]() if step in fingerprints_without else None
         if fingerprint:
             yield change, fingerprint

@@ -26,8 +26,9 @@ Config = dict[str, Any]
 DEFAULTS_FORMAT = "defaults_of_format"
 """The key of a config that says in which format its folder began, if not in the present one."""
 
-ReadingStep = Literal["compositing", "validation_aliases"]
-"""A step in reading data: putting transparent images on white, or taking `x_valid` for `x_val`."""
+ReadingStep = Literal["compositing", "validation_aliases", "shared_scale"]
+"""A step in reading data: putting transparent images on white, taking `x_valid` for `x_val`, or
+scaling every set of images as the training set is."""
 
 
 class Damaged(InputError):
@@ -83,6 +84,8 @@ class DataInfo:
     """Whether a batch's labels are its input tokens, which the loss must shift."""
     class_counts: tuple[int, ...] | None = None
     """The training examples of each class."""
+    seen_rows: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Which rows the weights are trained on: see `harness.data.seen_rows`."""
 
     def has_other_classes(self, other: DataInfo) -> bool:
         """Return whether both name their classes, and the names or their order differ."""
@@ -248,6 +251,8 @@ class Result:
     metrics: dict[str, float | None] = field(default_factory=dict)
     best: Best | None = None
     test: dict[str, float | None] | None = None
+    test_step: int | None = None
+    """The step of the weights that `test` describes: the last, or with early stopping the best."""
     validated_on: str | None = None
     signal: int = 0
     error: str | None = None

@@ -56,11 +56,9 @@ class UnclaimedRuns:
         data = repr(plan.config["data"])
         if data not in self._fingerprints:
             load_torch()
-            import torch
+            from harness.run.data import history_of_run, load_on_cpu
 
-            from harness.run.components import load_data
-
-            feed = load_data(plan, plan.pretrained(None), torch.device("cpu"), None)
+            feed = load_on_cpu(plan, None, history_of_run(None, plan))
             self._fingerprints[data] = feed.info.fingerprint
         return self._fingerprints[data]
 

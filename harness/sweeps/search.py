@@ -19,6 +19,7 @@ from harness.monitor import Monitor
 from harness.report.rows import objective
 from harness.store.folder import RunFolder
 from harness.store.origins import origin_of
+from harness.sweeps.changed_data import refuse_changed_data
 from harness.sweeps.hydra_sweep import HydraSweep
 from harness.sweeps.jobs import Assignment, Jobs
 from harness.sweeps.local_models import refuse_changed_models
@@ -63,6 +64,7 @@ def _check_search(sweep: HydraSweep) -> Monitor:
     if plan.config["sweep"].get("halving"):
         raise InputError("sweep.halving", "is for a grid, and this sweeper chooses its own jobs")
     plan.scheduler()
+    refuse_changed_data(sweep.folder, {"": base.config})
     return monitor
 
 

@@ -20,6 +20,7 @@ from harness.report.write import write_report
 from harness.store.folder import RunFolder, locked, outlives_its_holder
 from harness.store.schema import Launch, Result
 from harness.store.sweep import SweepFolder
+from harness.sweeps.changed_data import refuse_changed_data
 from harness.sweeps.grid import Grid
 from harness.sweeps.jobs import Assignment, Jobs
 from harness.sweeps.local_models import refuse_changed_models
@@ -105,6 +106,7 @@ def run_sweep(
     check_sweep_folder(sweep.folder)
     with working_in(context.launch.cwd):
         grid = jobs if isinstance(jobs, Grid) else Grid.of(jobs, sweep.folder)
+        refuse_changed_data(sweep.folder, {name: grid.jobs[name].config for name in grid.runnable})
     with sweep.report_on_failure(grid), working_in(context.launch.cwd), sweep.hold_folder():
         sweep.train(grid)
     return sweep.finish(grid)

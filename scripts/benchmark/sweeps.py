@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.timing import HARNESS, Measured, measure, race
+from scripts.benchmark.timing import ALL_ROWS, HARNESS, Measured, measure, race
 from scripts.benchmark.updates import MLP
 
 LIGHTNING = ["-m", "scripts.benchmark.lightning_sweep", "-m"]
@@ -26,7 +26,7 @@ def sweeps(folder: Path, rounds: int) -> None:
     for work, (harness_grid, lightning_grid) in grids.items():
         contenders = {
             "harness, joblib": partial(
-                measure, *HARNESS, "-m", *harness_grid, "hydra/launcher=joblib"
+                measure, *HARNESS, "-m", ALL_ROWS, *harness_grid, "hydra/launcher=joblib"
             ),
             "lightning": partial(measure, *LIGHTNING, *lightning_grid),
             "lightning, joblib, no bar": partial(measure, *LIGHTNING, *lightning_grid, *TUNED),
@@ -43,7 +43,7 @@ def halving(folder: Path, rounds: int) -> None:
     peaks = "0.001,0.003,0.01,0.03"
     seeds = "seed=0,1,2"
     harness_sweep = [*HARNESS, "-m", f"scheduler.warmup_steps={warmups}", f"optimizer.lr={peaks}"]
-    harness_sweep += ["sweep.halving=3", "hydra/launcher=joblib", seeds]
+    harness_sweep += [ALL_ROWS, "sweep.halving=3", "hydra/launcher=joblib", seeds]
     lightning_sweep = [*LIGHTNING, f"warmup={warmups}", f"peak={peaks}", seeds]
     contenders = {
         "harness, joblib, halving": partial(measure, *harness_sweep),

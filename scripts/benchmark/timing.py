@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
+ALL_ROWS = "data.val_fraction=0"
+"""As the peers do, the harness trains on every row, and validates on the test set."""
 HARNESS = ["-m", "harness"]
 LEAVE_AT_FIRST_UPDATE = "+hooks.leave._target_=scripts.benchmark.first_update.Leave"
 STAMPS_FILE = "stamps.json"

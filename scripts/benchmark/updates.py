@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import schedules
-from scripts.benchmark.timing import HARNESS, Contender, device, measure, race
+from scripts.benchmark.timing import ALL_ROWS, HARNESS, Contender, device, measure, race
 
 MLP = ["model=mlp"]
 RESNET = ["experiment=cifar10_explicit", "scheduler=cosine"]
@@ -51,7 +51,7 @@ def write_random_data(folder: Path, shape: tuple[int, ...]) -> Path:
 
 def harness_contender(overrides: list[str], file: Path, skip: int, updates: int) -> Contender:
     """Return the harness, training on `file`. The first `skip` updates are not timed."""
-    data = ["data=arrays", f"data.path={file}"]
+    data = ["data=arrays", f"data.path={file}", ALL_ROWS]
     trainer = [f"trainer.duration={updates}", f"trainer.device={device()}"]
     return partial(measure, *HARNESS, *overrides, *data, *trainer, skip=skip)
 

@@ -42,7 +42,8 @@ def test_every_optimizer_learns(train, optimizer):
     overrides = [f"optimizer={optimizer}"]
     if optimizer.endswith("finetune"):  # its own rate is too low to show in so short a run
         overrides.append("optimizer.lr=0.003")
-    run = train("run", *overrides, "model.width=64", "model.depth=2", "trainer.duration=60")
+    overrides += ["model.width=64", "model.depth=2", "data.val_fraction=0"]
+    run = train("run", *overrides, "trainer.duration=60")
     losses = column(run, "loss")
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
     expected_fused = True if optimizer.startswith("adam") else None

@@ -19,7 +19,7 @@ FLAT = ["~task", "+task._target_=tests.user_code.Flat"]
 
 @pytest.mark.pictures
 def test_noam_with_adamw_learns_the_digits(cli):
-    said = cli("scheduler=noam", "optimizer=adamw", "hydra.run.dir=run")
+    cli("scheduler=noam", "optimizer=adamw", "hydra.run.dir=run")
     formula = [64**-0.5 * min(s**-0.5, s * 100**-1.5) for s in range(1, 601)]
     assert column("run", "lr") == pytest.approx(formula, rel=1e-12)
     assert [step for step, _ in scalars("run", "lr")] == list(range(600))
@@ -30,7 +30,7 @@ def test_noam_with_adamw_learns_the_digits(cli):
     # Noam ends at a high rate, so a CPU that rounds differently moves this by several points.
     assert result("run")["metrics"]["val_accuracy"] > 0.9
     assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "selected on the test set" in said.out
+    assert result("run")["test"]["test_accuracy"] > 0.9
 
 
 def test_updates_equal_a_hand_written_loop():

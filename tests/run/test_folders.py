@@ -62,7 +62,7 @@ def test_lines_that_cannot_be_read_are_kept(cli, paused, damage):
 
 @pytest.mark.parametrize("name", ["result.json", "launch.json", "config.yaml"])
 @pytest.mark.parametrize(
-    "content", [None, "", '{"format":1}', "[]", '{"format":1,"overrides":1,"step":"x"}']
+    "content", [None, "", '{"format":3}', "[]", '{"format":1,"overrides":1,"step":"x"}']
 )
 def test_a_side_file_never_blocks_whole_checkpoints(cli, train, paused, name, content):
     if content is None:

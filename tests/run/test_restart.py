@@ -173,14 +173,14 @@ def test_saved_weights_score_what_the_run_reported(cli, train):
         "trainer.monitor=val_loss:max",
     )
     outcome = result(run)
-    assert json.loads(cli("evaluate", run, "--json").out) == outcome["metrics"]
+    assert json.loads(cli("evaluate", run, "--json").out) == outcome["metrics"] | outcome["test"]
     best = json.loads(cli("evaluate", run, "--json", "--best").out)
     assert best["val_loss"] == outcome["best"]["value"]
     digits = np.load(ROOT / "harness/data/images/digits.npz")
     pixels = torch.tensor(digits["x_test"]).permute(0, 3, 1, 2) / 255
     x = (pixels - outcome["data"]["mean"][0]) / outcome["data"]["std"][0]
     correct = harness.load_model(run)(x).argmax(1).numpy() == digits["y_test"]
-    assert correct.mean() == outcome["metrics"]["val_accuracy"]
+    assert correct.mean() == outcome["test"]["test_accuracy"]
     assert "has no effect" in cli("evaluate", run, "optimizer.lr=1", status=2).err
 
 

@@ -96,9 +96,10 @@ def test_a_metric_of_the_whole_set_is_scikit_learns(cli, ranks):
     x = (digits["x_test"] / 255 - outcome["data"]["mean"][0]) / outcome["data"]["std"][0]
     guessed = harness.load_model("run")(torch.tensor(x).float()).argmax(1)
     each = f1_score(digits["y_test"], guessed, average=None)
-    assert outcome["metrics"]["val_f1"] == pytest.approx(each.mean())
-    assert [outcome["metrics"][f"val_each_{i}"] for i in range(10)] == pytest.approx(each)
-    assert json.loads(cli("evaluate", "run", "--json").out) == pytest.approx(outcome["metrics"])
+    assert outcome["test"]["test_f1"] == pytest.approx(each.mean())
+    assert [outcome["test"][f"test_each_{i}"] for i in range(10)] == pytest.approx(each)
+    scored = json.loads(cli("evaluate", "run", "--json").out)
+    assert scored == pytest.approx(outcome["metrics"] | outcome["test"])
 
 
 def test_a_hooks_metric_is_logged_and_monitored_in_the_stated_direction(cli, train):

@@ -22,16 +22,32 @@ _LEVEL_TOLERANCE = 1e-3
 _FLOAT16_LEVEL_TOLERANCE = 0.1
 
 
-def convert_inputs(name: str, inputs: NDArray[Any], may_be_pixels: bool) -> NDArray[Any]:
+class NotPixels(ValueError):
+    """Images can't be turned into bytes on the scale that the training set's were."""
+
+
+def pixel_scale(inputs: NDArray[Any]) -> int | None:
+    """Return the factor that would turn images into bytes: 255 if none is above 1, or else 1.
+
+    It is None for inputs that are bytes already, or are no images.
+    """
+    is_convertible = inputs.ndim == 4 and inputs.dtype.kind in "biuf" and inputs.dtype != "uint8"
+    if not is_convertible or not inputs.size:
+        return None
+    return 255 if inputs.max() <= 1 else 1
+
+
+def convert_inputs(name: str, inputs: NDArray[Any], scale: int | None) -> NDArray[Any]:
     """Return pixels as uint8 NHWC, and any other inputs as the float32 that the model will get.
 
-    With `may_be_pixels`, images of another type count as pixels if they were made from bytes.
+    Images of another type than uint8 are pixels if they have a `scale`. If that does not turn them
+    into bytes, `NotPixels` is raised.
     """
     inputs = _check_numbers(name, inputs)
     if inputs.ndim > 4:
         raise ValueError(f"{name} is {inputs.shape}, and images must be (N,H,W,C)")
     if inputs.ndim == 4:
-        return _convert_images(name, inputs, may_be_pixels)
+        return _convert_images(name, inputs, scale)
     if inputs.ndim == 3 and inputs.dtype == "uint8":  # grey images
         return inputs[..., None]
     if inputs.ndim == 1:  # a single feature
@@ -39,13 +55,17 @@ def convert_inputs(name: str, inputs: NDArray[Any], may_be_pixels: bool) -> NDAr
     return inputs.astype("float32", copy=False)
 
 
-def convert_targets(name: str, targets: NDArray[Any], as_classes: bool) -> NDArray[Any]:
+def convert_targets(name: str, targets: NDArray[Any], wanted: str | None) -> NDArray[Any]:
     """Return classes as int64 of shape (N,), and values to regress on as float32 of shape (N, D).
 
-    Integers are classes. With `as_classes`, so are floats that are all whole numbers.
+    If `values` are `wanted`, that is what they are. Otherwise integers are classes, and so are
+    floats that are all whole numbers, if `classes` are wanted.
     """
     targets = _check_numbers(name, targets).reshape(len(targets), -1)
-    are_classes = targets.dtype.kind != "f" or (as_classes and (targets % 1 == 0).all())
+    if targets.dtype.kind == "f":
+        are_classes = wanted == "classes" and (targets % 1 == 0).all()
+    else:
+        are_classes = wanted != "values"
     if not are_classes:
         return targets.astype("float32", copy=False)
     if targets.shape[1] > 1:
@@ -66,7 +86,7 @@ def _check_numbers(name: str, array: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(array)
 
 
-def _convert_images(name: str, images: NDArray[Any], may_be_pixels: bool) -> NDArray[Any]:
+def _convert_images(name: str, images: NDArray[Any], scale: int | None) -> NDArray[Any]:
     """Return four-dimensional inputs as uint8 NHWC if they are pixels, or else as float32 NCHW."""
     shape = images.shape
     channels_first = shape[1] in _USUAL_CHANNELS and shape[3] not in _USUAL_CHANNELS
@@ -79,21 +99,18 @@ def _convert_images(name: str, images: NDArray[Any], may_be_pixels: bool) -> NDA
         images = images.transpose(_TO_CHANNELS_LAST)
     elif shape[3] > _MAX_CHANNELS:
         raise ValueError(f"{name} is {images.dtype} {shape}, and images have 1 to 4 channels")
-    if may_be_pixels:
-        pixels = _recover_pixels(images)
-        if pixels is not None:
-            return pixels
+    if scale:
+        pixels = _recover_pixels(images, scale)
+        if pixels is None:
+            raise NotPixels(f"{name} differs from x_train, whose values are bytes over {scale}")
+        return pixels
     return images.transpose(_TO_CHANNELS_FIRST).astype("float32", copy=False)
 
 
-def _recover_pixels(images: NDArray[Any]) -> NDArray[Any] | None:
-    """Return the bytes that `images` were made from, if they are 0 to 255, or that over 255."""
-    if images.min() < 0:
+def _recover_pixels(images: NDArray[Any], scale: int) -> NDArray[Any] | None:
+    """Return the bytes that give `images` when they are divided by `scale`, if there are any."""
+    if images.min() < 0 or images.max() > 255 / scale:
         return None
-    highest = images.max()
-    if highest > 255:
-        return None
-    scale = 255 if highest <= 1 else 1
     tolerance = _FLOAT16_LEVEL_TOLERANCE if images.dtype == "float16" else _LEVEL_TOLERANCE
     pixels = np.empty(images.shape, np.uint8)
     for image_chunk, pixel_chunk in zip(row_chunks(images), row_chunks(pixels), strict=True):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.data.cache import decode_once
 from harness.data.images import npz
 from harness.data.images.labelled import Labelled, splits_fingerprint
 from harness.data.images.source import ImageSource
 from harness.data.paths import check_path, config_key
-from harness.data.sweep_cache import decode_once
 from harness.engine.feed import Feed
 from harness.errors import InputError
 
@@ -28,9 +29,9 @@ class Arrays(ImageSource):
     """The arrays in the NumPy .npz file at `path`.
 
     The file holds `x_train`, `y_train`, `x_test` and `y_test`, and optionally `x_val` and `y_val`.
-    Inputs are images (NHWC, or uint8 NHW for grey), or features that are used as they are. Integer
-    targets are classes. Floats are values to regress on, unless they are whole numbers and the task
-    classifies.
+    Inputs are images (NHWC, or uint8 NHW for grey), or features that are used as they are. Targets
+    are values under a task that regresses. Otherwise integers are classes, and so are whole floats
+    under a task that classifies.
     """
 
     path: str | Path | None = None
@@ -43,13 +44,18 @@ class Arrays(ImageSource):
         """Return the path of the .npz file."""
         return check_path("path", self.path, npz.EXPECTED)
 
+    def holds_out_by_default(self) -> bool:
+        """Return whether the file has no validation set."""
+        return not npz.has_validation_set(self.file())
+
     def stored_size(self) -> int:
         """Return the number of training examples in the file, reading only their targets."""
         return npz.count_training_examples(self.file())
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
         """Read the file, and return a feed that keeps its arrays on the device."""
-        parts = self._read_parts(scratch)
+        stored = self._read_parts(scratch)
+        parts = dict(stored.parts)
         train = parts["train"]
         if train.inputs.dtype != "uint8":
             self._refuse_image_settings()
@@ -60,11 +66,7 @@ class Arrays(ImageSource):
         else:
             num_classes = train.targets.shape[-1]
 
-        for split, file in self.extra_sets.items():
-            key = config_key(split)
-            path = check_path(key, file, "a .npz file with x and y")
-            parts[split] = npz.read_validation_set(path, key, train, num_classes)
-
+        parts |= self._read_extra_sets(stored, num_classes)
         splits, arrays = self.split_arrays(parts)
         return self.build_memory_feed(
             splits,
@@ -73,10 +75,13 @@ class Arrays(ImageSource):
             device,
             num_classes=num_classes,
             targets="classes" if train.has_classes else "values",
-            fingerprints_without={"validation_aliases": self._fingerprint_without_aliases},
+            fingerprints_without={
+                "validation_aliases": self._fingerprint_without_aliases,
+                "shared_scale": partial(self._fingerprint_without_shared_scale, num_classes),
+            },
         )
 
-    def _read_parts(self, scratch: Path | None) -> dict[str, Labelled]:
+    def _read_parts(self, scratch: Path | None) -> npz.StoredParts:
         path = self.file()
         stat = path.stat()
         return decode_once(
@@ -84,9 +89,23 @@ class Arrays(ImageSource):
             scratch if stat.st_size > _SHARED_ABOVE_BYTES else None,
             path=path,
             modified_ns=stat.st_mtime_ns,
-            as_classes=self.task_targets == ("classes",),
+            wanted_targets=self._wanted_targets,
             holds_out=bool(self.val_fraction),
         )
+
+    def _read_extra_sets(self, stored: npz.StoredParts, num_classes: int) -> dict[str, Labelled]:
+        parts = {}
+        for split, file in self.extra_sets.items():
+            key = config_key(split)
+            path = check_path(key, file, "a .npz file with x and y")
+            parts[split] = npz.read_validation_set(path, key, stored, num_classes)
+        return parts
+
+    @property
+    def _wanted_targets(self) -> str | None:
+        """The kind of target that the task takes, if it takes only one."""
+        kinds = self.task_targets or ()
+        return kinds[0] if len(kinds) == 1 else None
 
     def _refuse_image_settings(self) -> None:
         """Refuse the settings that would have no effect, since the inputs are not pixels."""
@@ -106,7 +125,18 @@ class Arrays(ImageSource):
         with npz.open_archive(self.file()) as archive:
             if npz.match_names(archive) == npz.match_names(archive, aliases=False):
                 return None
-        _, arrays = self.split_arrays(npz.read_parts(self.file(), aliases=False))
+        _, arrays = self.split_arrays(npz.read_parts(self.file(), aliases=False).parts)
+        return splits_fingerprint(arrays)
+
+    def _fingerprint_without_shared_scale(self, num_classes: int) -> str:
+        """Return the fingerprint with each of the file's sets scaled as if it were alone."""
+        stored = npz.read_parts(
+            self.file(),
+            wanted_targets=self._wanted_targets,
+            holds_out=bool(self.val_fraction),
+            shared_scale=False,
+        )
+        _, arrays = self.split_arrays(stored.parts | self._read_extra_sets(stored, num_classes))
         return splits_fingerprint(arrays)
 
 
@@ -124,6 +154,15 @@ class Digits(Arrays):
         """Return the path of the .npz file inside the package."""
         return Path(__file__).with_name("digits.npz")
 
+    def holds_out_by_default(self) -> bool:
+        """Return True, since the digits have only a training and a test set."""
+        return True
+
     def stored_size(self) -> int:
         """Return the number of training examples, without opening the file."""
         return _DIGITS_TRAIN_SIZE
+
+    @property
+    def _wanted_targets(self) -> str:
+        """Digits are classes, whatever the task, so one that regresses on them is refused."""
+        return "classes"

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.data.cache import decode_once
 from harness.data.images.labelled import Labelled
 from harness.data.images.source import ImageSource
-from harness.data.sweep_cache import decode_once
 from harness.engine.feed import Feed
 from harness.errors import InputError, check_choice, describe_error
 

@@ -9,26 +9,29 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.data.cache import decode_once
 from harness.data.images.class_folders import Listing, list_images
 from harness.data.images.decoding import SplitDecoder, decode_image
 from harness.data.images.labelled import Labelled, splits_fingerprint
 from harness.data.images.source import ImageSource
+from harness.data.seen_rows import content_key, key_array
 from harness.data.source import MAX_WORKERS
 from harness.data.splits import Splits, check_one_validation_set
-from harness.data.sweep_cache import decode_once
 from harness.engine.feed import Feed
-from harness.errors import check_float, check_int
+from harness.errors import InputError, check_float, check_int
 from harness.store.schema import DataInfo
 
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
+    from harness.data.seen_rows import Keys
     from harness.data.splits import Rows
 
 _MAX_IMAGE_SIZE = 16384
 _BYTES_PER_GB = 2**30
 _SAMPLED_FILES = 16
+_BYTES_IN_A_KEY = 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,10 @@ class ImageFolder(ImageSource):
             image_size = check_int("image_size", self.image_size, 1, _MAX_IMAGE_SIZE)
             self._set_field("image_size", image_size)
 
+    def holds_out_by_default(self) -> bool:
+        """Return whether there is no folder to validate on."""
+        return "val" not in self._listing.files
+
     def stored_size(self) -> int:
         """Return the number of training images, without decoding any."""
         return len(self._listing.files["train"])
@@ -65,7 +72,7 @@ class ImageFolder(ImageSource):
         import numpy as np
 
         stored_files = self._listing.files
-        splits = self.split({part: len(files) for part, files in stored_files.items()})
+        splits = self.split({part: len(files) for part, files in stored_files.items()}, self._keys)
         paths = {}
         labels = {}
         for split, (part, rows) in splits.selections.items():
@@ -84,6 +91,10 @@ class ImageFolder(ImageSource):
     def _listing(self) -> Listing:
         validation_folders = {"val": self.val_path} if self.val_path else {}
         return list_images(self.path, validation_folders | self.extra_sets)
+
+    def _keys(self, part: str, rows: Rows) -> Keys:
+        files = self._listing.files[part]
+        return key_array(_file_key(Path(files[row].path)) for row in rows.tolist())
 
     def _load_into_memory(
         self,
@@ -172,7 +183,19 @@ class ImageFolder(ImageSource):
             classes=classes,
             resized_to=self.image_size,
             class_counts=count_classes(labels["train"], len(classes)),
+            seen_rows=splits.seen_rows,
         )
+
+
+def _file_key(file: Path) -> int:
+    """Know an image by its size and its middle bytes, since reading all of it could be slow."""
+    try:
+        size = file.stat().st_size
+        with file.open("rb", buffering=0) as stream:
+            stream.seek(max(0, size - _BYTES_IN_A_KEY) // 2)
+            return content_key(b"%d " % size + stream.read(_BYTES_IN_A_KEY))
+    except OSError as error:
+        raise InputError("path", f"{file}: {error.strerror}") from error
 
 
 def _decode_splits(

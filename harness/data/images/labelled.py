@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.data.array_checksum import array_checksum
+from harness.data.seen_rows import content_key, key_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from harness.data.seen_rows import Keys
     from harness.data.splits import Rows, Splits
 
 
@@ -53,6 +55,13 @@ class Labelled(NamedTuple):
     def checksum(self) -> str:
         """Return a checksum of the inputs and the targets."""
         return array_checksum(self.inputs, self.targets)
+
+    def row_keys(self, rows: Rows) -> Keys:
+        """Return the key of each of these rows, by its input and its target."""
+        contents = (
+            self.inputs[row].tobytes() + self.targets[row].tobytes() for row in rows.tolist()
+        )
+        return key_array(map(content_key, contents))
 
 
 def select_splits(parts: Mapping[str, Labelled], splits: Splits) -> dict[str, Labelled]:

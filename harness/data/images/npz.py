@@ -11,10 +11,11 @@ import logging
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.data.images.labelled import Labelled
 from harness.errors import InputError, join_names
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 EXPECTED = "a .npz file with x_train, y_train, x_test and y_test"
 
+_PARTS = ("train", "val", "test")
 _STANDARD_WORDS = {
     **dict.fromkeys(("x", "images", "inputs", "features", "data"), "x"),
     **dict.fromkeys(("y", "labels", "targets"), "y"),
@@ -32,6 +34,14 @@ _STANDARD_WORDS = {
 }
 _ANY_WORD = "|".join(_STANDARD_WORDS)
 _ONE_OR_TWO_WORDS = re.compile(rf"({_ANY_WORD})[\W_]?({_ANY_WORD})?")
+
+
+class StoredParts(NamedTuple):
+    """The parts of a file, by name."""
+
+    parts: dict[str, Labelled]
+    pixel_scale: int | None
+    """The factor that turned the training images into bytes, if they were saved otherwise."""
 
 
 @contextmanager
@@ -58,44 +68,56 @@ def count_training_examples(path: Path) -> int:
         return len(np.atleast_1d(archive[names["y_train"]]))
 
 
+def has_validation_set(path: Path) -> bool:
+    """Return whether the file has a `val` part, reading only the names of its arrays."""
+    with open_archive(path) as archive:
+        return _should_read("val", match_names(archive), holds_out=False)
+
+
 def read_parts(
     path: Path,
     *,
     modified_ns: int = 0,
-    as_classes: bool = False,
+    wanted_targets: str | None = None,
     holds_out: bool = False,
     aliases: bool = True,
-) -> dict[str, Labelled]:
+    shared_scale: bool = True,
+) -> StoredParts:
     """Read the file's `train` part, and its `val` and `test` parts if it has them.
 
-    `as_classes` takes float targets for classes if they are whole numbers. `holds_out` says that
-    the run validates on a share of the training set. `modified_ns` only tells cached copies of the
-    file apart. Arrays that belong to no part are never read.
+    `wanted_targets` is `classes` or `values`, if the task takes only those. `holds_out` says that
+    the user asked to validate on a share of the training set. Without `shared_scale`, each part's
+    images are scaled as if they were alone. `modified_ns` only tells cached copies of the file
+    apart. Arrays that belong to no part are never read.
     """
+    from harness.data.images.array_types import NotPixels
+
     with open_archive(path) as archive:
         names = match_names(archive, aliases)
         _require_training_set(archive, names)
-        parts: dict[str, Labelled] = {}
-        used_names = []
-        for part in ("train", "val", "test"):
-            if _should_read(part, names, holds_out):
-                parts[part] = _read_pair(archive, names, f"_{part}", as_classes, parts.get("train"))
-                used_names += [names[f"x_{part}"], names[f"y_{part}"]]
+        part_names = [part for part in _PARTS if _should_read(part, names, holds_out)]
+        try:
+            stored = _PartReader(archive, names, shared_scale).read(part_names, wanted_targets)
+        except NotPixels:  # then none of the sets is, so that all stay on one scale
+            reader = _PartReader(archive, names, may_be_pixels=False)
+            stored = reader.read(part_names, wanted_targets)
+
+        used_names = [names[f"{letter}_{part}"] for part in part_names for letter in "xy"]
         unused = [name for name in archive.files if name not in used_names]
         if unused:
             log.warning("data.path: %s also has %s, which are not used", path, join_names(unused))
-    return parts
+    return stored
 
 
-def read_validation_set(path: Path, key: str, train: Labelled, num_classes: int) -> Labelled:
+def read_validation_set(path: Path, key: str, stored: StoredParts, num_classes: int) -> Labelled:
     """Read a further validation set: the file's `x` and `y`, or else its `val` or `test` part."""
     with open_archive(path, key) as archive:
         names = match_names(archive)
         suffixes = [suffix for suffix in ("", "_val", "_test") if _has_pair(names, suffix)]
         if not suffixes:
             raise ValueError(f"has no x and y, only {', '.join(archive.files)}")
-        labelled = _read_pair(archive, names, suffixes[0], train.has_classes, train)
-        if train.has_classes and labelled.targets.max() >= num_classes:
+        labelled = _PartReader(archive, names).read_like_train(suffixes[0], stored)
+        if labelled.has_classes and labelled.targets.max() >= num_classes:
             raise ValueError(f"class {labelled.targets.max()} is not in the training set")
     return labelled
 
@@ -154,26 +176,64 @@ def _should_read(part: str, names: Mapping[str, str], holds_out: bool) -> bool:
     return _has_pair(names, f"_{part}")
 
 
-def _read_pair(
-    archive: Any, names: Mapping[str, str], suffix: str, as_classes: bool, train: Labelled | None
-) -> Labelled:
-    """Read the inputs and the targets whose names end in `suffix`. They must be like `train`'s."""
-    from harness.data.images.array_types import convert_inputs, convert_targets
+@dataclass(frozen=True)
+class _PartReader:
+    """Reads an archive's parts. The training set decides how all of them are converted."""
 
-    x_name = f"x{suffix}"
-    y_name = f"y{suffix}"
-    inputs = _read_rows(archive, names, x_name)
-    targets = _read_rows(archive, names, y_name)
-    if len(inputs) != len(targets) or len(inputs) == 0:
-        raise ValueError(f"{x_name} has {len(inputs)} rows and {y_name} has {len(targets)}")
+    archive: Any
+    names: Mapping[str, str]
+    shared_scale: bool = True
+    may_be_pixels: bool = True
 
-    may_be_pixels = train is None or train.inputs.dtype == "uint8"
-    inputs = convert_inputs(x_name, inputs, may_be_pixels)
-    targets = convert_targets(y_name, targets, as_classes)
-    if train is not None:
-        _check_alike(x_name, inputs, "x_train", train.inputs)
-        _check_alike(y_name, targets, "y_train", train.targets)
-    return Labelled(inputs, targets)
+    def read(self, part_names: Sequence[str], wanted_targets: str | None) -> StoredParts:
+        """Read these parts, of which the first is `train`."""
+        from harness.data.images.array_types import convert_inputs, convert_targets, pixel_scale
+
+        inputs, targets = self._read_pair("_train")
+        scale = pixel_scale(inputs) if self.may_be_pixels else None
+        inputs = convert_inputs("x_train", inputs, scale)
+        train = Labelled(inputs, convert_targets("y_train", targets, wanted_targets))
+        stored = StoredParts({"train": train}, scale)
+        for part in part_names[1:]:
+            stored.parts[part] = self.read_like_train(f"_{part}", stored)
+        return stored
+
+    def read_like_train(self, suffix: str, stored: StoredParts) -> Labelled:
+        """Read the inputs and the targets whose names end in `suffix`, as `train`'s were read."""
+        from harness.data.images.array_types import convert_inputs, convert_targets
+
+        train = stored.parts["train"]
+        inputs, targets = self._read_pair(suffix)
+        inputs = convert_inputs(f"x{suffix}", inputs, self._scale_of(inputs, stored))
+        targets = convert_targets(
+            f"y{suffix}", targets, "classes" if train.has_classes else "values"
+        )
+        _check_alike(f"x{suffix}", inputs, "x_train", train.inputs)
+        _check_alike(f"y{suffix}", targets, "y_train", train.targets)
+        return Labelled(inputs, targets)
+
+    def _scale_of(self, inputs: Any, stored: StoredParts) -> int | None:
+        from harness.data.images.array_types import pixel_scale
+
+        train_inputs: Any = stored.parts["train"].inputs
+        if train_inputs.dtype != "uint8":
+            return None
+        scale_alone = pixel_scale(inputs)
+        if not self.shared_scale:
+            return scale_alone
+        if stored.pixel_scale:
+            return stored.pixel_scale
+        # The training set was saved as bytes. Beside small counts, 0 and 1 are counts too.
+        if scale_alone == 255 and train_inputs.max() < 255 and (inputs % 1 == 0).all():
+            return 1
+        return scale_alone
+
+    def _read_pair(self, suffix: str) -> tuple[Any, Any]:
+        inputs = _read_rows(self.archive, self.names, f"x{suffix}")
+        targets = _read_rows(self.archive, self.names, f"y{suffix}")
+        if len(inputs) != len(targets) or len(inputs) == 0:
+            raise ValueError(f"x{suffix} has {len(inputs)} rows and y{suffix} has {len(targets)}")
+        return inputs, targets
 
 
 def _read_rows(archive: Any, names: Mapping[str, str], standard: str) -> Any:

@@ -52,7 +52,8 @@ class ImageSource(Source):
         """Divide stored parts into the run's splits, and return those with the arrays of each."""
         from harness.data.images.labelled import select_splits
 
-        splits = self.split({part: len(arrays.inputs) for part, arrays in parts.items()})
+        sizes = {part: len(arrays.inputs) for part, arrays in parts.items()}
+        splits = self.split(sizes, lambda part, rows: parts[part].row_keys(rows))
         return splits, select_splits(parts, splits)
 
     def build_memory_feed(
@@ -91,6 +92,7 @@ class ImageSource(Source):
             classes=classes,
             resized_to=resized_to,
             class_counts=class_counts,
+            seen_rows=splits.seen_rows,
         )
         augment = None
         if train.inputs.dtype == "uint8":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from harness.data.array_checksum import array_checksum
 from harness.data.paths import check_path, config_key
 from harness.data.source import Source
-from harness.data.splits import spread_evenly
+from harness.data.splits import DEFAULT_VAL_FRACTION, spread_evenly
 from harness.engine.feed import Feed
 from harness.errors import InputError, check_float, check_int
 from harness.store.schema import DataInfo
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
+    from harness.data.seen_rows import SeenRows
     from harness.data.splits import Rows
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,12 @@ class Text(Source):
 
     path: str | Path | None = None
     context: int = 64
-    val_fraction: float = 0.1
+    val_fraction: float | None = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.val_fraction is None:
+            self._set_field("val_fraction", DEFAULT_VAL_FRACTION)
         check_float("val_fraction", self.val_fraction, 0, 1, strict=True)
         self._set_field("context", check_int("context", self.context))
 
@@ -74,8 +77,11 @@ class Text(Source):
 
         tokens = {"train": array_to_device(text, device)}
         tokens["val"] = tokens["train"]
+        train_size = self.limited_size("train", stored_size - held_out)
         # One window lies unused before these, so that no shifted training window reaches them.
-        val_windows = {"val": range(stored_size - held_out + 1, stored_size + 1)}
+        held_out_windows = range(stored_size - held_out + 1, stored_size + 1)
+        skipped, seen_rows = self._separate(text, train_size, held_out_windows)
+        val_windows = {"val": held_out_windows[skipped:]}
         for split, extra_text in extra_texts.items():
             tokens[split] = array_to_device(extra_text, device)
             val_windows[split] = range(self._count_windows(len(extra_text)))
@@ -83,7 +89,7 @@ class Text(Source):
         sizes = {}
         for split, windows in val_windows.items():
             sizes[split] = self.limited_size(split, len(windows))
-        sizes["train"] = self.limited_size("train", stored_size - held_out)
+        sizes["train"] = train_size
         offsets = torch.arange(self.context + 1, device=device)  # one more, for the last target
 
         def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,10 +111,24 @@ class Text(Source):
             num_classes=_VOCABULARY_SIZE,
             targets="tokens",
             tokens_are_bytes=True,
+            seen_rows=seen_rows.stored(),
         )
         return MemoryFeed(
             info=info, sizes=sizes, batch_size=self.batch_size, seed=seed, fetch=fetch
         )
+
+    def _separate(
+        self, text: NDArray[Any], train_size: int, held_out: range
+    ) -> tuple[int, SeenRows]:
+        """Return how many held-out windows the starting weights were trained on, and the record."""
+        from harness.data.text.passages import Stretch, separate_text
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return text[start:stop]
+
+        train = Stretch(read, 0, (train_size + 1) * self.context)  # one more, for the shift
+        val = Stretch(read, held_out.start * self.context, held_out.stop * self.context + 1)
+        return separate_text(train, val, self.held_out_share, self.history, self.context)
 
     def _count_windows(self, length: int) -> int:
         """Return how many windows tile `length` bytes, the last of which is only a target."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from harness.data.array_checksum import array_checksum
 from harness.data.paths import check_path, config_key
 from harness.data.source import Source
-from harness.data.splits import Splits, resolve_val_fraction
+from harness.data.splits import DEFAULT_VAL_FRACTION, Splits, resolve_val_fraction
 from harness.data.text.jsonl_reader import EXPECTED, count_rows, read_rows
 from harness.data.text.tokenizing import TokenizedRows, tokenize_with_cache
 from harness.engine.feed import Feed
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_VAL_FRACTION = 0.1
 _DEFAULT_MAX_LENGTH = 1024
 
 
@@ -47,13 +46,12 @@ class Jsonl(Source):
     max_length: int | None = None
     add_eos: bool = True
     batch_size: int = 8
-    val_fraction: float = None  # type: ignore[assignment]
     val_limit: int | None = 1024
     tokenizer_loader: Callable[[str], Any] | None = field(default=None, init=False, repr=False)
     """Loads a tokenizer with the hub's arguments that the model has. The run fills this in."""
 
     def __post_init__(self) -> None:
-        val_fraction = resolve_val_fraction(self.val_fraction, self.val_path, _DEFAULT_VAL_FRACTION)
+        val_fraction = resolve_val_fraction(self.val_fraction, self.val_path, DEFAULT_VAL_FRACTION)
         self._set_field("val_fraction", val_fraction)
         super().__post_init__()
         check_bool("add_eos", self.add_eos)
@@ -74,7 +72,8 @@ class Jsonl(Source):
         parts = {}
         for part, file in self._files().items():
             parts[part] = self._tokenize_file(config_key(part), file, tokenizer)
-        splits = self.split({part: rows.row_count for part, rows in parts.items()})
+        sizes = {part: rows.row_count for part, rows in parts.items()}
+        splits = self.split(sizes, lambda part, rows: parts[part].keys[rows])
         return WorkerFeed(
             info=self._describe(parts, splits, tokenizer),
             sizes=splits.sizes,
@@ -149,4 +148,5 @@ class Jsonl(Source):
             labels_are_inputs=True,
             validated_on=splits.validated_on,
             has_test=splits.has_test,
+            seen_rows=splits.seen_rows,
         )

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Sequence
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from harness.errors import FullKeyError, InputError
 
@@ -20,6 +23,8 @@ _NPY_MAGIC = b"\x93NUMPY"
 _LLM_C_DTYPES = {20240520: "uint16", 20240801: "uint32"}
 """The 32-bit number that begins one of llm.c's shards, and the type that it stands for."""
 _LLM_C_HEADER_BYTES = 1024
+_LLM_C_COUNT_BYTES = slice(8, 12)
+"""The third number of the header, after the version, counts the tokens."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,18 @@ class Shard:
     dtype: Any
     header_bytes: int
     length: int
+    stamp: tuple[int, int]
+    """The file's size and time of modification, as they were when it was inspected."""
+
+    def read(self, file: BinaryIO, start: int, count: int) -> NDArray[Any]:
+        """Return `count` tokens from the open file, or raise OSError if it is too short now."""
+        import numpy as np
+
+        file.seek(self.header_bytes + start * self.dtype.itemsize)
+        content = file.read(count * self.dtype.itemsize)
+        if len(content) < count * self.dtype.itemsize:
+            raise OSError("it has been cut short")
+        return np.frombuffer(content, self.dtype)
 
 
 class ShardSet:
@@ -46,6 +63,7 @@ class ShardSet:
         # A shard's last token can only be a target.
         window_counts = [max(0, length - 1) // context for length in self.lengths]
         self._first_windows = list(accumulate(window_counts, initial=0))
+        self._first_tokens = list(accumulate(self.lengths, initial=0))
         self.window_count = sum(window_counts)
 
     def read_windows(self, windows: Rows, vocab_size: int) -> NDArray[Any]:
@@ -56,17 +74,34 @@ class ShardSet:
         shard_indices = np.searchsorted(self._first_windows, windows, "right") - 1
         for shard_index in np.unique(shard_indices).tolist():
             shard = self._shards[shard_index]
-            token_bytes = shard.dtype.itemsize
             rows = np.flatnonzero(shard_indices == shard_index)
-            # These are plain reads, since the pages of a mapped file are charged to the process.
-            with shard.file.open("rb", buffering=0) as file:
+            with self._open(shard) as file:
                 for row in rows.tolist():
                     window_in_shard = int(windows[row]) - self._first_windows[shard_index]
-                    file.seek(shard.header_bytes + window_in_shard * self._context * token_bytes)
-                    content = file.read((self._context + 1) * token_bytes)
-                    tokens[row] = np.frombuffer(content, shard.dtype)
+                    start = window_in_shard * self._context
+                    tokens[row] = shard.read(file, start, self._context + 1)
             self._check_in_vocabulary(shard, tokens[rows], vocab_size)
         return tokens
+
+    def token_span(self, window: int) -> tuple[int, int]:
+        """Return where a window starts and its targets end, with the shards laid end to end."""
+        index = bisect_right(self._first_windows, window) - 1
+        start = self._first_tokens[index] + (window - self._first_windows[index]) * self._context
+        return start, start + self._context + 1
+
+    def read_tokens(self, start: int, stop: int) -> NDArray[Any]:
+        """Return the tokens from `start` to `stop`, with the shards laid end to end."""
+        import numpy as np
+
+        pieces = []
+        while start < stop:
+            index = bisect_right(self._first_tokens, start) - 1
+            shard = self._shards[index]
+            count = min(stop, self._first_tokens[index + 1]) - start
+            with self._open(shard) as file:
+                pieces.append(shard.read(file, start - self._first_tokens[index], count))
+            start += count
+        return np.concatenate(pieces)
 
     def check_dtype_width(self, sample: NDArray[Any]) -> None:
         """Refuse a `dtype` that is narrower than the stored one, judging by a sample of windows.
@@ -79,6 +114,22 @@ class ShardSet:
         if self._context > 2 and alternates.mean() > 0.5:
             cause = f"is too narrow: every other token of {self._shards[0].file} is 0"
             raise InputError("dtype", cause)
+
+    @contextmanager
+    def _open(self, shard: Shard) -> Iterator[BinaryIO]:
+        """Open a shard, and refuse what was read from it if it has changed since it was found."""
+        try:
+            # These are plain reads, since the pages of a mapped file are charged to the process.
+            with shard.file.open("rb", buffering=0) as file:
+                yield file
+                if _stamp(os.fstat(file.fileno())) != shard.stamp:
+                    raise OSError("it has been written to")
+        except OSError as error:
+            raise FullKeyError(
+                f"data.{self._key}",
+                f"{shard.file} has changed during the run: {error.strerror or error}. Put it back "
+                "as it was, and resume",
+            ) from error
 
     def _check_in_vocabulary(self, shard: Shard, tokens: NDArray[Any], vocab_size: int) -> None:
         unknown = tokens[(tokens < 0) | (tokens >= vocab_size)]
@@ -120,8 +171,9 @@ def inspect_shard(file: Path, dtype: str | None, key: str) -> Shard:
     import numpy as np
 
     try:
+        status = file.stat()
         header_bytes, declared_dtype = _read_header(file)
-        content_bytes = file.stat().st_size - header_bytes
+        content_bytes = status.st_size - header_bytes
     except (OSError, ValueError) as error:
         raise InputError(key, f"{file}: {error}") from error
 
@@ -134,7 +186,11 @@ def inspect_shard(file: Path, dtype: str | None, key: str) -> Shard:
     if spare_bytes:
         cause = f"is not a whole number of {token_dtype.name} tokens. Is data.dtype right?"
         raise InputError(key, f"{file}: {cause}")
-    return Shard(file, token_dtype, header_bytes, length)
+    return Shard(file, token_dtype, header_bytes, length, _stamp(status))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_header(file: Path) -> tuple[int, Any]:
@@ -142,13 +198,18 @@ def _read_header(file: Path) -> tuple[int, Any]:
     import numpy as np
 
     with file.open("rb") as stream:
-        start = stream.read(len(_NPY_MAGIC))
-    if start == _NPY_MAGIC:
+        start = stream.read(_LLM_C_COUNT_BYTES.stop)
+    if start.startswith(_NPY_MAGIC):
         array = np.load(file, mmap_mode="r")
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise ValueError(f"must hold whole numbers in C order, and holds {array.dtype}")
         return array.offset, array.dtype
     first_number = int.from_bytes(start[:4], "little")
     if first_number in _LLM_C_DTYPES:
-        return _LLM_C_HEADER_BYTES, _LLM_C_DTYPES[first_number]
+        dtype = np.dtype(_LLM_C_DTYPES[first_number])
+        declared = int.from_bytes(start[_LLM_C_COUNT_BYTES], "little")
+        present = (file.stat().st_size - _LLM_C_HEADER_BYTES) // dtype.itemsize
+        if present < declared:
+            raise ValueError(f"is cut short: it has {max(0, present):,} of its {declared:,} tokens")
+        return _LLM_C_HEADER_BYTES, dtype
     return 0, None

@@ -8,11 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from harness.data.cache import cached
+from harness.data.seen_rows import content_key, key_array
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _ROWS_PER_TOKENIZER_CALL = 1000
-_CACHE_VERSION = 1  # raise it with any change that turns the same file into other tokens
+_CACHE_VERSION = 2  # raise it with any change that turns the same file into other tokens
 
 
 class TextRow(NamedTuple):
@@ -33,6 +36,8 @@ class TokenizedRows(NamedTuple):
     """How many tokens at the start of each row are not learned."""
     truncated_count: int
     """How many rows were cut short."""
+    keys: NDArray[Any]
+    """The key of each row's text, which no tokenizer or length changes."""
 
     @property
     def row_count(self) -> int:
@@ -60,17 +65,15 @@ def tokenize_with_cache(
 
     An entry is filed under a hash of all that made it. `rows` is only read if there is no entry.
     """
-    from filelock import FileLock
-    from joblib import Memory
     from platformdirs import user_cache_path
 
-    digest = _hash_file_and_tokenizer(file, tokenizer)
-    cache_folder = user_cache_path("lr-harness") / "tokens"
-    cache_folder.mkdir(parents=True, exist_ok=True)
-    memory = Memory(cache_folder, mmap_mode="r", verbose=0)
-    cached_entry = memory.cache(_make_cache_entry, ignore=["rows", "tokenizer"])
-    with FileLock(cache_folder / f"{digest[:16]}.lock"):  # ranks and jobs start together
-        return TokenizedRows(*cached_entry(digest, max_length, add_eos, rows, tokenizer))
+    def tokenize() -> tuple[Any, ...]:
+        # A plain tuple, so that the stored entry names none of our classes.
+        return tuple(tokenize_rows(rows, tokenizer, max_length, add_eos))
+
+    digest = _hash_file_and_tokenizer(file, tokenizer, [max_length, add_eos])
+    entry = user_cache_path("lr-harness") / "tokens" / f"{digest[:32]}.joblib"
+    return TokenizedRows(*cached(entry, tokenize))
 
 
 def tokenize_rows(
@@ -82,9 +85,11 @@ def tokenize_rows(
     token_chunks = [np.empty(0, np.int32)]  # so that there is one even for no rows
     lengths = []
     prompt_lengths = []
+    keys: list[int] = []
     truncated_count = 0
     remaining_rows = iter(rows)
     while chunk := list(islice(remaining_rows, _ROWS_PER_TOKENIZER_CALL)):
+        keys += [content_key((row.prompt + row.completion).encode()) for row in chunk]
         chunk_tokens = []
         for ids, prompt_length in _tokenize_chunk(chunk, tokenizer, add_eos):
             if len(ids) > max_length:
@@ -99,6 +104,7 @@ def tokenize_rows(
         offsets=np.cumsum([0, *lengths]),
         prompt_lengths=np.array(prompt_lengths, np.int64),
         truncated_count=truncated_count,
+        keys=key_array(keys),
     )
 
 
@@ -126,19 +132,11 @@ def _encode(tokenizer: Any, texts: list[str], add_special_tokens: bool = True) -
     return [ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids for ids in encoded]
 
 
-def _hash_file_and_tokenizer(file: Path, tokenizer: Any) -> str:
+def _hash_file_and_tokenizer(file: Path, tokenizer: Any, settings: list[object]) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)  # only a fast tokenizer has one
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     sample_ids = tokenizer("a").input_ids  # shows which special tokens it adds
     identity = [_CACHE_VERSION, type(tokenizer).__name__, rules, tokenizer.eos_token_id, sample_ids]
-    digest = hashlib.sha256(ascii(identity).encode())
+    digest = hashlib.sha256(ascii(identity + settings).encode())
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, lambda: digest).hexdigest()
-
-
-def _make_cache_entry(
-    digest: str, max_length: int, add_eos: bool, rows: Iterable[TextRow], tokenizer: Any
-) -> tuple[Any, ...]:
-    """Tokenise `rows`. In the entry's key, `digest` stands for the rows and the tokenizer."""
-    # A plain tuple, so that the stored entry names none of our classes.
-    return tuple(tokenize_rows(rows, tokenizer, max_length, add_eos))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,7 +19,9 @@ from harness.store.schema import DataInfo
 if TYPE_CHECKING:
     import torch
 
+    from harness.data.seen_rows import SeenRows
     from harness.data.splits import Rows
+    from harness.data.text.passages import Stretch
 
 _DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _DEFAULT_VAL_FRACTION = 0.01
@@ -31,6 +33,14 @@ class _WindowRange(NamedTuple):
 
     shards: ShardSet
     windows: range
+
+    def as_stretch(self) -> Stretch:
+        """Return the tokens of these windows, with the last one's final target."""
+        from harness.data.text.passages import Stretch
+
+        start, _ = self.shards.token_span(self.windows[0])
+        _, stop = self.shards.token_span(self.windows[-1])
+        return Stretch(self.shards.read_tokens, start, stop)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +58,6 @@ class Tokens(Source):
     dtype: str | None = None
     context: int = 256
     vocab_size: int | None = None
-    val_fraction: float = None  # type: ignore[assignment]
     val_limit: int | None = 1024
 
     def __post_init__(self) -> None:
@@ -77,7 +86,9 @@ class Tokens(Source):
             cause = "is required, since this model has no vocabulary of its own"
             raise InputError("vocab_size", cause)
         vocab_size = check_int("vocab_size", self.vocab_size)
+        info = self._check_and_describe(vocab_size)
         splits = self._split_windows()
+        splits["val"], seen_rows = self._separate(splits["train"], splits["val"])
         sizes = {}
         for split, (_, windows) in splits.items():
             sizes[split] = self.limited_size(split, len(windows))
@@ -90,7 +101,7 @@ class Tokens(Source):
             return batch[:, :-1], batch[:, 1:]
 
         return MemoryFeed(
-            info=self._check_and_describe(vocab_size),
+            info=replace(info, seen_rows=seen_rows.stored()),
             sizes=sizes,
             batch_size=self.batch_size,
             seed=seed,
@@ -137,6 +148,15 @@ class Tokens(Source):
             splits["train"] = _WindowRange(shards, windows[:-held_out])
             splits["val"] = _WindowRange(shards, windows[-held_out:])
         return splits
+
+    def _separate(self, train: _WindowRange, val: _WindowRange) -> tuple[_WindowRange, SeenRows]:
+        """Return `val` without any windows that the starting weights know, and the run's record."""
+        from harness.data.text.passages import separate_text
+
+        skipped, seen_rows = separate_text(
+            train.as_stretch(), val.as_stretch(), self.held_out_share, self.history, self.context
+        )
+        return val._replace(windows=val.windows[skipped:]), seen_rows
 
     def _check_and_describe(self, vocab_size: int) -> DataInfo:
         """Read evenly spaced windows of each part, to check their type and to take checksums."""

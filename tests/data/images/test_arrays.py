@@ -8,12 +8,14 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as reference
 
+import harness
 from harness import InputError
 from harness.data import Arrays, Digits
 from tests.data.feeds import (
     CPU,
     PIXELS,
     assert_same_batches,
+    eval_batches,
     first_train_batch,
     only_eval_batch,
     train_batches,
@@ -34,8 +36,8 @@ def save_arrays(**changes):
     return "data.npz"
 
 
-def load(path, **settings):
-    return Arrays(path=path, **settings).load(0, CPU)
+def load(path, val_fraction=0, **settings):
+    return Arrays(path=path, val_fraction=val_fraction, **settings).load(0, CPU)
 
 
 def torchvision_augmentations(image, mean, std):
@@ -94,10 +96,10 @@ def test_unset_statistics_are_measured():
 
 
 def test_the_digits_are_all_there():
-    feed = Digits(batch_size=2000).load(0, CPU)
+    feed = Digits(batch_size=2000, val_fraction=0).load(0, CPU)
     _, train_labels = first_train_batch(feed)
     _, test_labels = only_eval_batch(feed)
-    assert len(train_labels) == Digits().train_size()
+    assert len(train_labels) == Digits().stored_size()
     assert len(test_labels) == 360
     counts = torch.cat([train_labels, test_labels]).bincount().tolist()
     assert counts == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
@@ -225,3 +227,39 @@ def test_loading_holds_one_copy(dtype, val_fraction):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 1 < peak / x.nbytes < 1.3
+
+
+def counts(highest, dtype="float32"):
+    """Return two images of one channel, with every whole value from 0 to `highest`."""
+    return (np.arange(8).reshape(2, 2, 2, 1) % (highest + 1)).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("x_train", "x_test"),
+    [(counts(3), counts(1)), (counts(1), counts(3)), (counts(3, "uint8"), counts(1, "int64"))],
+)
+def test_a_count_means_the_same_in_every_set(x_train, x_test):
+    path = save_arrays(x_train=x_train, y_train=[0, 1], x_test=x_test, y_test=[0, 1])
+    feed = load(path)
+    train_inputs, labels = first_train_batch(feed)
+    test_inputs, _ = only_eval_batch(feed)
+    one_in_train = train_inputs[labels == 0].flatten()[1]
+    assert test_inputs[0].flatten()[1] == one_in_train != 0
+
+
+def test_a_further_validation_set_is_on_the_training_sets_scale():
+    np.savez("more", x=counts(1), y=[0, 1])
+    path = save_arrays(x_train=counts(3), y_train=[0, 1], x_test=counts(3), y_test=[0, 1])
+    feed = load(path, mean=0, std=1, extra_val={"more": "more.npz"})
+    ((inputs, _),) = eval_batches(feed, "val_more")
+    assert inputs.max() == pytest.approx(1 / 255)
+
+
+def test_whole_prices_are_values_under_a_task_that_regresses(train):
+    sizes = np.arange(20.0)
+    prices = -5 + 2_000_000 * np.arange(20)
+    np.savez("houses", x_train=sizes, y_train=prices, x_test=[0.5], y_test=[999_995.5])
+    train("run", "data=arrays", "data.path=houses.npz", "task=regression")
+    assert harness.load_model("run")(torch.zeros(1, 1)).shape == (1, 1)
+    # So few updates leave the model's outputs near 0.
+    assert result("run")["test"]["test_loss"] == pytest.approx(999_995.5**2, rel=0.01)

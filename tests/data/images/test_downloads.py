@@ -80,7 +80,9 @@ def test_cifar_downloads_once_into_the_users_cache(monkeypatch, name):
     serve_cifar(dataset, monkeypatch)
     Download(name=name).load(0, CPU)
     Path("served", dataset.filename).unlink()
-    images, labels = only_eval_batch(Download(name=name, mean=0, std=1).load(0, CPU))
+    images, labels = only_eval_batch(
+        Download(name=name, mean=0, std=1, val_fraction=0).load(0, CPU)
+    )
     assert labels.tolist() == [0, 1, 2, 1]
     assert (images[3, :, 7, 7] * 255).round().tolist() == [30, 0, 0]
 

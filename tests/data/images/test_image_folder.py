@@ -26,8 +26,8 @@ def new_file(name):
 @pytest.fixture(autouse=True)
 def _images():
     """Write six images of each of the classes `a` and `b`, to both `train/` and `Test/`."""
-    for part in ("train", "Test"):
-        for index, image in enumerate(PIXELS):
+    for part, images in {"train": PIXELS, "Test": PIXELS[:, ::-1]}.items():
+        for index, image in enumerate(images):
             class_name = "ab"[index % 2]
             Image.fromarray(image).save(new_file(f"{part}/{class_name}/{index:02}.png"))
 
@@ -46,8 +46,8 @@ def opened_files(monkeypatch):
     return files
 
 
-def load(**settings):
-    return ImageFolder(path=ROOT, **settings).load(0, CPU)
+def load(val_fraction=0, **settings):
+    return ImageFolder(path=ROOT, val_fraction=val_fraction, **settings).load(0, CPU)
 
 
 def add_junk(*names):

@@ -1,5 +1,6 @@
 """Shards of token ids."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +80,35 @@ def test_a_run_on_shards_resumes_exactly(cli):
     assert_same_run("run", "straight")
     assert result("run")["step"] == 11
     assert "val_late_loss" in result("run")["metrics"]
+
+
+def overwrite(path):
+    np.zeros(42, "uint16").tofile(path)
+    os.utime(path, ns=(0, 0))  # a file system's clock may not have ticked since the shard was made
+
+
+@pytest.mark.parametrize("damage", [overwrite, lambda path: os.truncate(path, 10), os.remove])
+def test_a_shard_that_changes_under_a_run_stops_it(damage):
+    feed = load(val_path="s[1]/val.bin")
+    damage("s[1]/a.bin")
+    with pytest.raises(InputError, match=r"data\.path: .*a\.bin has changed during the run"):
+        train_batches(feed, 4)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("c.bin", "has 7 of its 9 tokens"), ("b.npy", "size")])
+def test_a_shard_that_is_shorter_than_its_header_says_is_refused(name, cause):
+    path = Path("s[1]", name)
+    os.truncate(path, path.stat().st_size - 4)
+    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+        load(val_path="s[1]/val.bin")
+
+
+def test_a_validation_shard_that_is_a_copy_of_a_training_one_gets_a_warning(caplog):
+    ids = np.random.default_rng(0).integers(400, size=(2, 321), dtype="uint16")
+    ids[0].tofile("train.bin")
+    ids[1].tofile("other.bin")
+    ids[0].tofile("copy.bin")
+    load(path="train.bin", val_path="other.bin")
+    assert not caplog.text
+    load(path="train.bin", val_path="copy.bin")
+    assert "about 320 of the 321 validation tokens are also training text" in caplog.text

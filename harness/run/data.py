@@ -1,0 +1,173 @@
+"""Load a plan's data, knowing which rows the weights that it starts from were trained on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.config.plan import Plan
+from harness.data.seen_rows import History, Purpose, SeenRows
+from harness.engine.feed import Feed
+from harness.engine.task import Task
+from harness.errors import InputError, as_input_error
+from harness.models.pretrained import Pretrained
+from harness.run.compatibility import refuse_changed_inputs
+from harness.store import checkpoint, migrate
+from harness.store.folder import RunFolder
+from harness.store.frozen_weights import FrozenWeights
+from harness.store.schema import FORMAT, Checkpoint, Config, defaults_format, with_defaults_format
+
+log = logging.getLogger(__name__)
+
+_KEYS_OF_THE_SPLIT = ("val_fraction", "limit", "val_limit")
+
+
+def load_data(
+    plan: Plan,
+    pretrained: Pretrained | None,
+    device: torch.device,
+    scratch: Path | None,
+    task: Task | None = None,
+    history: History | None = None,
+) -> Feed:
+    """Load the plan's data. Its keys that are null take the task's and the model's values."""
+    source = plan.source
+    defaults: dict[str, Any] = {
+        "task_targets": (task or plan.task()).targets,
+        "model_classes": (plan.parent.get("shape") or {}).get("num_classes"),
+        "history": history,
+    }
+    if pretrained:
+        with as_input_error("model"):
+            defaults.update(pretrained.data_defaults())
+    source = source.with_defaults(defaults)
+    with as_input_error("data"):
+        return source.load(plan.seed, device, scratch)
+
+
+def load_on_cpu(plan: Plan, base_folder: Path | None, history: History | None = None) -> Feed:
+    """Load the plan's data only to look at it. `base_folder` is that of a run with its model."""
+    return load_data(plan, plan.pretrained(base_folder), torch.device("cpu"), None, history=history)
+
+
+def history_of_run(folder: RunFolder | None, plan: Plan) -> History | None:
+    """Return the record that a run starts from: its own, its parent's or that of `init_from`."""
+    state = checkpoint.Checkpoints(folder.checkpoints).peek() if folder else None
+    if state:
+        return history_to_resume(state)
+    if plan.parent:
+        file = plan.parent_checkpoint
+        parent = checkpoint.read(file, mapped=True, verify=False)
+        return history_of_weights(parent, plan, "train", RunFolder(file.parent.parent))
+
+    # The jobs that an older sweep has yet to begin must validate as their siblings did.
+    if not plan.origin or defaults_format(plan.config) < FORMAT:
+        return None
+    state = _peek(plan.origin)
+    return history_of_weights(state, plan, "train") if state else None
+
+
+def history_to_resume(state: Checkpoint) -> History | None:
+    """Return the record that gives a checkpoint's own splits again, and refuses nothing."""
+    if state.data.seen_rows is None:
+        return None
+    return History(SeenRows.from_stored(state.data.seen_rows), "resume", ranks_by_val=False)
+
+
+def history_of_weights(
+    state: Checkpoint, plan: Plan, purpose: Purpose, folder: RunFolder | None = None
+) -> History | None:
+    """Return the record of a checkpoint whose weights are to be used with the plan's data.
+
+    If it has none, its data is loaded again to make one. Its config is only built if its `folder`
+    is given, since `init_from` runs no code that a checkpoint names.
+    """
+    ranks_by_val = _ranks_by_val(plan)
+    if state.data.seen_rows is not None:
+        return History(SeenRows.from_stored(state.data.seen_rows), purpose, ranks_by_val)
+
+    base_folder = FrozenWeights(folder.path).path if folder else None
+    for config in _configs_that_may_give_its_data(state, plan, may_build_its_own=bool(folder)):
+        with suppress(InputError):
+            feed = load_on_cpu(Plan(config), base_folder)
+            refuse_changed_data(state, feed, {"data": feed.info.fingerprint})
+            return History(SeenRows.from_stored(feed.info.seen_rows or {}), purpose, ranks_by_val)
+
+    if plan.source.held_out_share:
+        cause = (
+            "the checkpoint does not say which rows it was trained on, and its data is not at hand"
+        )
+        path = plan.config["data"].get("path")
+        if path and path == state.config["data"].get("path"):
+            advice = f"Put {path} back as it was, and give the changed data another name"
+            raise InputError("data.path", f"{cause}. {advice}")
+        log.warning("data.val_fraction: %s. If this data has such rows, they may validate", cause)
+    return None
+
+
+def refuse_changed_data(state: Checkpoint, feed: Feed, inputs: Mapping[str, str]) -> None:
+    """Refuse data, or a rates file, that is not a checkpoint's. `inputs` are today's checksums."""
+    fingerprint = migrate.comparable_fingerprint(state, inputs["data"], feed.fingerprints_without)
+    refuse_changed_inputs(state.inputs, {**inputs, "data": fingerprint})
+    if state.data.examples_checksum:
+        stored = {"data": state.data.examples_checksum}
+        refuse_changed_inputs(stored, {"data": str(feed.info.examples_checksum)})
+
+
+def check_data_of_stored_run(folder: RunFolder, plan: Plan) -> None:
+    """Refuse the plan's data unless it is what the run in `folder` had, without building the run.
+
+    Data that has gone from its place has not changed, so the run's scores still stand.
+    """
+    path = plan.config["data"].get("path")
+    is_at_its_place = path == folder.config()["data"].get("path")
+    if path and is_at_its_place and not Path(path).exists() and not _is_pattern(path):
+        return
+
+    state = checkpoint.Checkpoints(folder.checkpoints).peek()
+    if state is None:
+        feed = load_on_cpu(plan, None)
+        # Which rows such a run held out may depend on a record that was in its checkpoints.
+        if not plan.origin:
+            refuse_changed_inputs(folder.result().inputs, {"data": feed.info.fingerprint})
+        return
+    feed = load_on_cpu(plan, FrozenWeights(folder.path).path, history_to_resume(state))
+    refuse_changed_data(state, feed, {"data": feed.info.fingerprint})
+
+
+def _ranks_by_val(plan: Plan) -> bool:
+    further_sets = tuple(f"{split}_" for split in plan.source.extra_sets)
+    return not str(plan.trainer.monitor).startswith(further_sets)
+
+
+def _is_pattern(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def _peek(path: Path) -> Checkpoint | None:
+    """Return the checkpoint that `init_from` names. Bare weights and unreadable files give None."""
+    if path.is_dir():
+        folder = path if path.name == "checkpoints" else path / "checkpoints"
+        return checkpoint.Checkpoints(folder).peek()
+    with suppress(InputError):
+        return checkpoint.read(path, mapped=True, verify=False)
+    return None
+
+
+def _configs_that_may_give_its_data(
+    state: Checkpoint, plan: Plan, may_build_its_own: bool
+) -> Iterator[Config]:
+    """Yield the checkpoint's config, and then the plan's with the checkpoint's way of splitting."""
+    if may_build_its_own:
+        yield state.config
+    data = dict(plan.config["data"])
+    for key in _KEYS_OF_THE_SPLIT:
+        if key in data:
+            data[key] = state.config["data"].get(key)
+    config = plan.config | {"data": data, "seed": state.config["seed"]}
+    yield with_defaults_format(config, defaults_format(state.config))
