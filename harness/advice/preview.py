@@ -19,6 +19,7 @@ from harness.data.source import batch_ramp
 from harness.errors import InputError, check_int, prefix_keys
 from harness.store.plot import picture
 from harness.system.files import atomic_write
+from harness.system.sheets import as_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,9 +101,9 @@ def write_csv(outlines: Mapping[str, Outline], file: Path) -> None:
         header.append("schedule")
     with atomic_write(file) as out:
         writer = csv.DictWriter(out, header, lineterminator="\n")
-        writer.writeheader()
+        writer.writerow({name: as_text(name) for name in header})
         for label, outline in outlines.items():
-            label_cell = {"schedule": label.lstrip("+~")} if is_stacked else {}
+            label_cell = {"schedule": as_text(label.lstrip("+~"))} if is_stacked else {}
             for step in range(outline.clock.total):
                 writer.writerow({"step": step, **outline.values(step), **label_cell})
 

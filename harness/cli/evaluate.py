@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 
 from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
 from harness.cli.summary import metrics_line
 from harness.config.app import App
-from harness.system.process import is_first_rank, load_torch
+from harness.store.documents import replace_non_finite
+from harness.system.process import is_first_rank, load_torch, printing_to_stderr
 from harness.system.shell import short_path
 
 
@@ -26,13 +28,14 @@ def run(arguments: list[str]) -> int:
     from harness.run.evaluate import evaluate
     from harness.run.saved import SavedCheckpoint
 
-    saved = SavedCheckpoint.find(args.source, args.best)
-    app = App(vars(args), saved.folder.launch())
-    metrics = evaluate(app, saved, args.overrides)
+    with printing_to_stderr() if args.json else nullcontext():
+        saved = SavedCheckpoint.find(args.source, args.best)
+        app = App(vars(args), saved.folder.launch())
+        metrics = evaluate(app, saved, args.overrides)
     if not is_first_rank():
         return 0
     if args.json:
-        print(json.dumps(metrics))
+        print(json.dumps(replace_non_finite(metrics)))
     else:
         print(short_path(saved.file))
         print(metrics_line(metrics))

@@ -33,6 +33,7 @@ from harness.config.limits import check_interpolations
 from harness.config.loader import BaseConfigs, Loader
 from harness.config.overrides import is_hydra_key, key_of, raw_overrides, split_hydra_overrides
 from harness.config.plan import Plan
+from harness.config.repository import USERS_OPTIONS
 from harness.config.resolve import resolve_config, to_omegaconf
 from harness.config.run_name import new_run_name
 from harness.config.yaml_source import YamlFolder
@@ -48,9 +49,9 @@ MAX_JOBS = 10_000
 PILOT_EVAL_EVERY = "4%"
 """How often a pilot run is evaluated if its `trainer.eval_every` is null."""
 
-# The provider before which each flag's folder is searched. As in Hydra, --config-path comes before
-# the shipped options, and --config-dir after them.
-_FOLDER_FLAGS = {"config_dir": "schema", "config_path": "main"}
+# The provider that each flag's folder is known as. They are searched in this order, and the shipped
+# options after them.
+_FOLDER_FLAGS = {"config_path": "command-line", "config_dir": USERS_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -266,7 +267,7 @@ def _flag(name: str) -> str:
 def _settle_flags(typed: Mapping[str, str | None], earlier: Launch) -> dict[str, str | None]:
     """Return the value of each of Hydra's flags, with folders checked and made absolute."""
     flags: dict[str, str | None] = {}
-    for name in _FOLDER_FLAGS:
+    for name in sorted(_FOLDER_FLAGS):
         value = typed.get(name)
         previous = earlier.flags.get(name)
         if not value and previous and Path(previous).is_dir():
@@ -286,8 +287,8 @@ def _search_path(flags: Mapping[str, str | None]) -> ConfigSearchPath:
     search_path = create_config_search_path(f"yaml://{CONF}")
     for name, provider in _FOLDER_FLAGS.items():
         if flags[name]:
-            anchor = SearchPathQuery(provider=provider)
-            search_path.prepend("command-line", f"yaml://{flags[name]}", anchor)
+            shipped = SearchPathQuery(provider="main")
+            search_path.prepend(provider, f"yaml://{flags[name]}", shipped)
     return search_path
 
 

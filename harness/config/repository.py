@@ -9,14 +9,17 @@ from typing import cast
 
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.object_type import ObjectType
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config import CONF
 from harness.config.old_defaults import restore_option
 from harness.config.yaml_source import YamlFolder
-from harness.store.migrate import changed_defaults
+from harness.store.migrate import changed_defaults, prefers_shipped_options
 from harness.store.schema import FORMAT
+
+USERS_OPTIONS = "config-dir"
+"""The provider of the folder that `--config-dir` names."""
 
 # The providers of Hydra's own YAML files, and of the dataclasses that it and its plugins register.
 _INSTALLED_PROVIDERS = ("hydra", "schema")
@@ -63,6 +66,24 @@ class Repository(ConfigRepository):
         sources. A deep copy would take in the dataclasses of every installed plugin.
         """
         return copy.copy(self)
+
+    def _find_object_source(
+        self, config_path: str, object_type: ObjectType | None
+    ) -> ConfigSource | None:
+        """Hydra calls this to choose among the folders that have a file of this name.
+
+        The user's option comes before ours. Their `config.yaml` does not: it is no option, and is
+        likely to be another application's. `--config-path` is the flag that replaces ours.
+        """
+        first = super()._find_object_source(config_path, object_type)
+        if not (first and first.provider == USERS_OPTIONS and object_type == ObjectType.CONFIG):
+            return first
+        is_primary = config_path.removesuffix(".yaml") == "config"
+        if is_primary or prefers_shipped_options(self.defaults_format):
+            for source in self.sources:
+                if source is not first and source.is_config(config_path):
+                    return source
+        return first
 
     def _restore_old_defaults(self, config_path: str, option: ConfigResult) -> None:
         name = config_path.removesuffix(".yaml")

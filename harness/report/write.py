@@ -14,9 +14,9 @@ from harness.report.quantities import parse_numbers
 from harness.report.ranking import Ranking
 from harness.report.rows import Row
 from harness.system.files import atomic_write
+from harness.system.sheets import as_text
 
 _MAX_KEYS_IN_TITLE = 4
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_report(ranking: Ranking, folder: Path) -> None:
@@ -66,11 +66,9 @@ def _csv_cells(rank: int, row: Row) -> list[object]:
 
 def _escape_formula(cell: object) -> object:
     """Put a quote before text that a spreadsheet would run as a formula. Numbers stay numbers."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(_FORMULA_STARTS):
+    if not isinstance(cell, str) or parse_numbers([cell]):
         return cell
-    if parse_numbers([cell]):
-        return cell
-    return f"'{cell}"
+    return as_text(cell)
 
 
 def _write_page(ranking: Ranking, path: Path, picture: Path) -> None:

@@ -87,7 +87,7 @@ def write_record(path: Path, record: Record) -> None:
     except Damaged as error:
         backup = set_aside(path)
         log.warning("%s. It is kept as %s, and written anew", error, backup.name)
-    write_json(path, _replace_non_finite(asdict(record)))
+    write_json(path, replace_non_finite(asdict(record)))
 
 
 def _has_type_of_default(value: Any, field: Field[Any]) -> bool:
@@ -100,10 +100,10 @@ def _has_type_of_default(value: Any, field: Field[Any]) -> bool:
     return isinstance(value, type(default))
 
 
-def _replace_non_finite(value: Any) -> Any:
+def replace_non_finite(value: Any) -> Any:
     """Replace NaN and infinity, which JSON lacks, with None, also in nested dicts."""
     if isinstance(value, dict):
-        return {key: _replace_non_finite(item) for key, item in value.items()}
+        return {key: replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

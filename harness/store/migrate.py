@@ -196,6 +196,11 @@ def upgrade_state(
     return replace(state, groups=groups, flags=replace(initial_flags, frozen=frozen))
 
 
+def prefers_shipped_options(version: int) -> bool:
+    """Return whether a folder of that format took our option before the user's of the same name."""
+    return version < 3
+
+
 def findings_of(state: State) -> dict[str, Any]:
     """Return a state's record of findings. Before format 3 there was none, so most is probed."""
     return state.findings or {"layers_are_as_declared": True}

@@ -16,7 +16,7 @@ from typing import IO
 
 from harness.errors import join_names
 from harness.system.files import as_write_error, atomic_write, set_aside
-from harness.system.sheets import Sheet, count, decimal
+from harness.system.sheets import Sheet, as_text, count, decimal
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Table:
         """
         with atomic_write(target / self.name) as file:
             columns = columns or self.columns(source)
-            csv.writer(file, lineterminator="\n").writerow(columns)
+            csv.writer(file, lineterminator="\n").writerow(map(as_text, columns))
             _write_rows(file, columns, self.rows(source, completed))
 
     def _parse_lines(self, folder: Path) -> Iterator[Row | None]:

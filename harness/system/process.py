@@ -14,7 +14,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +24,9 @@ _M_MMAP_THRESHOLD = -3  # a block of this size or more gets a mapping of its own
 _M_MMAP_MAX = -4  # how many blocks may have mappings of their own
 # Linux's advice for `madvise`, from <sys/mman.h>.
 _MADV_HUGEPAGE = 14
+
+_STDOUT = 1
+_STDERR = 2
 
 _MIB = 2**20
 _LARGEST_C_INT = 2**31 - 1
@@ -133,6 +136,24 @@ def show_messages(level: int = logging.INFO) -> None:
     logger.handlers = [_PlainHandler()]
     logger.propagate = False
     logger.setLevel(level)
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Send all that is printed to standard error, so that standard output can hold data alone.
+
+    The file descriptor is redirected too, since compiled libraries and child processes use that.
+    """
+    sys.stdout.flush()
+    original = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()  # a logging handler may have kept hold of it
+        os.dup2(original, _STDOUT)
+        os.close(original)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Parse CSV files as programs and spreadsheets save them, in any locale."""
+"""Parse CSV files as programs and spreadsheets save them, and keep text from being a formula."""
 
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,6 +15,9 @@ _SEPARATORS = (";", "\t", "|", ",")
 
 # Besides the comma, a point, an apostrophe and three kinds of space can group thousands.
 _GROUPING_MARKS_TO_COMMAS = str.maketrans(".' \u00a0\u202f", ",,,,,")
+
+# Text that begins with apostrophes matches too, so that adding one more can always be undone.
+_FORMULA = re.compile(r"'*\s*[=+@-]")
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,14 @@ class Sheet:
                 yield self.header_line + reader.line_num, cells
 
 
+def as_text(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula.
+
+    A `Sheet` reads a header that was written so as the names that it stands for.
+    """
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
 def decimal(text: str) -> float:
     """Parse a number that has a decimal point or a decimal comma."""
     return float(text.replace(",", "."))
@@ -74,4 +86,8 @@ def count(text: str) -> float:
 
 def _split_line(line: str, separator: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+    return [_without_text_mark(cell.strip()) for cell in cells]
+
+
+def _without_text_mark(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell

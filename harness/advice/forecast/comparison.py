@@ -13,6 +13,7 @@ from harness.config.overrides import key_of
 from harness.errors import InputError
 from harness.store.folder import check_output
 from harness.system.files import atomic_write
+from harness.system.sheets import as_text
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,5 @@ def _write_csv(forecasts: Mapping[str, Forecast], file: Path) -> None:
             arrays = (forecast.steps, forecast.lr, forecast.loss, forecast.low, forecast.high)
             columns = [array.tolist() for array in arrays]
             if is_stacked:
-                # A spreadsheet would take a cell that starts with one of these for a formula.
-                columns.append([label.lstrip("+~-=@")] * len(forecast.steps))
+                columns.append([as_text(label.lstrip("+~"))] * len(forecast.steps))
             writer.writerows(zip(*columns, strict=True))
