@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from harness.checks.describe_code import noting_changes
+from harness.config.secrets import with_secrets
 from harness.data.source import Source
 from harness.distributed.slurm import is_srun_task, join_srun_tasks
 from harness.engine.hook import Hook
@@ -70,11 +71,19 @@ def fit(
     return outcome.result
 
 
-def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None = None) -> nn.Module:
+def load_model(
+    path: str | Path,
+    *,
+    best: bool = False,
+    into: nn.Module | None = None,
+    trust: bool = False,
+    secrets: Mapping[str, str] | None = None,
+) -> nn.Module:
     """Return the model of a checkpoint, or of a run folder's last or best one, in eval mode.
 
-    It is built on the CPU from the run's config, which names code to run. With `into`, the weights
-    go into that module and nothing else is run.
+    It is built on the CPU from the run's config. If that is someone else's and names code of
+    theirs, it is refused unless `trust` is set. `secrets` gives again, by dotted key, any that the
+    model was built with. With `into`, the weights go into that module and nothing else is run.
     """
     saved = SavedCheckpoint.find(Path(path).expanduser(), best)
     if into is not None:
@@ -82,5 +91,8 @@ def load_model(path: str | Path, *, best: bool = False, into: nn.Module | None =
         return into.eval()
     if "_target_" not in saved.checkpoint.config["model"]:
         raise InputError(path, "was trained by harness.fit: pass its model as `into`")
+    saved.require_trust(trust)
+    if secrets:
+        saved = saved.with_config(with_secrets(saved.checkpoint.config, secrets))
     model, _ = saved.build_model()
     return model.eval()

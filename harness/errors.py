@@ -14,6 +14,8 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import Any, TypeVar, cast
 
+from harness.redaction import redact
+
 T = TypeVar("T")
 
 # A bound stands in for `math.isfinite`, which raises on an int that is too large for a float.
@@ -31,7 +33,7 @@ class InputError(ValueError):
         self.cause = cause
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.cause}" if self.key else self.cause
+        return redact(f"{self.key}: {self.cause}" if self.key else self.cause)
 
 
 class FullKeyError(InputError):
@@ -73,8 +75,8 @@ def as_input_error(key: str) -> Iterator[None]:
 def describe_error(error: BaseException) -> str:
     """Return the message of one of our errors, or any other's type and message on one line."""
     if isinstance(error, InputError | RunError):
-        return str(error)
-    message = " ".join(str(error).split())
+        return redact(str(error))
+    message = " ".join(redact(str(error)).split())
     return f"{type(error).__name__}: {message}"
 
 

@@ -2,7 +2,10 @@
 
 import logging
 import os
+import shutil
 import socket
+import tempfile
+from functools import partial
 from pathlib import Path
 
 # Libraries read these as they are imported, and child processes inherit them.
@@ -13,6 +16,7 @@ os.environ["HF_HUB_OFFLINE"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["HARNESS_KEY_FILE"] = str(Path(tempfile.mkdtemp(), "signing.key"))  # not the user's own
 os.environ.pop("HYDRA_FULL_ERROR", None)
 
 import pytest
@@ -28,6 +32,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "pictures: really draw curves.png and report.png")
     skip_fsync()
+    config.add_cleanup(partial(shutil.rmtree, Path(os.environ["HARNESS_KEY_FILE"]).parent))
 
 
 @pytest.fixture(autouse=True)

@@ -136,6 +136,7 @@ def scalars(folder, tag):
 UNCOMPARED_CHECKPOINT_KEYS = {
     "config",  # says how the run was asked for: where it paused, which hooks watched it
     "started_hooks",  # the names of that config's hooks. Their states, in `hooks`, are compared
+    "signatures",  # of the code that this config names
     "cost",  # seconds, and the updates that this folder computed rather than took from another
 }
 """What may differ between two runs that computed the same. Every other key must be equal."""

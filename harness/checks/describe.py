@@ -18,6 +18,7 @@ from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
 from harness.engine.trainer import Trainer
+from harness.redaction import is_secret, remember
 from harness.schedules import Schedule
 from harness.schedules.fields import numeric_fields
 from harness.store.schema import REPORTS_ONLY
@@ -42,6 +43,9 @@ def describe_arguments(value: Any) -> Any:
         return {**describe_arguments(value.func), **describe_arguments(value.keywords)}
     if hasattr(value, "__float__") and not getattr(value, "ndim", 0):  # NumPy's or torch's scalar
         return float(value)
+    for key, attribute in getattr(value, "__dict__", {}).items():
+        if is_secret(key, attribute):  # it is not described, but an error may quote it
+            remember(attribute)
     name = getattr(value, "__name__", type(value).__name__)
     return {"class": name, **describe_arguments(_settings(value))}
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from harness.checks.python_state import is_users
 from harness.engine.task import Task
 from harness.errors import join_names
+from harness.store.secrets import withhold_secrets, without_secrets
 
 _Facts = dict[str, Any]
 
@@ -119,7 +120,9 @@ def _settings(holder: object, with_tensors: bool) -> _Facts:
         value = _plain(attributes.get(name, attributes.get(f"_{name}")), with_tensors)
         if value is not None:
             settings[name] = value
-    return settings
+    # A secret may change between calls, so it must not reach the checksum either.
+    public = without_secrets(withhold_secrets(settings))
+    return {name: value for name, value in public.items() if value is not None}
 
 
 def _constructor_defaults(kind: type) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 
 from harness.config.plan import Plan
+from harness.config.secrets import check_secrets
 from harness.config.sections import SWEEP_DEFAULTS
 from harness.errors import InputError
 from harness.hooks import EarlyStop
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 def check_plan(plan: Plan) -> None:
     """Refuse, or warn of, settings that are wrong alone or make no sense together."""
+    if not plan.objects:
+        check_secrets(plan.config)
     # Each of these refuses its own bad settings as it is built.
     intervals = plan.intervals
     scheduler = plan.scheduler()

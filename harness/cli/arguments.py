@@ -22,6 +22,12 @@ class Parser(argparse.ArgumentParser):
         """Refuse the arguments."""
         raise InputError("", f"{message}. See {self.prog} --help")
 
+    def add_trust_flag(self) -> None:
+        """Take `--trust`, as every command does that builds what a stored folder describes."""
+        self.add_argument(
+            "--trust", action="store_true", help="run the code that someone else's folder names"
+        )
+
     def parse_with_overrides(
         self, arguments: list[str], is_source: Callable[[str], bool] = lambda argument: False
     ) -> argparse.Namespace:

@@ -30,6 +30,7 @@ def run(arguments: list[str]) -> int:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="from the folder's best checkpoint")
     which.add_argument("--at", metavar="POINT", help="from the one at a step, or at 2ep or 50%%")
+    parser.add_trust_flag()
     args = parser.parse_with_overrides(arguments)
     refuse_wrong_folder_key(args.overrides, args.multirun)
     if not args.multirun:
@@ -38,7 +39,8 @@ def run(arguments: list[str]) -> int:
     load_torch()
     from harness.run.branch import BranchPoint
 
-    point = BranchPoint(args.source, args.best, args.at)
+    give_secrets = partial(App().give_secrets, overrides=args.overrides)
+    point = BranchPoint(args.source, args.best, args.at, args.trust, give_secrets)
     if args.multirun:
         return _sweep(point, args)
     parent = point.find()
@@ -74,6 +76,7 @@ def _sweep(point: BranchPoint, args: argparse.Namespace) -> int:
     # A sweep that has begun knows its parent, even if that run has gone on or is gone.
     folder = sweep_folder_of(App(vars(args), point.run.launch()).compose(composable))
     parent = find_parent(point, folder)
+    parent.saved.require_trust(args.trust)
     app = App(vars(args), parent.saved.folder.launch())
     return run_and_print_sweep(
         lambda: HydraSweep.new(app, app.compose(composable), composable),

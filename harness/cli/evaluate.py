@@ -21,6 +21,7 @@ def run(arguments: list[str]) -> int:
         "--best", action="store_true", help="the folder's best checkpoint, not its last"
     )
     parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
+    parser.add_trust_flag()
     args = parser.parse_with_overrides(arguments)
     refuse_sweeps(args.overrides)
 
@@ -30,6 +31,7 @@ def run(arguments: list[str]) -> int:
 
     with printing_to_stderr() if args.json else nullcontext():
         saved = SavedCheckpoint.find(args.source, args.best)
+        saved.require_trust(args.trust)
         app = App(vars(args), saved.folder.launch())
         metrics = evaluate(app, saved, args.overrides)
     if not is_first_rank():

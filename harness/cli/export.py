@@ -17,6 +17,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--best", action="store_true", help="the folder's best checkpoint, not its last"
     )
+    parser.add_trust_flag()
     args = parser.parse_args(arguments)
 
     load_torch()
@@ -24,6 +25,7 @@ def run(arguments: list[str]) -> int:
     from harness.run.saved import SavedCheckpoint
 
     saved = SavedCheckpoint.find(args.source, args.best)
+    saved.require_trust(args.trust)
     files = export(saved, args.out)
     print(f"wrote step {saved.checkpoint.step:,} to {short_path(args.out)}: {', '.join(files)}")
     return 0

@@ -37,6 +37,7 @@ def run(arguments: list[str]) -> int:
         csv_file=args.csv,
         plot_file=args.plot,
         optimized_file=args.optimize,
+        trust=args.trust,
     )
     _print_fit(comparison.forecaster)
     _print_ranking(comparison.ranked)
@@ -65,6 +66,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("--metric", help="the loss to fit; default: the validation loss")
     parser.add_argument("-m", "--multirun", action="store_true", default=True, help="is implied")
+    parser.add_trust_flag()
     return parser
 
 

@@ -15,6 +15,7 @@ from typing import cast
 
 from harness.distributed.slurm import is_srun_task, join_srun_tasks
 from harness.errors import InputError, RunError, describe_error, suggest
+from harness.redaction import redact, remember_typed_secrets
 from harness.system.process import collect_less_often, is_first_rank, load_torch, show_messages
 
 COMMANDS = (
@@ -44,6 +45,7 @@ def main(arguments: Sequence[str]) -> int:
     after a save, and 1 for any other failure.
     """
     _show_messages_of_this_rank()
+    remember_typed_secrets(arguments)
     try:
         command, command_arguments = _split_command(arguments)
         _join_other_srun_tasks(command, command_arguments)
@@ -104,7 +106,7 @@ def _show_messages_of_this_rank() -> None:
 
 def _print_error(error: Exception) -> None:
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
     print(f"error: {describe_error(error)}", file=sys.stderr)
     if not isinstance(error, InputError | RunError | OSError):
         print("Set HYDRA_FULL_ERROR=1 for the traceback.", file=sys.stderr)

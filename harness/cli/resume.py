@@ -15,12 +15,14 @@ from harness.run.resume import plan_resume
 from harness.run.start import train
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
+from harness.store.trust import require_trusted_run, require_trusted_sweep
 
 
 def run(arguments: list[str]) -> int:
     """Resume whatever the folder holds, and return the exit status."""
     parser = Parser("resume", __doc__)
     parser.add_argument("folder", type=absolute_path, metavar="DIR")
+    parser.add_trust_flag()
     args = parser.parse_with_overrides(arguments)
     refuse_sweeps(args.overrides)
     if SweepFolder(args.folder).exists():
@@ -33,11 +35,13 @@ def _resume_run(folder: RunFolder, args: argparse.Namespace) -> int:
     if hydra_overrides:
         key = key_of(hydra_overrides[0])
         raise InputError(key, "has no effect: a run resumes in its own folder")
-    plan = plan_resume(App(vars(args), folder.launch()), folder, overrides)
+    require_trusted_run(folder, folder.config(), args.trust)
+    app = App(vars(args), folder.launch())
+    plan = plan_resume(app, folder, overrides)
     warn_of_sweep_keys(overrides)
     outcome = train(plan, folder.path, folder.launch())
     to_repeat = [override for override in overrides if key_of(override) != "trainer.stop_at"]
-    return summarize_run(outcome, folder.path, to_repeat)
+    return summarize_run(outcome, folder.path, app.loader.withhold_secrets(to_repeat))
 
 
 def _resume_sweep(folder: SweepFolder, args: argparse.Namespace) -> int:
@@ -47,6 +51,7 @@ def _resume_sweep(folder: SweepFolder, args: argparse.Namespace) -> int:
     from harness.sweeps.starts import resume_sweep
 
     overrides, hydra_overrides = split_hydra_overrides(args.overrides)
+    require_trusted_sweep(folder, args.trust)
     return run_and_print_sweep(
         lambda: HydraSweep.stored(App(vars(args), folder.launch()), folder, hydra_overrides),
         partial(resume_sweep, overrides=overrides),

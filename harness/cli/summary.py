@@ -8,10 +8,13 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from harness.config.overrides import key_of
+from harness.redaction import WITHHELD
 from harness.run.divergence import recovery_arguments
 from harness.run.start import Outcome
 from harness.store.folder import RunFolder
 from harness.store.schema import Result
+from harness.store.settings import leaves
 from harness.system.shell import harness_command, short_path
 
 log = logging.getLogger(__name__)
@@ -86,10 +89,21 @@ def _next_step_rows(
     if (folder / "tensorboard").is_dir():
         rows["curves"] = f"tensorboard --logdir {shlex.quote(where)}"
     if result.status == "stopped":
-        rows["resume"] = harness_command("resume", where, *resume_overrides)
+        secrets = _secrets_to_give(RunFolder(folder), resume_overrides)
+        rows["resume"] = harness_command("resume", where, *resume_overrides, *secrets)
     elif result.status == "diverged":
         rows["go on"] = harness_command(*recovery_arguments(RunFolder(folder)))
     elif result.status == "finished":
         best = ", best=True" if _tested_the_best(result) else ""
         rows["model"] = f"harness.load_model({where!r}{best})"
     return rows
+
+
+def _secrets_to_give(folder: RunFolder, overrides: Sequence[str]) -> list[str]:
+    """Return a blank override for each secret that the folder lacks, and the overrides lack too."""
+    given = set(map(key_of, overrides))
+    blanks = []
+    for key, value in leaves(folder.config()):
+        if value == WITHHELD and key not in given:
+            blanks.append(f"{key}={WITHHELD}")
+    return blanks

@@ -9,12 +9,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, refuse_sweeps, refuse_wrong_folder_key
+from harness.cli.arguments import Parser, absolute_path, refuse_sweeps, refuse_wrong_folder_key
 from harness.cli.summary import summarize_run
 from harness.config.app import App
 from harness.config.hydra_job import hydra_job, settle_run_dir
 from harness.run.context import RunContext
 from harness.run.start import train
+from harness.store.folder import RunFolder
+from harness.store.sweep import SweepFolder
+from harness.store.trust import require_trusted_run, require_trusted_sweep
 from harness.version import VERSION
 
 
@@ -33,6 +36,8 @@ def run(arguments: list[str]) -> int:
     sweeping = args.multirun or experiment_sweeps
     refuse_wrong_folder_key(args.overrides, sweeping)
     composed = app.compose_for_folder(args.overrides, sweeping)
+    if args.trust:
+        _trust_the_folder(composed, sweeping)
     if sweeping:
         return _sweep(app, composed, args.overrides)
     return _train_one(app, composed, args.overrides)
@@ -49,8 +54,19 @@ def _parser() -> Parser:
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--hydra-help", action="store_true")
     parser.add_argument("--shell-completion", "-sc", action="store_true")
+    parser.add_trust_flag()
     parser.add_argument("--version", action="version", version=f"lr-harness {VERSION}")
     return parser
+
+
+def _trust_the_folder(composed: DictConfig, sweeping: bool) -> None:
+    """The config is the user's own here, but a pretrained model's code lies in the folder."""
+    node = composed.hydra.sweep if sweeping else composed.hydra.run
+    path = absolute_path(str(node.dir))
+    if SweepFolder(path).exists():
+        require_trusted_sweep(SweepFolder(path), trust=True)
+    elif RunFolder(path).exists():
+        require_trusted_run(RunFolder(path), RunFolder(path).config(), trust=True)
 
 
 def _train_one(app: App, composed: DictConfig, overrides: list[str]) -> int:

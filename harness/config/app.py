@@ -42,6 +42,7 @@ from harness.schedules.fields import numeric_fields
 from harness.store.folder import RunFolder
 from harness.store.migrate import upgrade_config
 from harness.store.schema import Config, Launch, defaults_format, with_defaults_format
+from harness.store.secrets import unresolved_keys
 from harness.store.settings import flatten
 from harness.store.sweep import SweepFolder
 
@@ -110,12 +111,12 @@ class App:
         `command` holds the arguments that would start it again. It defaults to the overrides.
         """
         flags = [f"{_flag(name)}={value}" for name, value in self.flags.items() if value]
-        run_overrides, _ = split_hydra_overrides(overrides)
+        run_overrides, _ = split_hydra_overrides(self.loader.withhold_secrets(overrides))
         return Launch(
             cwd=str(Path.cwd()),
             flags=self.flags,
             overrides=run_overrides,
-            command=[*(command or run_overrides), *flags],
+            command=[*self.loader.withhold_secrets(command or run_overrides), *flags],
         )
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
@@ -178,8 +179,9 @@ class App:
 
     def points(self, overrides: Sequence[str]) -> list[list[str]]:
         """Expand overrides such as `seed=0,1` into a list of overrides for each combination."""
+        overrides = self.loader.hide_secrets(overrides)
         with reword_hydra_errors(self.loader, lambda key: self.compose([])):
-            parsed = OverridesParser.create(self.loader).parse_overrides(list(overrides))
+            parsed = OverridesParser.create(self.loader).parse_overrides(overrides)
         # These go by key, so that a typed override replaces an experiment's axis.
         axes = {override.get_key_element(): _expand(override) for override in parsed}
         if math.prod(map(len, axes.values())) > MAX_JOBS:
@@ -214,8 +216,21 @@ class App:
             with open_dict(config):
                 for option in options:
                     self._swap_option(option, config, fresh)
-        self._apply([override for override in overrides if override not in options], config)
+        settings = []
+        for override in overrides:
+            # A secret is given again as it was first typed, though the config has its key by now.
+            if override.startswith("+") and key_of(override) in unresolved_keys(stored):
+                override = override.lstrip("+")
+            if override not in options:
+                settings.append(override)
+        self._apply(settings, config)
         return resolve_config(config, stored, self.to_run)
+
+    def give_secrets(self, stored: Config, overrides: Sequence[str]) -> Config:
+        """Return a stored config with only those of the overrides that give its secrets again."""
+        keys = unresolved_keys(stored)
+        secrets = [override for override in overrides if key_of(override) in keys]
+        return self.amend(stored, secrets) if secrets else stored
 
     def _compose_as_of(self, version: int, options: Sequence[str]) -> Config:
         """Return the config of these options, with the defaults that they had in a format."""

@@ -5,15 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
+from itertools import filterfalse
+from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import IConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
 from omegaconf import DictConfig, OmegaConf
 
-from harness.config.overrides import is_hydra_key, key_of, parse
+from harness.config.overrides import is_hydra_key, key_of, parse, raw_overrides
 from harness.config.repository import Repository, SharedResult
+from harness.config.secrets import hide_in_composed, hide_in_override, sets_a_secret
+from harness.redaction import without_held_references
 
 BaseConfigs = dict[tuple[str, ...], DictConfig]
 """The configs that a sweep's jobs start from, by the overrides that choose their options."""
@@ -27,11 +31,47 @@ _MAX_MERGED = 16
 
 
 class Loader(ConfigLoaderImpl):
-    """A Hydra config loader that neither parses nor merges the same option files twice."""
+    """A Hydra config loader that neither parses nor merges the same option files twice.
+
+    No config that it returns holds a literal secret, since Hydra and its plugins save them.
+    """
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(search_path)
         self.repository: Repository = Repository(search_path)
+        self._secret_keys: set[str] = set()  # of every config so far
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        """Return the config that Hydra composes, with references in place of literal secrets."""
+        config = super().load_configuration(*args, **kwargs)
+        self._secret_keys |= hide_in_composed(config)
+        overrides = config.hydra.overrides
+        overrides.task = self.hide_secrets(raw_overrides(overrides.task))
+        overrides.hydra = self.hide_secrets(raw_overrides(overrides.hydra))
+        public = list(filterfalse(self._would_show_a_secret, raw_overrides(overrides.task)))
+        if len(public) < len(overrides.task):  # people name their folders after this
+            style = config.hydra.job.config.override_dirname
+            config.hydra.job.override_dirname = get_overrides_dirname(
+                parse(public), style.exclude_keys, style.item_sep, style.kv_sep
+            )
+        return config
+
+    def sets_a_secret(self, override: str) -> bool:
+        """Return whether an override gives a secret, as a literal or by a reference."""
+        return sets_a_secret(override, self._secret_keys) and not self.chooses_option(override)
+
+    def hide_secrets(self, overrides: Sequence[str]) -> list[str]:
+        """Return overrides with a reference in place of each literal secret."""
+        hidden = []
+        for override in overrides:
+            if self.sets_a_secret(override):
+                override = hide_in_override(override, self._secret_keys)
+            hidden.append(override)
+        return hidden
+
+    def withhold_secrets(self, overrides: Sequence[str]) -> list[str]:
+        """Return overrides as they may be stored or printed."""
+        return [without_held_references(override) for override in self.hide_secrets(overrides)]
 
     def chooses_option(self, override: str) -> bool:
         """Return whether an override picks from a config group, as `scheduler=noam` does."""
@@ -58,6 +98,13 @@ class Loader(ConfigLoaderImpl):
     def apply_overrides(self, overrides: Sequence[str], config: DictConfig) -> None:
         """Apply overrides that set, add or delete keys to `config`, in place."""
         self._apply_overrides_to_config(parse(overrides), config)
+        self._secret_keys |= hide_in_composed(config)
+
+    def _would_show_a_secret(self, override: str) -> bool:
+        """Return whether an override holds a secret once its interpolations are filled in."""
+        names = {key.rpartition(".")[2] for key in self._secret_keys}
+        mentions_one = "${" in override and any(f"{name}}}" in override for name in names)
+        return mentions_one or self.sets_a_secret(override)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: IConfigRepository

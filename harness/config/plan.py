@@ -14,6 +14,7 @@ from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.instantiate import instantiate_as, locate_target
 from harness.config.old_defaults import with_old_defaults
+from harness.config.secrets import reveal_secrets
 from harness.config.sections import check_sections, optimizer_numbers
 from harness.data.source import Source
 from harness.engine.hook import Hook
@@ -26,6 +27,7 @@ from harness.schedules import Curve, Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import peaks
 from harness.store.origins import origin_of
 from harness.store.schema import Config, DataInfo
+from harness.store.secrets import without_secrets
 from harness.store.settings import flatten, is_location
 
 if TYPE_CHECKING:
@@ -169,7 +171,7 @@ class Plan:
         if self.objects:
             return dict(self.objects["hooks"])
         hooks = {}
-        for name, section in self.config["hooks"].items():
+        for name, section in self._section("hooks").items():
             if section is not None:
                 hooks[name] = instantiate_as(Hook, section, f"hooks.{name}")
         return hooks
@@ -189,6 +191,10 @@ class Plan:
         from harness.models import from_torchvision
         from harness.models.pretrained import Pretrained
 
+        try:
+            section = self._section("model")
+        except InputError:  # a stored run's `base/` spares it the hub, and so its token
+            section = without_secrets(self.config)["model"]
         factory = locate_target(section, "model")
         if factory is from_torchvision and section.get("pretrained"):
             section = section | {"_target_": "harness.models.torchvision.Torchvision"}
@@ -215,7 +221,7 @@ class Plan:
 
         if self.objects:
             return BuiltOptimizer(self.objects["optimizer"], pending_groups={})
-        return build_optimizer(self.config["optimizer"], state)
+        return build_optimizer(self._section("optimizer"), state)
 
     def monitor(self, task: Task) -> Monitor:
         """Return the metric that chooses the best checkpoint, and which way it is better."""
@@ -232,12 +238,16 @@ class Plan:
                 checksums[key] = hashlib.sha256(Path(value).read_bytes()).hexdigest()[:8]
         return checksums
 
+    def _section(self, key: str) -> Config:
+        """Return a section with its secrets filled in. It is only for building an object."""
+        return cast(Config, reveal_secrets(self.config, key))
+
     def _build(self, key: str, expected_type: type[T], **defaults: Any) -> T:
         """Return a section's object. `defaults` are for arguments that it takes and leaves null."""
         if self.objects:
             return cast(T, self.objects[key])
         section = {}
-        for name, value in self.config[key].items():
+        for name, value in self._section(key).items():
             if value is not None or f"{key}.{name}" not in _OMITTED_WHEN_NULL:
                 section[name] = value
         instance = instantiate_as(expected_type, section, key, **defaults)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,10 +13,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from harness.config.instantiate import mark_reporting_hooks
 from harness.config.limits import check_interpolations
 from harness.config.overrides import escape_interpolations
+from harness.config.secrets import hide_in_config, mention
 from harness.config.suggestions import unknown_key
 from harness.errors import InputError
 from harness.store.schema import Config
-from harness.store.settings import flatten, is_location
+from harness.store.secrets import unresolved_keys
+from harness.store.settings import flatten, is_location, leaves, map_leaves
 
 _TOP_LEVEL_KEYS = (
     "seed",
@@ -37,13 +39,22 @@ def resolve_config(
 ) -> Config:
     """Return a config as a plain dict, with interpolations filled in and paths made absolute.
 
+    Secrets alone stay unresolved, and a literal one becomes a reference.
+
     The `hydra` node is left out. A top-level key of the user's own must be used by an
     interpolation, or be among `extra_keys`. Only a config that is `to_run` has its hooks imported.
     """
     unresolved = cast(Config, OmegaConf.to_container(composed))
     unresolved.pop("hydra", None)
     check_interpolations(unresolved)
-    node = OmegaConf.create(unresolved)
+    unresolved = hide_in_config(unresolved)
+    keys_of_secrets = unresolved_keys(unresolved)
+    secrets = {key: value for key, value in leaves(unresolved) if key in keys_of_secrets}
+
+    def mention_secret(key: str, value: Any) -> Any:
+        return escape_interpolations(mention(key)) if key in secrets else value
+
+    node = OmegaConf.create(map_leaves(unresolved, mention_secret))
     _refuse_unused_keys(unresolved, {*_TOP_LEVEL_KEYS, *extra_keys})
     try:
         config = cast(Config, OmegaConf.to_container(node, resolve=True, throw_on_missing=True))
@@ -51,14 +62,23 @@ def resolve_config(
         raise InputError(error.full_key, "is required") from error
     except OmegaConfBaseException as error:
         raise InputError(error.full_key, str(error).partition("\n")[0]) from error
+    config = map_leaves(config, secrets.get)
+    config = hide_in_config(config)  # an interpolation may have brought in a URL with a password
     if to_run:
         mark_reporting_hooks(config)
-    return cast(Config, _map_leaves(config, _make_path_absolute))
+    return cast(Config, map_leaves(config, _make_path_absolute))
 
 
 def to_omegaconf(config: Config) -> DictConfig:
     """Return a stored config as a node that overrides can be applied to."""
-    node = OmegaConf.create(_map_leaves(config, _escape_text))
+    keys_of_secrets = unresolved_keys(config)
+
+    def escape_text(key: str, value: Any) -> Any:
+        """Any other value is resolved already, so a `${` in it is plain text."""
+        is_text = isinstance(value, str) and key not in keys_of_secrets
+        return escape_interpolations(value) if is_text else value
+
+    node = OmegaConf.create(map_leaves(config, escape_text))
     OmegaConf.set_struct(node, True)
     return cast(DictConfig, node)
 
@@ -80,20 +100,3 @@ def _make_path_absolute(key: str, value: Any) -> Any:
     if is_location(key) and value is not None:
         return str(Path(str(value)).expanduser().absolute())
     return value
-
-
-def _escape_text(key: str, value: Any) -> Any:
-    """A stored value is resolved already, so any `${` in it is plain text."""
-    return escape_interpolations(value) if isinstance(value, str) else value
-
-
-def _map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -> Any:
-    """Return a copy of nested dicts and lists, with `transform(dotted key, leaf)` for each leaf."""
-    if isinstance(node, dict):
-        prefix = f"{key}." if key else ""
-        return {
-            name: _map_leaves(child, transform, f"{prefix}{name}") for name, child in node.items()
-        }
-    if isinstance(node, list):
-        return [_map_leaves(child, transform, f"{key}.{i}") for i, child in enumerate(node)]
-    return transform(key, node)

@@ -6,6 +6,7 @@ itself, a placeholder `shard:NAME` stands for each of them.
 
 from __future__ import annotations
 
+import pickle
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -19,8 +20,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, empty
 
 from harness.distributed.fsdp import ShardedExchange
+from harness.distributed.metadata import PlainMetadataReader
 from harness.distributed.world import DistributedWorld
-from harness.errors import RunError, describe_error
+from harness.errors import InputError, RunError, describe_error
 from harness.store.checkpoint import file_checksums
 from harness.store.schema import AnyState, State, map_state
 from harness.system.nested import map_nested
@@ -110,8 +112,13 @@ def _read_tensors(
     """Replace each placeholder by an empty tensor, and have torch fill those in place."""
     if not state.shards:
         return state
-    reader = dcp.FileSystemReader(file.with_name(state.shards["folder"]))  # type: ignore[attr-defined]
-    metadata: Any = reader.read_metadata().state_dict_metadata
+    folder = file.with_name(state.shards["folder"])
+    reader = PlainMetadataReader(folder)
+    try:
+        metadata: Any = reader.read_metadata().state_dict_metadata
+    except pickle.UnpicklingError as error:
+        cause = f"holds code or objects ({error}), and only plain weights are loaded"
+        raise InputError(folder, cause) from error
     tensors: dict[str, Tensor] = {}
 
     def is_placeholder(value: object) -> bool:

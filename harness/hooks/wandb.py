@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import check_choice, require_extra
 from harness.hooks.tracker import Rows, Tracker, flat_config
+from harness.redaction import redact_argument
 from harness.store.schema import Result
 
 if TYPE_CHECKING:
@@ -63,16 +67,17 @@ class WandB(Tracker):
             init_timeout=_TIMEOUT_SECONDS,
             login_timeout=_TIMEOUT_SECONDS,
         )
-        self._run = wandb.init(
-            **names,
-            id=run_id or secrets.token_hex(_RUN_ID_BYTES),
-            resume="allow",
-            reinit="create_new",
-            tags=self._tags or None,
-            mode=self.mode,
-            dir=engine.folder,
-            settings=settings,
-        )
+        with _redacted_command_line():
+            self._run = wandb.init(
+                **names,
+                id=run_id or secrets.token_hex(_RUN_ID_BYTES),
+                resume="allow",
+                reinit="create_new",
+                tags=self._tags or None,
+                mode=self.mode,
+                dir=engine.folder,
+                settings=settings,
+            )
         self._run.config.update(flat_config(engine), allow_val_change=True)
         # W&B's own step may never go back, and an evaluation shares its number with an update.
         # So each row has its step in a column, which every chart uses as its x axis.
@@ -89,3 +94,14 @@ class WandB(Tracker):
         self._run.summary.update({**summary, "status": result.status})
         has_failed = result.status in ("diverged", "failed")
         self._run.finish(exit_code=1 if has_failed else 0)
+
+
+@contextmanager
+def _redacted_command_line() -> Iterator[None]:
+    """W&B records `sys.argv` as a run starts, and has no setting that replaces it."""
+    arguments = sys.argv
+    sys.argv = [redact_argument(argument) for argument in arguments]
+    try:
+        yield
+    finally:
+        sys.argv = arguments

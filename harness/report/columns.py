@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.report.entries import Entry
 from harness.store.changes import identity_keys
+from harness.store.secrets import secret_keys
 from harness.store.settings import is_location
 
 
@@ -55,6 +56,9 @@ def _override_keys(entries: Sequence[Entry]) -> list[str]:
     keys: dict[str, None] = {}
     for entry in entries:
         keys.update(dict.fromkeys(entry.overrides))
+    for entry in entries:
+        for key in secret_keys(entry.config):
+            keys.pop(key, None)
     keys.pop("trainer.stop_at", None)  # it held only until the run was resumed
     return list(keys)
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from harness.config.overrides import key_of
+from harness.config.secrets import withhold_in_override
 from harness.errors import InputError
 from harness.store.documents import read_record
 from harness.store.folder import RunFolder
 from harness.store.schema import NOT_RUN, Config, Launch, Result
+from harness.store.secrets import secret_keys, withhold_secrets
 from harness.store.settings import flatten, format_value
 
 _MAX_DEPTH = 4  # how many levels of subfolders are searched for runs
@@ -92,4 +95,12 @@ def _read_entry(run: RunFolder) -> Entry:
         result = read_record(run.path / "result.json", Result) or NOT_RUN
     except InputError as error:  # one damaged file must not cost the report on the rest
         result = Result(status="failed", error=str(error))
-    return Entry(run.path, run.config(), run.launch(), result)
+    # An earlier release may have stored a secret, which must not spread to a report.
+    config = run.config()
+    launch = run.launch()
+    secrets = secret_keys(config)
+    overrides = []
+    for override in launch.overrides:
+        is_option = key_of(override) in launch.choices
+        overrides.append(override if is_option else withhold_in_override(override, secrets))
+    return Entry(run.path, withhold_secrets(config), replace(launch, overrides=overrides), result)

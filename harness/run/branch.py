@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,6 +40,10 @@ class BranchPoint:
     """A checkpoint, a run's folder, or the `checkpoints/` in one."""
     best: bool = False
     at: str | None = None
+    trust: bool = False
+    """Whether to run the code that the run names, if it is someone else's."""
+    give_secrets: Callable[[Config], Config] = dict
+    """This puts the secrets back into the run's config, since `at` may need its data."""
 
     @property
     def arguments(self) -> list[str]:
@@ -62,7 +66,12 @@ class BranchPoint:
     def find(self) -> SavedCheckpoint:
         """Return the checkpoint that the point stands for today."""
         saved = SavedCheckpoint.find(self.source, self.best)
-        return checkpoint_at(saved, self.at) if self.at else saved
+        saved.require_trust(self.trust)
+        if self.at:
+            config = self.give_secrets(saved.checkpoint.config)
+            saved = checkpoint_at(saved.with_config(config), self.at)
+            saved.require_trust(self.trust)
+        return saved
 
 
 def checkpoint_at(saved: SavedCheckpoint, point: str) -> SavedCheckpoint:
@@ -86,6 +95,8 @@ def plan_branch(
 
     `is_swept` says that it is one of a sweep's many branches, for which less is logged.
     """
+    parent.require_trust()
+    parent = parent.with_config(app.give_secrets(parent.checkpoint.config, overrides))
     state = parent.checkpoint
     parent_launch = parent.folder.launch()
     typed_keys = {key_of(override) for override in overrides}

@@ -17,7 +17,9 @@ from harness.run.training import Training
 from harness.store.checkpoint import Checkpoints
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights
+from harness.store.named_code import code_in_base, code_in_config
 from harness.store.schema import FORMAT, Checkpoint, Config, State
+from harness.store.signatures import sign
 from harness.system.nested import map_nested
 
 
@@ -75,9 +77,11 @@ class Checkpointer:
         """Return a state as a checkpoint of this run, even if it was another run's."""
         clock = self._components.plan.intervals.clock
         fields = dict(vars(self.frozen_weights.deduplicate(state)))
+        code = [*code_in_config(self.config), *code_in_base(self.config, self.frozen_weights.path)]
         fields.update(
             format=FORMAT,
             config=self.config,
+            signatures=sign(code),
             inputs=self.inputs,
             data=self._components.info,
             legs=[list(segment) for segment in clock.segments],

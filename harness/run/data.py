@@ -21,6 +21,7 @@ from harness.store import checkpoint, migrate
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights
 from harness.store.schema import FORMAT, Checkpoint, Config, defaults_format, with_defaults_format
+from harness.store.trust import require_trusted_base, require_trusted_run
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,8 @@ def history_of_weights(
     if state.data.seen_rows is not None:
         return History(SeenRows.from_stored(state.data.seen_rows), purpose, ranks_by_val)
 
+    if folder:  # a stored branch may name any checkpoint as its parent
+        require_trusted_run(folder, state.config, signatures=state.signatures)
     base_folder = FrozenWeights(folder.path).path if folder else None
     for config in _configs_that_may_give_its_data(state, plan, may_build_its_own=bool(folder)):
         with suppress(InputError):
@@ -129,6 +132,7 @@ def check_data_of_stored_run(folder: RunFolder, plan: Plan) -> None:
     if path and is_at_its_place and not Path(path).exists() and not _is_pattern(path):
         return
 
+    require_trusted_base(folder, plan.config)
     state = checkpoint.Checkpoints(folder.checkpoints).peek()
     if state is None:
         feed = load_on_cpu(plan, None)

@@ -19,6 +19,7 @@ from harness.run.record import findings_for, is_other_task
 from harness.run.saved import SavedCheckpoint
 from harness.store.changes import MAY_CHANGE, When, may_change
 from harness.store.schema import Checkpoint
+from harness.store.secrets import unresolved_keys
 from harness.system.process import working_in
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,10 @@ log = logging.getLogger(__name__)
 
 def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict[str, float]:
     """Return a checkpoint's metrics on every validation set, and on any test set."""
-    _refuse_ineffective_keys([key_of(override) for override in overrides])
+    saved.require_trust()
     state = saved.checkpoint
+    secrets = unresolved_keys(state.config)
+    _refuse_ineffective_keys([key for key in map(key_of, overrides) if key not in secrets])
     config = app.amend(state.config, overrides)
     keep_normalisation(config["data"], state.data)
     plan = Plan(config)

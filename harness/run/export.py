@@ -34,6 +34,7 @@ def export(saved: SavedCheckpoint, out: Path) -> list[str]:
     """
     if out.exists() and not _is_empty_folder(out):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
+    saved.require_trust()
     state = saved.checkpoint
     model = None
     pretrained = None

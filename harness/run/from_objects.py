@@ -21,6 +21,7 @@ from harness.schedules import Schedule
 from harness.store import migrate
 from harness.store.folder import RunFolder
 from harness.store.schema import with_defaults_format
+from harness.store.secrets import withhold_secrets
 
 
 def plan_from_objects(
@@ -63,6 +64,7 @@ def plan_from_objects(
         "model": describe_model(model) | by_class["model"],
         "task": by_class["task"] | describe_task(task),
     }
+    plan.config = withhold_secrets(plan.config)
     if not folder.is_blank():
         plan.config = migrate.as_fit_described(plan.config, by_class, folder.config())
     return plan

@@ -10,6 +10,7 @@ from harness.store import checkpoint, migrate
 from harness.store.changes import data_changes
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint, Config
+from harness.store.secrets import without_secrets
 
 _KEYS_OF_THE_LAYOUT = ("data._target_", "data.train", "data.val.", "data.collate")
 """A key that begins with one of these may change what a batch looks like."""
@@ -37,6 +38,8 @@ def findings_for(state: Checkpoint, config: Config) -> dict[str, Any]:
 
 def is_other_task(old: Config, new: Config) -> bool:
     """Return whether two configs' tasks differ. Null is the same as absent."""
+    old = without_secrets(old)
+    new = without_secrets(new)
     old_task = {key: value for key, value in old["task"].items() if value is not None}
     new_task = {key: value for key, value in new["task"].items() if value is not None}
     return old_task != new_task

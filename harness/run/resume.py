@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from harness.config.app import App
 from harness.config.plan import Plan
+from harness.config.secrets import check_secrets, hide_in_config
 from harness.errors import InputError
 from harness.run.compatibility import refuse_changes
 from harness.store.folder import RunFolder
 from harness.store.schema import Config
+from harness.store.trust import require_trusted_run
 from harness.system.process import working_in
 
 
@@ -30,10 +32,13 @@ def plan_resume(app: App, folder: RunFolder, overrides: Sequence[str]) -> Plan:
 def config_to_resume(app: App, folder: RunFolder, overrides: Sequence[str]) -> Config:
     """Return the run's own config, never Hydra's copy, with these overrides and no pause."""
     stored = folder.config()
-    config = without_stop(stored)
+    require_trusted_run(folder, stored)
+    config = hide_in_config(without_stop(stored))
     if overrides:
         config = app.amend(config, overrides)
         refuse_changes(folder, stored, config, overrides)
+    if not folder.result().over:
+        check_secrets(config)
     return config
 
 

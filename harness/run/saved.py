@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from harness.models.pretrained import Pretrained
 from harness.store import checkpoint, migrate
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights, is_placeholder
-from harness.store.schema import Checkpoint
+from harness.store.schema import Checkpoint, Config
+from harness.store.trust import require_trusted_run
 
 _WRAPPER_PREFIX = re.compile(r"^module\.|\b_orig_mod\.")
 """What DataParallel and `torch.compile` put into the keys of a state dict."""
@@ -62,6 +63,15 @@ class SavedCheckpoint:
     def base_folder(self) -> Path:
         """That run's `base/`, which describes a pretrained model and may hold frozen weights."""
         return FrozenWeights(self.folder.path).path
+
+    def require_trust(self, trust: bool = False) -> None:
+        """Refuse a checkpoint whose config names someone else's code. `trust` accepts it."""
+        state = self.checkpoint
+        require_trusted_run(self.folder, state.config, trust, state.signatures)
+
+    def with_config(self, config: Config) -> SavedCheckpoint:
+        """Return this checkpoint as if it held `config`, such as its own with the secrets given."""
+        return replace(self, checkpoint=replace(self.checkpoint, config=config))
 
     def weights(self, fresh_model: nn.Module | None = None) -> dict[str, Any]:
         """Return the state dict that was evaluated, whether it lies in the file, in shards or

@@ -12,7 +12,8 @@ from harness.run.context import RunContext
 from harness.store.folder import RunFolder
 from harness.store.origins import OriginCopy, origin_of
 from harness.store.schema import Launch, Result
-from harness.system.process import load_torch, working_in
+from harness.store.trust import require_trusted_base
+from harness.system.process import load_torch, redacting_logs, working_in
 
 
 class Outcome(NamedTuple):
@@ -35,6 +36,9 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
         return Outcome(result, was_over=True)
 
     plan = _from_sweeps_copy(plan, folder)
+    base_folder = _base_folder(folder, plan)
+    if base_folder:
+        require_trusted_base(RunFolder(base_folder.parent), plan.config)
     with working_in(launch.cwd):
         check_plan(plan)
         if not plan.objects:  # a script's process is not ours to tune
@@ -46,11 +50,12 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
 
         with (
             context.job,
+            redacting_logs(),
             build_components(
                 plan,
                 context.slot,
                 context.scratch,
-                base_folder=_base_folder(folder, plan),
+                base_folder=base_folder,
                 recorded=recorded_findings(folder, plan),
                 history=history_of_run(folder, plan),
             ) as components,

@@ -14,6 +14,7 @@ from harness.store import checkpoint
 from harness.store.changes import data_changes
 from harness.store.folder import RunFolder
 from harness.store.schema import Checkpoint, Evaluations, Launch
+from harness.store.secrets import without_secrets
 
 
 def find_starting_state(
@@ -84,8 +85,8 @@ def _inherited(state: Checkpoint, components: Components) -> Checkpoint:
     """Return a parent's state without what stays with the parent: its best, its kept checkpoints
     and the work that it did."""
     plan = components.plan
-    old_hooks = state.config["hooks"]
-    new_hooks = plan.config["hooks"]
+    old_hooks = without_secrets(state.config)["hooks"]
+    new_hooks = without_secrets(plan.config)["hooks"]
     return replace(
         state,
         data_position=None if plan.parent.get("new_data") else state.data_position,

@@ -27,6 +27,7 @@ from harness.run.components import Components
 from harness.run.placement import compile_model, place_optimizer
 from harness.store import migrate
 from harness.store.schema import State
+from harness.store.secrets import withhold_secrets
 from harness.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ def build_training(
         seed=plan.seed,
         world=components.world,
         folder=folder,
-        config=plan.config,
+        config=withhold_secrets(plan.config),
         save=save,
         stop=stop,
     )

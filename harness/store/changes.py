@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from harness.store.schema import DEFAULTS_FORMAT, REPORTS_ONLY, Config
+from harness.store.secrets import secret_keys, without_secrets
 from harness.store.settings import flatten, is_location
 
 HASH_LENGTH = 10
@@ -100,12 +101,14 @@ def can_branch(key: str, stored: Config) -> bool:
 def identity_keys(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str, Any]:
     """Return the settings that affect a run's result, by dotted key. Null counts as absent.
 
+    Secrets are never among them.
+
     Settings that may change on the occasions in `but` are left out too.
     """
     ignored_occasions = When.RESUME | but
     reporting_hooks = _reporting_hook_prefixes(config)
     settings = {}
-    for key, value in flatten(config):
+    for key, value in flatten(without_secrets(config)):
         if value is None or may_change(key, ignored_occasions) or key.startswith(reporting_hooks):
             continue
         settings[key] = value
@@ -117,9 +120,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     old_settings = identity_keys(old)
     new_settings = identity_keys(new)
     reporting_hooks = _reporting_hook_prefixes(old) + _reporting_hook_prefixes(new)
+    secrets = secret_keys(old) | secret_keys(new)
     changes = {}
     for key in old_settings | new_settings:
-        if key.startswith(reporting_hooks):
+        if key.startswith(reporting_hooks) or key in secrets:
             continue
         old_value = old_settings.get(key)
         new_value = new_settings.get(key)

@@ -30,6 +30,7 @@ from harness.store.schema import (
     refuse_newer,
     with_defaults_format,
 )
+from harness.store.secrets import withhold_secrets
 from harness.system.files import atomic_write
 from harness.system.nested import map_nested, named_leaves
 
@@ -47,6 +48,7 @@ _LONGEST_QUOTE = 400
 def write(path: Path, state: Checkpoint) -> None:
     """Write a checkpoint. It takes its name only once it has been loaded again."""
     content = dict(vars(state))
+    content["config"] = withhold_secrets(state.config)
     for key in _DATACLASS_FIELDS:
         if content[key]:
             content[key] = asdict(content[key])

@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from harness.errors import InputError, describe_error
+from harness.redaction import redact
 from harness.store.documents import format_of, read_record, record_or, write_record
 from harness.store.schema import (
     FORMAT,
@@ -23,7 +24,9 @@ from harness.store.schema import (
     defaults_format,
     with_defaults_format,
 )
+from harness.store.secrets import withhold_secrets
 from harness.store.settings import flatten, is_location
+from harness.store.signatures import sign_launch, without_foreign_places
 from harness.system.files import atomic_write, set_aside
 
 log = logging.getLogger(__name__)
@@ -97,6 +100,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def launch_file(self) -> Path:
+        """The file that says how the run was started."""
+        return self.path / "launch.json"
+
+    @property
     def traceback(self) -> Path:
         """The file that holds the traceback of the error that ended the run, if one did."""
         return self.path / "traceback.txt"
@@ -142,8 +150,11 @@ class RunFolder:
             return newest.config
 
     def launch(self) -> Launch:
-        """Return how the run was started, or an empty record if launch.json is lost."""
-        return record_or(self._launch_file, Launch())
+        """Return how the run was started, or an empty record if launch.json is lost.
+
+        Someone else's record lacks the places that they would have code come from.
+        """
+        return without_foreign_places(record_or(self.launch_file, Launch()), self.path)
 
     def defaults_format(self) -> int:
         """Return the format whose defaults a run in this folder goes by: the one it began in."""
@@ -155,7 +166,7 @@ class RunFolder:
 
     def create(self, config: Config, launch: Launch) -> None:
         """Write a new run's launch.json and config.yaml."""
-        write_record(self._launch_file, launch)
+        write_record(self.launch_file, sign_launch(launch, config))
         self._write_config(config)
 
     def mend(self, config: Config, launch: Launch) -> None:
@@ -170,13 +181,13 @@ class RunFolder:
             log.warning("%s. It is written anew from the checkpoint%s", error, backup_note)
             self._write_config(config)
             stored = config
-        if self.launch() != Launch():
+        if record_or(self.launch_file, Launch()) != Launch():
             return
         # A new launch.json is of the present format, so config.yaml must say if the run is older.
         marked = with_defaults_format(stored, defaults_format(config))
         if marked != stored:
             self._write_config(marked)
-        write_record(self._launch_file, launch)
+        write_record(self.launch_file, sign_launch(launch, config))
 
     def write_result(self, result: Result) -> None:
         """Write result.json."""
@@ -184,19 +195,15 @@ class RunFolder:
 
     def write_failure(self, reached: Result, cause: Exception | str) -> None:
         """Record that the run failed, with how far it had `reached`, and any traceback."""
-        message = cause if isinstance(cause, str) else describe_error(cause)
+        message = redact(cause) if isinstance(cause, str) else describe_error(cause)
         self.write_result(replace(reached, status="failed", error=message))
         if isinstance(cause, Exception):
             with atomic_write(self.traceback) as file:
-                file.writelines(traceback.format_exception(cause))
+                file.write(redact("".join(traceback.format_exception(cause))))
 
     @property
     def _config_file(self) -> Path:
         return self.path / "config.yaml"
-
-    @property
-    def _launch_file(self) -> Path:
-        return self.path / "launch.json"
 
     @property
     def _result_file(self) -> Path:
@@ -205,7 +212,7 @@ class RunFolder:
     def _format(self) -> int | None:
         """Return the format of config.yaml: that of launch.json, or else of a checkpoint."""
         if self._has_readable_launch():
-            return format_of(self._launch_file)
+            return format_of(self.launch_file)
         if not self.has_checkpoints():
             return None
         from harness.store.checkpoint import Checkpoints
@@ -215,7 +222,7 @@ class RunFolder:
 
     def _has_readable_launch(self) -> bool:
         try:
-            return read_record(self._launch_file, Launch) is not None
+            return read_record(self.launch_file, Launch) is not None
         except Damaged:
             return False
 
@@ -233,7 +240,7 @@ class RunFolder:
 
     def _write_config(self, config: Config) -> None:
         with atomic_write(self._config_file) as file:
-            yaml.safe_dump(config, file, sort_keys=False, allow_unicode=True)
+            yaml.safe_dump(withhold_secrets(config), file, sort_keys=False, allow_unicode=True)
 
 
 def check_output(flag: str, path: Path, configs: Iterable[Config] = ()) -> None:

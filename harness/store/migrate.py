@@ -16,6 +16,8 @@ Format 2 differs from format 3 in these:
 - Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
+- Nothing was signed, secrets were stored, and a job's hash took them in.
+- A shipped option came before the user's of the same name.
 - Some defaults were others, which `CHANGED_DEFAULTS` lists.
 
 A missing key means what its default in `harness.store.schema` does, so most need no code here.
@@ -199,6 +201,11 @@ def upgrade_state(
 def prefers_shipped_options(version: int) -> bool:
     """Return whether a folder of that format took our option before the user's of the same name."""
     return version < 3
+
+
+def hashed_secrets(version: int | None) -> bool:
+    """Return whether the hash in the name of a job of that format took in its secrets."""
+    return version is not None and version < 3
 
 
 def findings_of(state: State) -> dict[str, Any]:

@@ -188,6 +188,8 @@ class Checkpoint(State):
     inputs: dict[str, str]
     """Checksums of the data and of any rates file."""
     data: DataInfo
+    signatures: list[str] = field(default_factory=list)
+    """Those of the code that `config` names: see `harness.store.signatures`."""
     format: int = FORMAT
 
 
@@ -221,6 +223,8 @@ class Launch:
     """The optimizer keys that the user set, on the command line or in an experiment."""
     branch_point: list[str] = field(default_factory=list)
     """For a job of `branch -m`: the path that the user pointed at, and any --best or --at."""
+    signatures: list[str] = field(default_factory=list, compare=False)
+    """Those of the code that this record and the run's config name."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _LOCATION_KEY = re.compile(r"init_from|data\.(path|val_path|extra_val\.\w+)|scheduler\.(.+\.)?file")
@@ -23,6 +23,29 @@ def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         dotted_key = f"{prefix}.{key}" if prefix else str(key)
         yield from flatten(value, dotted_key)
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """As `flatten`, but the items of every list are keyed by their index."""
+    if not isinstance(node, dict | list | tuple):
+        yield key, node
+        return
+    prefix = f"{key}." if key else ""
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    for name, child in children:
+        yield from leaves(child, f"{prefix}{name}")
+
+
+def map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -> Any:
+    """Return a copy of nested dicts and lists, with `transform(dotted key, leaf)` for each leaf."""
+    prefix = f"{key}." if key else ""
+    if isinstance(node, dict):
+        return {
+            name: map_leaves(child, transform, f"{prefix}{name}") for name, child in node.items()
+        }
+    if isinstance(node, list | tuple):
+        return [map_leaves(child, transform, f"{prefix}{i}") for i, child in enumerate(node)]
+    return transform(key, node)
 
 
 def is_location(key: str) -> bool:

@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.redaction import without_held_references
+from harness.store import migrate
 from harness.store.changes import HASH_LENGTH, config_hash
-from harness.store.documents import record_or, write_record
+from harness.store.documents import format_of, record_or, write_record
 from harness.store.folder import RunFolder
 from harness.store.schema import FORMAT, Config, Launch, defaults_format
+from harness.store.secrets import unresolved_keys
+from harness.store.signatures import sign_launch, without_foreign_places
 
 _SWEEP_FILES = ("sweep.json", "report.csv", "report.png", "report.html")
 _JOB_FOLDER_GLOB = "*-" + "[0-9a-f]" * HASH_LENGTH
@@ -26,6 +30,11 @@ class SweepFolder:
     path: Path
 
     @property
+    def launch_file(self) -> Path:
+        """The file that says how the sweep was last started."""
+        return self.path / "sweep.json"
+
+    @property
     def scratch(self) -> Path:
         """The folder for what jobs share. Nothing in it is needed once the sweep has finished."""
         return self.path / ".shared"
@@ -37,24 +46,27 @@ class SweepFolder:
 
     def exists(self) -> bool:
         """Return whether the folder holds a sweep. A job is enough, as sweep.json may be lost."""
-        if self._launch_file.is_file():
+        if self.launch_file.is_file():
             return True
         return any(self.path.glob(f"{_JOB_FOLDER_GLOB}/config.yaml"))
 
     def foreign_files(self) -> list[Path]:
         """Return the files that a new sweep would overwrite here, and that belong to no sweep."""
-        if self.runs() or self.launch() != Launch():
+        if self.runs() or record_or(self.launch_file, Launch()) != Launch():
             return []
         paths = [self.path / name for name in _SWEEP_FILES]
         return [path for path in paths if path.exists()]
 
     def launch(self) -> Launch:
-        """Return how the sweep was last started, or an empty record if sweep.json is lost."""
-        return record_or(self._launch_file, Launch())
+        """Return how the sweep was last started, or an empty record if sweep.json is lost.
+
+        Someone else's record lacks the places that they would have code come from.
+        """
+        return without_foreign_places(record_or(self.launch_file, Launch()), self.path)
 
     def record(self, launch: Launch) -> None:
         """Write how the sweep was started to sweep.json."""
-        write_record(self._launch_file, launch)
+        write_record(self.launch_file, sign_launch(launch))
 
     def defaults_format(self) -> int:
         """Return the format whose defaults the sweep's jobs go by: the one that it began in.
@@ -81,8 +93,17 @@ class SweepFolder:
         return runs
 
     def names(self) -> dict[str, str]:
-        """Return the names of the job folders, by the config hash that each ends with."""
-        return {path.name[-HASH_LENGTH:]: path.name for path in self.path.glob(_JOB_FOLDER_GLOB)}
+        """Return the names of the job folders, by the hash of each one's config."""
+        names = {}
+        for path in self.path.glob(_JOB_FOLDER_GLOB):
+            run = RunFolder(path)
+            job_hash = path.name[-HASH_LENGTH:]
+            if migrate.hashed_secrets(format_of(run.launch_file)):
+                with suppress(InputError):  # a damaged job keeps the hash in its name
+                    config = run.config()
+                    job_hash = config_hash(config) if unresolved_keys(config) else job_hash
+            names[job_hash] = path.name
+        return names
 
     def job_name(
         self, config: Config, swept: Iterable[str], known: Mapping[str, str] | None = None
@@ -99,16 +120,12 @@ class SweepFolder:
             return known[job_hash]
         return f"{_slug(swept)}-{job_hash}"
 
-    @property
-    def _launch_file(self) -> Path:
-        return self.path / "sweep.json"
-
 
 def _slug(overrides: Iterable[str]) -> str:
     """Turn overrides such as `optimizer.lr=0.1` and `seed=2` into `lr-0.1_seed-2`."""
     parts = []
     for override in overrides:
-        key, _, value = override.partition("=")
+        key, _, value = without_held_references(override).partition("=")
         short_key = key.rpartition(".")[2]
         parts.append(f"{short_key}-{value}")
     slug = "_".join(parts).replace("%", "pc")

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from harness.config.plan import Plan
 from harness.errors import InputError
 from harness.store.schema import Config
+from harness.store.secrets import without_secrets
 from harness.store.sweep import SweepFolder
+from harness.store.trust import require_trusted_run
 from harness.system.process import load_torch
 
 
@@ -17,7 +19,7 @@ def refuse_changed_data(folder: SweepFolder, configs: Mapping[str, Config]) -> N
     Those are by the names of their folders. A job that is yet to finish checks its own data. The
     same data is loaded only once.
     """
-    data_in_use = {repr(config["data"]) for config in configs.values()}
+    data_in_use = {_describe_data(config): config["data"] for config in configs.values()}
     checked = set()
     for run in folder.runs():
         result = run.result()
@@ -28,11 +30,18 @@ def refuse_changed_data(folder: SweepFolder, configs: Mapping[str, Config]) -> N
             config = configs.get(run.path.name) or run.config()
         except InputError:
             continue  # the report will say that it is damaged
-        data = repr(config["data"])
+        data = _describe_data(config)
         if data not in data_in_use or (data, result.inputs["data"]) in checked:
             continue
+        if run.path.name not in configs:
+            require_trusted_run(run, config)
+            config = config | {"data": data_in_use[data]}  # which has the secrets
         load_torch()
         from harness.run.data import check_data_of_stored_run
 
         check_data_of_stored_run(run, Plan(config))
         checked.add((data, result.inputs["data"]))
+
+
+def _describe_data(config: Config) -> str:
+    return repr(without_secrets(config)["data"])

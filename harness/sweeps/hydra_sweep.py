@@ -16,6 +16,7 @@ from harness.errors import InputError
 from harness.report.ranking import Ranking
 from harness.store.schema import Config, Launch
 from harness.store.sweep import SweepFolder
+from harness.store.trust import require_trusted_sweep
 from harness.sweeps.launchers import HydraLauncher, launcher_kind
 from harness.sweeps.rank_queue import RankQueue
 from harness.sweeps.sweep import SweepContext, check_sweep_folder
@@ -35,7 +36,7 @@ class HydraSweep:
         self.app = app
         self.composed = composed
         self.folder = folder
-        self.launch = launch
+        self.launch = replace(launch, overrides=app.loader.withhold_secrets(launch.overrides))
         self.hydra_context = app.hydra_context(composed)
 
     @classmethod
@@ -47,7 +48,9 @@ class HydraSweep:
     @classmethod
     def stored(cls, app: App, folder: SweepFolder, hydra_overrides: Sequence[str]) -> HydraSweep:
         """Return a sweep as it was last started, but for overrides such as another launcher."""
+        require_trusted_sweep(folder)
         launch = folder.launch()
+        launch = replace(launch, cwd=launch.cwd or str(Path.cwd()))
         # A new `hydra/launcher` also voids the old one's `hydra.launcher.*` settings.
         replaced = tuple(_dotted_key(override) for override in hydra_overrides)
         unchanged = [old for old in launch.overrides if not _dotted_key(old).startswith(replaced)]
@@ -74,6 +77,8 @@ class HydraSweep:
         return SweepContext(
             launch=self.launch,
             launcher=HydraLauncher(self.composed, self.hydra_context),
+            # submitit, for one, pickles a job into a file. Its workers inherit the environment.
+            sends_secrets=launcher_kind(self.composed) in ("joblib", "ray"),
             ranks=ranks,
             on_start=on_start,
             show_outcome=show_outcome,

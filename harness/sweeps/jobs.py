@@ -17,6 +17,7 @@ import yaml
 
 from harness.config.plan import Plan
 from harness.errors import describe_error
+from harness.redaction import SecretCarrier
 from harness.report.rows import objective
 from harness.run.context import Pause, RunContext
 from harness.run.start import train
@@ -64,6 +65,8 @@ class Jobs:
     """The way to the other ranks, which train each job too."""
     show_outcome: Callable[[str], None] = log.info
     """This is called with a line on how each job ended."""
+    secrets: SecretCarrier | None = None
+    """This brings the secrets to a worker that does not inherit this process's environment."""
 
     @property
     def signals(self) -> SignalRelay:

@@ -66,7 +66,7 @@ class HydraLauncher:
                 batches = _recover_from_dead_worker(jobs.sweep, batch, results_before) + batches
 
     def _launch_batch(self, jobs: Jobs, grid: Grid, names: list[str]) -> None:
-        overrides = [_job_overrides(jobs.sweep, name) for name in names]
+        overrides = [_job_overrides(grid, name) for name in names]
         with _submitit_returning_errors() if self._kind == "submitit" else nullcontext():
             outcomes: Sequence[object] = self._plugin(jobs, grid).launch(overrides, 0)
         for name, outcome in zip(names, outcomes, strict=False):
@@ -93,9 +93,9 @@ def _run_current_job(jobs: Jobs, composed: object) -> Result:
     return jobs.run(Path(HydraConfig.get().runtime.output_dir).name)
 
 
-def _job_overrides(folder: SweepFolder, name: str) -> list[str]:
+def _job_overrides(grid: Grid, name: str) -> list[str]:
     """Return the overrides from which Hydra composes its own copy of a job's config."""
-    launch = folder.run(name).launch()
+    launch = grid.jobs[name].launch  # the one in the job's folder may be someone else's
     subdir = f"hydra.sweep.subdir={quote(name)}"
     if launch.command[:1] == ["branch"]:
         return [subdir]  # a branch's config is its parent's, which Hydra can't compose

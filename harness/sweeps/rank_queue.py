@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from harness.config.plan import Plan
 from harness.errors import InputError, describe_error
+from harness.redaction import SecretCarrier
 from harness.run.context import Pause, RunContext
 from harness.run.start import train
 from harness.store.schema import Config, Launch
@@ -29,6 +30,7 @@ class QueuedJob(NamedTuple):
     path: Path
     launch: Launch
     pause: Pause | None
+    secrets: SecretCarrier = SecretCarrier()
 
 
 class RankQueue:

@@ -16,6 +16,7 @@ from harness.config.plan import Plan
 from harness.config.resolve import resolve_config
 from harness.errors import InputError
 from harness.monitor import Monitor
+from harness.redaction import without_held_references
 from harness.report.rows import objective
 from harness.store.folder import RunFolder
 from harness.store.origins import origin_of
@@ -75,7 +76,7 @@ def _name_trials_as_jobs(sweep: HydraSweep) -> None:
 
     def job_folder(*, _root_: DictConfig) -> str:
         overrides = raw_overrides(_root_.hydra.overrides.task)
-        swept = [override for override in overrides if override not in typed]
+        swept = [each for each in overrides if without_held_references(each) not in typed]
         return folder.job_name(resolve_config(_root_), swept)
 
     OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)

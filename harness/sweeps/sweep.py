@@ -14,6 +14,7 @@ from typing import Protocol
 
 from harness.config.app import Job
 from harness.errors import InputError
+from harness.redaction import SecretCarrier
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
 from harness.report.write import write_report
@@ -61,6 +62,8 @@ class SweepContext:
     launch: Launch = field(default_factory=lambda: Launch(cwd=str(Path.cwd())))
     """The record for sweep.json, from which `resume` starts. The jobs work in its `cwd`."""
     launcher: Launcher = field(default_factory=InProcessLauncher)
+    sends_secrets: bool = False
+    """Whether a pickled job takes the secrets along. It must then never be written to a file."""
     ranks: RankQueue | None = None
     """The way to the other ranks, which a sweep under torchrun or srun needs."""
     on_start: Callable[[], None] = lambda: None
@@ -138,6 +141,7 @@ class Sweep:
             parent_pid=os.getpid() if context.launcher.is_local else None,
             ranks=context.ranks,
             show_outcome=context.show_outcome,
+            secrets=SecretCarrier() if context.sends_secrets else None,
         )
         self._signal = 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from harness.config.instantiate import instantiate_as, locate_target
 from harness.config.plan import Plan
+from harness.config.secrets import reveal_secrets
 from harness.hooks import Thaw
 from harness.store.folder import RunFolder
 from harness.store.schema import REPORTS_ONLY
@@ -19,7 +20,7 @@ def last_thaw(plan: Plan) -> int:
     """
     clock = plan.intervals.clock
     thaws = [0]
-    for name, section in plan.config["hooks"].items():
+    for name, section in reveal_secrets(plan.config, "hooks").items():
         if section is None or section.get(REPORTS_ONLY):
             continue
         key = f"hooks.{name}"

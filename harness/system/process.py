@@ -14,9 +14,11 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
+
+from harness.redaction import redact
 
 # glibc's options for `mallopt`, from <malloc.h>.
 _M_TRIM_THRESHOLD = -1  # free memory beyond this, at the top of the heap, goes back to the system
@@ -124,10 +126,11 @@ class _PlainHandler(logging.Handler):
     """A handler that prints warnings to stderr and the rest to stdout, with no time or name."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        message = redact(record.getMessage())
         if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            print(f"warning: {message}", file=sys.stderr, flush=True)
         else:
-            print(record.getMessage(), flush=True)
+            print(message, flush=True)
 
 
 def show_messages(level: int = logging.INFO) -> None:
@@ -136,6 +139,30 @@ def show_messages(level: int = logging.INFO) -> None:
     logger.handlers = [_PlainHandler()]
     logger.propagate = False
     logger.setLevel(level)
+
+
+@contextmanager
+def redacting_logs() -> Iterator[None]:
+    """Keep secrets out of what the root logger's handlers write, whichever library logs them."""
+    handlers = list(logging.root.handlers)
+    for handler in handlers:
+        handler.addFilter(_redact_record)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(_redact_record)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    with suppress(TypeError, ValueError):  # a handler reports a bad format string by itself
+        message = record.getMessage()
+        if redact(message) != message:
+            record.msg = redact(message)
+            record.args = None
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
 
 
 @contextmanager

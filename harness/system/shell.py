@@ -7,6 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from harness.redaction import redact
+
 
 def short_path(path: Path) -> str:
     """Return a path relative to the working directory if it lies under it, and else as it is."""
@@ -27,5 +29,5 @@ def harness_command(*arguments: object) -> str:
     if shutil.which("python") != sys.executable:
         python = short_path(Path(sys.executable))
     command = [python, "-m", "harness"]
-    command.extend(str(argument) for argument in arguments)
+    command.extend(redact(str(argument)) for argument in arguments)
     return shlex.join(command)

@@ -68,17 +68,17 @@ def test_a_saved_scheduler_loads():
 
 @pytest.mark.parametrize("name", ["averaged", "stream", "branch", "thawed", "frozen", "muon"])
 def test_a_paused_run_ends_as_its_own_release_would_have_ended_it(cli, name):
-    said = cli("resume", name)
+    said = cli("resume", name, "--trust")  # some name the code in code.py
     assert "resuming at step 6" in said.out
     assert ("earlier version" in said.err) == (name == "muon")
     assert column(name, "loss") == old_losses(name)
 
 
 def test_a_run_whose_numbers_were_wrong_goes_on_with_a_warning_given_once(cli):
-    said = cli("resume", "padded", "trainer.stop_at=8")
+    said = cli("resume", "padded", "trainer.stop_at=8", "--trust")
     assert "weighted by their examples, and now are by their targets" in said.err
     assert cli("resume", "padded").err == "" and column("padded", "loss") != old_losses("padded")
-    assert "wte.weight stay with Muon" in cli("resume", "muon").err
+    assert "wte.weight stay with Muon" in cli("resume", "muon", "--trust").err
 
 
 def test_a_folder_of_fit_continues():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from harness.config.plan import Plan
 from harness.errors import InputError
 from harness.report.entries import Entry
 from harness.schedules.rates_file import write_rates
-from harness.store.folder import check_output
+from harness.store.folder import RunFolder, check_output
 from harness.store.schema import Launch
+from harness.store.trust import require_trusted_run
 from harness.system.process import working_in
 from harness.system.shell import short_path
 
@@ -37,15 +39,23 @@ class Candidates:
 
     The overrides apply on top of the config of the first fitted run, the base run. If all the
     curves are from logs, they apply on top of the default config. `flags` holds Hydra's flags, such
-    as `config_dir`.
+    as `config_dir`. `trust` lets the code run that the base run names, if that is someone else's.
     """
 
     def __init__(
-        self, forecaster: Forecaster, flags: Mapping[str, str | None], overrides: Sequence[str]
+        self,
+        forecaster: Forecaster,
+        flags: Mapping[str, str | None],
+        overrides: Sequence[str],
+        trust: bool = False,
     ) -> None:
         self._forecaster = forecaster
         self._base_run = _find_base_run(forecaster)
-        self._launch = self._base_run.launch if self._base_run else Launch()
+        self._launch = Launch()
+        if self._base_run:
+            folder = RunFolder(self._base_run.path)
+            require_trusted_run(folder, self._base_run.config, trust)
+            self._launch = replace(folder.launch(), overrides=self._base_run.launch.overrides)
         self._app = App(flags, self._launch, to_run=False)
 
         grid = self._app.points(overrides)

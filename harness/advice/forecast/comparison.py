@@ -38,14 +38,16 @@ def compare_schedules(
     csv_file: Path | None = None,
     plot_file: Path | None = None,
     optimized_file: Path | None = None,
+    trust: bool = False,
 ) -> Comparison:
     """Fit the runs and logs in `sources`, and forecast each schedule that `overrides` describe.
 
     `flags` are Hydra's config flags. The curves are written to `csv_file` and drawn in `plot_file`.
     With `optimized_file`, the best rates for the run's length are found and written there too.
+    `trust` lets the code run that someone else's run names.
     """
     forecaster = Forecaster(sources, metric)
-    candidates = Candidates(forecaster, flags, overrides)
+    candidates = Candidates(forecaster, flags, overrides, trust)
     outputs = {"--csv": csv_file, "--plot": plot_file, "--optimize": optimized_file}
     _check_outputs(outputs, _input_files(sources, overrides))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from harness.config.plan import Plan
 from harness.store.sweep import SweepFolder
+from harness.store.trust import Untrusted, require_trusted_run
 from harness.system.process import working_in
 from harness.system.shell import short_path
 
@@ -16,6 +17,10 @@ def pilot_forecast_arguments(folder: SweepFolder) -> list[str]:
     finished_runs = (run for run in folder.runs() if run.result().status == "finished")
     pilot = next(finished_runs, None)
     if pilot is None or not pilot.config().get("sweep", {}).get("pilots"):
+        return []
+    try:
+        require_trusted_run(pilot, pilot.config())
+    except Untrusted:  # the user's sweep has gone on in someone else's folder
         return []
     with working_in(folder.launch().cwd):  # the config's paths are relative to it
         plan = Plan(pilot.config())
