@@ -1,5 +1,7 @@
 """Kill real runs with SIGKILL at random instants, and check that each ends as the straight run.
 
+The straight run is the same run, never interrupted. The others are restarted after each kill.
+
 Each rank is a forked process that calls the command line, so torch is imported only once. Half the
 kills come at a uniformly random time, and half as soon as a checkpoint is being written after it.
 Other arguments are overrides, such as `trainer.device=cuda trainer.deterministic=true`.

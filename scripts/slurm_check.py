@@ -60,7 +60,7 @@ def submit(script: str, *flags: str) -> str:
 
 
 def compare(label: str, run: Path, straight: Path, logs: list[Path]) -> bool:
-    """Print and return whether a run was resumed, by its logs, and ended as the straight one."""
+    """Print and return whether `run` was resumed, and ended as the uninterrupted `straight` did."""
     output = "".join(log.read_text() for log in logs)
     resumed_steps = re.findall(r"resuming at step (\d+)", output)
     if not (resumed_steps and (run / "curves.png").exists()):

@@ -66,9 +66,9 @@ class ModelAttributeTracker:
 
     @contextmanager
     def preserve_numbers(self) -> Iterator[None]:
-        """Put back the numbers and booleans of the user's modules, but for one that builds a cache.
+        """On exit, restore the number and boolean attributes of the user's modules.
 
-        This is as much as a checkpoint knows of them.
+        A module that built a cache meanwhile is left as it is, as a checkpoint leaves it out.
         """
         before = [(m, _scalars(m), _outline(m)) for m in _users_modules(self._model)]
         try:
@@ -82,7 +82,7 @@ class ModelAttributeTracker:
 
     @contextmanager
     def undo_counting(self, model: nn.Module) -> Iterator[None]:
-        """Restore each of the user's modules whose numbers change, as a count of passes does.
+        """On exit, restore each user module in which a number changed, such as a call counter.
 
         All of its plain state is put back, so that a number and the table that it describes stay
         in step. Other modules keep what they have noted, which a hook may want to read.
@@ -106,7 +106,10 @@ def split_place(place: str) -> tuple[str, str]:
 
 
 def _users_modules(model: nn.Module) -> list[nn.Module]:
-    """A lazy module is left out, since it is meant to learn its sizes."""
+    """Return the modules whose classes don't come from torch or a like library.
+
+    A lazy module is left out, since its first forward pass is meant to set its sizes.
+    """
     modules = [module for module in model.modules() if is_users(module)]
     return [module for module in modules if not isinstance(module, LazyModuleMixin)]
 

@@ -1,7 +1,8 @@
 """Find out which of a batch's labels a model that computes its own loss takes a mean over.
 
 The model is called on a few batches while its calls of cross-entropy are recorded. Then each
-simple account of how it got those targets from the batch is tried against the recordings.
+simple way of getting targets from a batch (which item, shifted or not, which label is padding) is
+tried against the recordings.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def find_target_source(state: TrainState, batches: Iterable[Any]) -> TargetSourc
     if not recordings or not all(recording.is_mean for recording in recordings):
         return None
     sources = list(_possible_sources(recordings))
-    # A model may reorder its targets, as a time-first one does. An exact account is preferred.
+    # A model may reorder its targets, as a time-first one does. A match in order is preferred.
     for fits in (_fits_in_order, _fits_in_any_order):
         for source in sources:
             if all(source.key in r.candidates and fits(source, r) for r in recordings):
@@ -91,23 +92,27 @@ def _record_batches(state: TrainState, batches: Iterable[Any]) -> list[_Recordin
 
 
 def _record_batch(state: TrainState, batch: Any) -> list[_Recording]:
+    """Record each cross-entropy in a batch's loss, or none if that fails in both modes."""
     model = state.model
     for training in (False, True):  # a detector gives its loss in train mode only
         with suppress(Exception), state.eval_mode(model), _CrossEntropyRecorder() as recorder:
             model.train(training)
             loss: Any = state.task.loss(model, batch)
-            return [_recording(call, value, loss, batch) for call, value in recorder.calls]
+            return [_record_call(call, value, loss, batch) for call, value in recorder.calls]
     return []
 
 
-def _recording(arguments: Mapping[str, Any], value: Tensor, loss: Tensor, batch: Any) -> _Recording:
+def _record_call(
+    arguments: Mapping[str, Any], value: Tensor, loss: Tensor, batch: Any
+) -> _Recording:
+    """Describe a cross-entropy call that returned `value`, where the model returned `loss`."""
     targets = arguments["target"].flatten()
     ignore_index = arguments["ignore_index"]
     class_weights = arguments["weight"]
     if class_weights is not None:  # the record must not follow the model's own tensor
         class_weights = class_weights.detach().clone()
 
-    is_mean = not targets.is_floating_point()
+    is_mean = not targets.is_floating_point()  # class probabilities are no labels to count
     if is_mean and arguments["reduction"] != "mean":  # the model may divide by the count itself
         count = count_targets(targets, class_weights, ignore_index)
         is_mean = not count or math.isclose(value.float().sum() / count, loss, rel_tol=1e-3)
@@ -120,7 +125,7 @@ def _recording(arguments: Mapping[str, Any], value: Tensor, loss: Tensor, batch:
 
 
 def _possible_sources(recordings: Sequence[_Recording]) -> Iterator[TargetSource]:
-    """Yield the accounts to try, the likeliest and plainest first."""
+    """Yield each combination of batch item, padding label and shift, the likeliest first."""
     first = recordings[0]
     targets = set(torch.cat([recording.targets for recording in recordings]).tolist())
     # The inputs may equal the labels in these batches, while the labels of the next are masked.
@@ -140,6 +145,7 @@ def _possible_sources(recordings: Sequence[_Recording]) -> Iterator[TargetSource
 
 
 def _fits_in_order(source: TargetSource, recording: _Recording) -> bool:
+    """Return whether `source` turns the batch into exactly the targets that were recorded."""
     targets = targets_from(source, recording.candidates[source.key])
     if torch.equal(targets.flatten(), recording.targets):
         return True

@@ -18,7 +18,10 @@ _TASK_FOR_TARGETS = {"classes": "classification", "values": "regression", "token
 
 
 class NotSure(FullKeyError):
-    """A probe can't tell a fact, so the user is asked for the key that states it."""
+    """A setting can't be inferred by trying the model, so the user is asked to set `key`.
+
+    `likeliest` is the best guess. A run that has begun can't take a new key, and uses that.
+    """
 
     def __init__(self, key: str, cause: str, question: str = "", likeliest: object = None) -> None:
         super().__init__(key, f"can't be worked out: {cause}. {question}" if question else cause)

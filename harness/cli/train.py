@@ -35,6 +35,7 @@ def run(arguments: list[str]) -> int:
     experiment_sweeps = composed.hydra.mode == RunMode.MULTIRUN and not args.run
     sweeping = args.multirun or experiment_sweeps
     refuse_wrong_folder_key(args.overrides, sweeping)
+    # Composed again, since an existing folder keeps the defaults that it was started with.
     composed = app.compose_for_folder(args.overrides, sweeping)
     if args.trust:
         _trust_the_folder(composed, sweeping)
@@ -60,7 +61,10 @@ def _parser() -> Parser:
 
 
 def _trust_the_folder(composed: DictConfig, sweeping: bool) -> None:
-    """The config is the user's own here, but a pretrained model's code lies in the folder."""
+    """Apply `--trust` to the run or sweep folder, if it exists already.
+
+    The config is the user's own here, but the folder may hold a pretrained model's code.
+    """
     node = composed.hydra.sweep if sweeping else composed.hydra.run
     path = absolute_path(str(node.dir))
     if SweepFolder(path).exists():

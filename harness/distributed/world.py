@@ -87,6 +87,7 @@ def exchange_in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor]
 
 
 def _is_writable(tensor: Tensor) -> bool:
+    """Return False for a sparse tensor, and for an expanded one, whose elements share memory."""
     if tensor.layout != torch.strided:
         return False
     return tensor.is_contiguous() or 0 not in tensor.stride()

@@ -55,7 +55,7 @@ class DirectStep:
         """
         groups = [group for group in self._optimizer.param_groups if group["params"]]
         sizes = [len(group["params"]) for group in groups]
-        if sizes != self._checked_sizes:
+        if sizes != self._checked_sizes:  # check the groups once, and again if their sizes change
             self._checked_sizes = sizes
             self._is_eligible = all(_fits_one_call(group) for group in groups)
         if not self._is_eligible:
@@ -100,6 +100,7 @@ def _run_kernel(call: _KernelCall) -> None:
 
 
 def _fits_one_call(group: dict[str, Any]) -> bool:
+    """Return whether `step()` would update this whole group with the call in `_run_kernel`."""
     kinds = {(parameter.device, parameter.dtype) for parameter in group["params"]}
     return len(kinds) == 1 and bool(group["fused"]) and not group["amsgrad"]
 

@@ -28,7 +28,10 @@ _DARK_SHADE = 0.55  # a heat map's darker cells need white text
 
 
 def draw_lines(axes: Any, ranking: Ranking, key: str, contenders: Sequence[Row]) -> None:
-    """Plot the metric against the numeric `key`, with a line through each of `contenders`."""
+    """Plot the metric against the numeric setting `key`, with a line for each of `contenders`.
+
+    A contender is drawn as a star. Its line joins the rows that differ from it in `key` alone.
+    """
     numbers = parse_numbers(row.settings[key] for row in ranking.rows) or {}
     other_keys = ranking.columns_except(key)
     for contender, colour in zip(contenders, COLOURS, strict=False):
@@ -119,7 +122,10 @@ def draw_dots(axes: Any, ranking: Ranking) -> None:
 
 
 def draw_power_law(axes: Any, ranking: Ranking, law: PowerLaw) -> None:
-    """Plot the best `tune` against `across`, with the law's line and, as a star, its prediction."""
+    """Plot one setting's best value against another setting, such as the rate against the width.
+
+    The fitted power law is a dashed line, and its prediction at `ranking.at_number` is a star.
+    """
     scales = list(law.optima)
     for scale, optimum in law.optima.items():
         _draw_estimate(axes, scale, optimum, "o", COLOURS[0], size=5)
@@ -146,7 +152,8 @@ def _scale_x_axis(axes: Any, numbers: dict[str, float]) -> None:
             log_scale(axes, "x")
         else:
             axes.set_xscale("symlog", linthresh=min(positive), linscale=0.5)
-            axes.xaxis.set_major_formatter("{x:g}")  # matplotlib's own is math, which is off
+            # The default tick labels are mathtext, which the plot style does not parse.
+            axes.xaxis.set_major_formatter("{x:g}")
     if len(values) <= MAX_TICKS:
         axes.set_xticks(values, list(numbers))
         axes.set_xticks([], minor=True)

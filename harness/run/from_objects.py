@@ -57,6 +57,8 @@ def plan_from_objects(
     with prefix_keys("scheduler"):
         scheduler.attach(optimizer)
 
+    # Each object is described by its class and arguments, and the model and task in more detail.
+    # A folder whose stored config lacks that detail is compared by class alone.
     by_class = describe_arguments({**config, "seed": plan.seed, **objects})
     by_class["optimizer"]["head"] = describe_arguments(head)
     plan.config = {

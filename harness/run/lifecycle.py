@@ -75,14 +75,14 @@ class Run:
         with ExitStack() as cleanup:
             self.world.run_on_rank0(lambda: self._lock_folder(cleanup))
             self._refuse_unequal_configs()
-            earlier = self.world.run_on_rank0(self.folder.result)
+            stored_result = self.world.run_on_rank0(self.folder.result)
             self._restore()
-            if not earlier.over:  # this is what a kill from here on leaves behind
+            if not stored_result.over:  # so that a run that is killed reads as stopped
                 self._write_result(self._result("stopped"))
             try:
-                result = self._fit(cleanup, earlier)
+                result = self._fit(cleanup, stored_result)
             except ResumeMismatch:
-                self._end_with(earlier)  # nothing was saved, so the run is where it was
+                self._end_with(stored_result)  # nothing was saved, so the run is where it was
                 raise
             except Diverged as error:
                 cause = self.world.run_on_rank0(lambda: diagnose(self.folder.path).sentence)
@@ -136,7 +136,7 @@ class Run:
             if not engine.finished:
                 warn_of_differences(self.training, state)
                 self.resume_check.expect_attributes(self.training.unsaved_state, state.digests)
-        survey = Survey.of(self.training.scheduler.curve, engine.clock.total)
+        schedule_survey = Survey.of(self.training.scheduler.curve, engine.clock.total)
 
         is_new_branch = self.world.run_on_rank0(self._prepare_folder)
         if state is None:
@@ -148,7 +148,7 @@ class Run:
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
                 self.verification.expect_to_continue(state, self._result("stopped"))
-        for warning in survey.warnings():
+        for warning in schedule_survey.warnings():
             log.warning("%s", warning)
 
     def _set_threads(self, state: Checkpoint | None) -> None:
@@ -165,6 +165,7 @@ class Run:
             )
 
     def _with_frozen_weights(self, state: Checkpoint | None) -> Checkpoint | None:
+        """Put the frozen pretrained weights from `base/` back into a checkpoint."""
         pretrained = self.components.pretrained
         if not (pretrained and pretrained.base_folder):
             return state
@@ -196,6 +197,7 @@ class Run:
         return is_new_branch
 
     def _write_base_folder(self, overwrite: bool) -> None:
+        """Store a pretrained model's config and frozen weights in the run's `base/`."""
         pretrained = self.components.pretrained
         if not pretrained:
             return
@@ -211,6 +213,7 @@ class Run:
         )
 
     def _begin_branch(self, state: Checkpoint) -> None:
+        """Save a branch's first checkpoint. On new data, hooks first forget the parent's losses."""
         if changes_the_losses(state, self.plan, self.components.info):
             for hook in self.engine.hooks.values():
                 if isinstance(hook, BuiltIn):
@@ -219,9 +222,10 @@ class Run:
 
     # Training.
 
-    def _fit(self, cleanup: ExitStack, earlier: Result) -> Result:
+    def _fit(self, cleanup: ExitStack, stored_result: Result) -> Result:
+        """Train until the run ends or stops. If it ends, score the test set, where there is one."""
         engine = self.engine
-        if self.context.fork_steps:
+        if self.context.fork_steps:  # in a sweep, jobs may share their first updates
             for step in cleanup.enter_context(closing(self.context.fork_steps(self))):
                 engine.fit(step)
 
@@ -230,15 +234,18 @@ class Run:
         if not engine.finished:
             return self._result("stopped")
         probe_loss = None
-        if self.plan.objects:
-            probe_loss = self.verification.final_probe_loss(earlier, self._result("finished"))
+        if self.plan.objects:  # a run of `harness.fit`, whose script may have changed since
+            probe_loss = self.verification.final_probe_loss(stored_result, self._result("finished"))
         if not self.components.info.has_test:
             return self._result("finished", probe_loss=probe_loss)
         test, test_step = score_test_set(self.training, self.folder)
         return self._result("finished", test=test, test_step=test_step, probe_loss=probe_loss)
 
     def _on_stop(self, read_update: Callable[[], Update]) -> None:
-        """Do what is left of a pause. Looking ahead comes last, so that it can disturb nothing."""
+        """When training stops before its end, record the next loss, to check a resume against.
+
+        A pause is saved and scored first, so that the extra forward pass can't affect either.
+        """
         if self.engine.finished:
             return
         pause = self.context.pause
@@ -247,6 +254,7 @@ class Run:
         self.verification.record_next_loss(read_update, self._result("stopped"))
 
     def _pause(self, pause: Pause) -> None:
+        """Save a checkpoint and, if the pause is scored, add validation metrics to rounds.csv."""
         self.engine.check_and_save()
         if not pause.is_scored:
             return

@@ -75,11 +75,14 @@ class Rehearsal:
     subject: Subject
     folder: Path
     until: int
+    """The update at which to pause."""
     trainer_changes: Mapping[str, Any] = field(default_factory=dict)
     with_reporters: bool = False
     """Whether the user's `reports_only` hooks take part. Ours never do, so no tracker hears."""
     intervention: Literal["silent evaluations", "hold still"] | None = None
+    """A hook to add: `SilentEvaluations` evaluates after each update, `HoldStill` skips each."""
     is_resume: bool = False
+    """Whether it continues the rehearsal that paused in `folder`."""
 
 
 def rehearse(rehearsal: Rehearsal) -> Trace:
@@ -130,6 +133,7 @@ def _train(rehearsal: Rehearsal, trace: Trace) -> None:
     from harness.checks.recorder import HoldStill, Recorder, SilentEvaluations
 
     plan = rehearsal.subject.plan(rehearsal.trainer_changes, rehearsal.folder)
+    # Hooks run in this order, so an update is recorded before the silent evaluation that follows.
     observers: dict[str, Hook] = {}
     if rehearsal.intervention == "hold still":
         observers["check intervention"] = HoldStill()
@@ -147,13 +151,13 @@ def _train(rehearsal: Rehearsal, trace: Trace) -> None:
     trace.error = result.error
 
 
-def _reporters_to_leave_out(plan: Plan, keep_the_users: bool) -> list[str]:
+def _reporters_to_leave_out(plan: Plan, keep_user_reporters: bool) -> list[str]:
+    """Return the names of the hooks that only report, and that a rehearsal runs without."""
     names = []
     for name, hook in plan.hooks().items():
         is_ours = any(_is_shipped_hook(kind) for kind in type(hook).__mro__)
-        if name in ("progress", "tensorboard") or (
-            hook.reports_only and (is_ours or not keep_the_users)
-        ):
+        is_unwanted = hook.reports_only and (is_ours or not keep_user_reporters)
+        if is_unwanted or name in ("progress", "tensorboard"):
             names.append(name)
     return names
 

@@ -22,19 +22,21 @@ _EXAMPLES_TO_COUNT = 256
 
 
 def corrections_since(state: State, training: Training) -> list[str]:
-    """Return a sentence on each thing that is computed otherwise than when `state` was saved."""
+    """Describe each change to the harness since `state` was saved that affects this run."""
     if not migrate.is_outdated(state):
         return []
     return list(migrate.corrections(state, _traits(training)))
 
 
 def _traits(training: Training) -> migrate.RunTraits:
+    """Collect the facts about a run that decide which of the harness's changes affect it."""
     engine = training.engine
     model = engine.model
     findings = engine.task.engine_findings
     plateau = training.scheduler.plateau
     is_averaged = any(isinstance(hook, WeightAverage) for hook in engine.hooks.values())
     has_half_weights = any(parameter.element_size() < 4 for parameter in model.parameters())
+    misplaced_in_muon = engine.optimizer.misplaced() if isinstance(engine.optimizer, Muon) else []
     return migrate.RunTraits(
         fingerprints_without=engine.feed.fingerprints_without,
         examples_count_unequally=_examples_count_unequally(engine),
@@ -43,9 +45,7 @@ def _traits(training: Training) -> migrate.RunTraits:
         custom_mode_switches=[n for n, m in model.named_modules() if has_custom_mode_switch(m)],
         task_has_state=bool(engine.train_state.save_task()),
         requires_grad={name: p.requires_grad for name, p in model.named_parameters()},
-        misplaced_in_muon=engine.optimizer.misplaced()
-        if isinstance(engine.optimizer, Muon)
-        else [],
+        misplaced_in_muon=misplaced_in_muon,
         rates_file_counters=_rates_file_counters(training.components.plan),
         plateau_watches=str(plateau.watched) if plateau else None,
         averages_half_weights=is_averaged and has_half_weights,
@@ -53,6 +53,7 @@ def _traits(training: Training) -> migrate.RunTraits:
 
 
 def _examples_count_unequally(engine: Engine) -> bool:
+    """Return whether validation examples differ in their number of targets, as padded ones do."""
     counts = set()
     with closing(engine.feed.evaluate("val", BatchSplit(micro_batch_size=1))) as examples:
         for example, _ in islice(examples, _EXAMPLES_TO_COUNT):
@@ -61,6 +62,10 @@ def _examples_count_unequally(engine: Engine) -> bool:
 
 
 def _rates_file_counters(plan: Plan) -> dict[str, str]:
+    """Return the name of each rates file's step or epoch column, by the file's config key.
+
+    A file that simply has one rate for every interval is left out.
+    """
     settings = dict(flatten(plan.config["scheduler"], "scheduler"))
     counters = {}
     for key in plan.files():

@@ -73,6 +73,7 @@ class Repeat(Schedule):
         period = frame.clock.period("period", self.period)
         gamma = check_float("gamma", self.gamma, 0, 1)
         one_round = _fit_as_whole_run(self.schedule, frame, 0, period)
+        # The values repeat, while the warmup keeps the length that it has in the first round.
         looped = one_round.retimed(tick=lambda k: k % period, step=lambda k: k)
         return replace(
             looped,

@@ -66,6 +66,7 @@ class FrozenWeights:
                 describe(folder)
                 if model is not None:
                     _write_weights(model, folder / _WEIGHTS_FILE, other_runs)
+                # The new folder is renamed to this path as the block ends, so it must be free.
                 shutil.rmtree(self.path, ignore_errors=True)
 
         if self._file.exists():
@@ -98,7 +99,8 @@ class FrozenWeights:
     def restore(self, state: AnyState, fresh_model: nn.Module | None) -> AnyState:
         """Return the state with a tensor in place of each placeholder.
 
-        If the file is lost, they are looked for in `fresh_model`, which was loaded by name.
+        If the weights file is lost, the tensors are looked for in `fresh_model`, which then holds
+        the published weights. A state that has no placeholders is returned as it is.
         """
         tensors: dict[str, Tensor] = {}
 

@@ -77,7 +77,8 @@ class HydraSweep:
         return SweepContext(
             launch=self.launch,
             launcher=HydraLauncher(self.composed, self.hydra_context),
-            # submitit, for one, pickles a job into a file. Its workers inherit the environment.
+            # Secrets go with a job only where its pickle stays off the disk. submitit writes it
+            # to a file, and its workers get the secrets from the environment that they inherit.
             sends_secrets=launcher_kind(self.composed) in ("joblib", "ray"),
             ranks=ranks,
             on_start=on_start,

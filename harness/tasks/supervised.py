@@ -39,7 +39,10 @@ class Supervised(Task):
         return getattr(output, "logits", output), target  # Hugging Face wraps its logits
 
     def target_to_count(self, batch: Any) -> Tensor | None:
-        """Return the batch's target without calling the model, or None if examples are counted."""
+        """Return the batch's target, from which `loss_count` counts what the loss is a mean over.
+
+        It is None if the loss is a mean over examples, or if the target is not a tensor.
+        """
         if self.engine_findings.count == "examples":
             return None
         target = None

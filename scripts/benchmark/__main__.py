@@ -26,10 +26,10 @@ PEERS = ("plain", "ignite", "lightning")
 
 
 def startup(folder: Path, rounds: int) -> None:
-    """Time the commands whose wait is all start-up."""
-    floor = "import os, torch; torch.optim.AdamW([torch.zeros(1)]); os._exit(0)"
+    """Time how long commands take to start, against the least that any torch script needs."""
+    bare_torch = "import os, torch; torch.optim.AdamW([torch.zeros(1)]); os._exit(0)"
     contenders = {
-        "import torch, build an optimizer": partial(measure, "-c", floor),
+        "import torch, build an optimizer": partial(measure, "-c", bare_torch),
         "to the first update": partial(measure, *HARNESS, LEAVE_AT_FIRST_UPDATE),
         "`--help`": partial(measure, *HARNESS, "--help"),
         "`preview`": partial(measure, *HARNESS, "preview"),

@@ -150,7 +150,10 @@ def _too_short_for_decay(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
 
 
 def _unusual_training(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
-    """Doubt what moves the loss besides the rate. Of logs, only the metric's name is known."""
+    """Yield a doubt for each thing besides the learning rate that moves these losses.
+
+    A curve that was read from a log has no config, so only its metric's name can be checked.
+    """
     configs = [curve.entry.config for curve in curves if curve.entry]
     if len({config.get("seed") for config in configs}) > 1:
         yield Doubt(
@@ -245,6 +248,7 @@ def _loss_gap_at_same_rates(first: LossCurve, second: LossCurve) -> float:
 
 
 def _changes_batch_size_or_data(config: Config) -> bool:
+    # Only a branch has a parent. `legs` are the batch sizes and data from before it branched off.
     parent = config.get("parent") or {}
     return bool(config["data"].get("batch_ramp") or parent.get("legs") or parent.get("new_data"))
 

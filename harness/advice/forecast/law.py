@@ -83,8 +83,8 @@ class Law:
     def terms(self, bins: AgeBins) -> Floats:
         """Return the three terms without their weights, as columns, with a row for each step."""
         alpha, p, log_c, beta, q = self.shape
-        distance = bins.power_sums(q).sum(axis=1) / self.length
-        progress = np.maximum(distance, _MIN_PROGRESS) ** -alpha
+        rate_sum = bins.power_sums(q).sum(axis=1) / self.length
+        progress = np.maximum(rate_sum, _MIN_PROGRESS) ** -alpha
         share_of_noise_left = (1 + np.exp(log_c) / self.length * bins.ages) ** -beta
         noise = (bins.power_sums(p) * share_of_noise_left).sum(axis=1)
         return np.column_stack([np.ones_like(progress), progress, noise])

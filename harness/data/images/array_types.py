@@ -58,8 +58,8 @@ def convert_inputs(name: str, inputs: NDArray[Any], scale: int | None) -> NDArra
 def convert_targets(name: str, targets: NDArray[Any], wanted: str | None) -> NDArray[Any]:
     """Return classes as int64 of shape (N,), and values to regress on as float32 of shape (N, D).
 
-    If `values` are `wanted`, that is what they are. Otherwise integers are classes, and so are
-    floats that are all whole numbers, if `classes` are wanted.
+    `wanted` is "classes", "values" or None. Integers are classes unless it is "values". Floats are
+    values, unless it is "classes" and they are all whole numbers.
     """
     targets = _check_numbers(name, targets).reshape(len(targets), -1)
     if targets.dtype.kind == "f":

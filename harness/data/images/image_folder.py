@@ -93,6 +93,7 @@ class ImageFolder(ImageSource):
         return list_images(self.path, validation_folders | self.extra_sets)
 
     def _keys(self, part: str, rows: Rows) -> Keys:
+        """Return a hash of each image, by which a later run knows if it was trained on."""
         files = self._listing.files[part]
         return key_array(_file_key(Path(files[row].path)) for row in rows.tolist())
 
@@ -143,7 +144,7 @@ class ImageFolder(ImageSource):
             sample = decoder.decode("train", sample_rows[:1])
         augment = self.build_augment(sample, train_size, seed, device)
 
-        def finish(split: str, epoch: int, rows: Rows, images: torch.Tensor) -> Any:
+        def to_device_batch(split: str, epoch: int, rows: Rows, images: torch.Tensor) -> Any:
             images = images.to(device, non_blocking=device.type == "cuda")
             return augment(split, epoch, rows, images), array_to_device(labels[split][rows], device)
 
@@ -158,7 +159,7 @@ class ImageFolder(ImageSource):
             batch_size=self.batch_size,
             seed=seed,
             read=decoder.read_batch,
-            finish=finish,
+            finish=to_device_batch,
             workers=self.workers,
             pin_memory=device.type == "cuda",
             fingerprints_without={"compositing": without_compositing},
@@ -188,7 +189,7 @@ class ImageFolder(ImageSource):
 
 
 def _file_key(file: Path) -> int:
-    """Know an image by its size and its middle bytes, since reading all of it could be slow."""
+    """Hash a file's size and its middle bytes, since reading all of it could be slow."""
     try:
         size = file.stat().st_size
         with file.open("rb", buffering=0) as stream:
@@ -211,7 +212,11 @@ def _decode_splits(
 def _fingerprint_without_compositing(
     decoder: SplitDecoder, arrays: Mapping[str, Labelled]
 ) -> str | None:
-    """Return the fingerprint of `arrays` with transparency dropped, or None if it is the same."""
+    """Return the fingerprint of `arrays` with transparency dropped, or None if it is the same.
+
+    Compositing lays transparent images on a background. A checkpoint in an older format may hold
+    the fingerprint without it, and this shows that its files are still the same.
+    """
     images = _decode_splits(replace(decoder, composite=False))
     uncomposited = {split: Labelled(images[split], arrays[split].targets) for split in arrays}
     fingerprint = splits_fingerprint(uncomposited)
