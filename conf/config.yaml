@@ -24,7 +24,7 @@ trainer:
   keep_checkpoints: 2  # the newest; the best stays too
   keep_at: null  # such as [25%,50%]: checkpoints that are never pruned, to branch from
   micro_batch_size: null
-  grad_clip: null
+  grad_clip: ${if_pretrained:1.0,null}  # 1.0 for a pretrained model, and otherwise off
   log_grad_norm: false
   device: auto  # CUDA, else MPS, else the CPU
   precision: fp32  # or bf16, fp16

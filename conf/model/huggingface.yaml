@@ -1,8 +1,8 @@
-# A Hugging Face model (the `huggingface` extra). Change its config with +model.NAME=...
+# A Hugging Face model (the `huggingface` extra). +model.NAME=... is for the hub or its config.
 _target_: harness.models.HuggingFace
 name: distilbert/distilgpt2  # or a folder
 head: causal  # or masked, seq2seq, classification, token_classification
-dtype: float32  # of the weights; or bfloat16, float16
+dtype: float32  # or, for the frozen weights under LoRA, bfloat16 or float16
 activation_checkpointing: false
 lora:  # add others of peft's settings with +model.lora.NAME=...
   r: null  # null trains the whole model

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from harness.checks import layers
+from harness.checks.auxiliary_loss import has_auxiliary_loss
 from harness.checks.label_shift import can_skip_unlabelled, labels_need_shift
 from harness.checks.loss_count import find_count
 from harness.checks.modes import restore_training_modes, set_training_modes
@@ -34,11 +35,19 @@ from harness.errors import FullKeyError, join_names, prefix_keys
 from harness.store.schema import DataInfo
 from harness.system.tensors import to_device
 from harness.tasks import Classification, NextToken, OwnLoss
+from harness.tasks.auxiliary_loss import transformers_model
 from harness.tasks.supervised import Supervised
 
 T = TypeVar("T")
 
-FACTS_OF_THE_LOSS = ("count", "shift_labels", "skip_unlabelled", "target_source", "repeatable")
+FACTS_OF_THE_LOSS = (
+    "count",
+    "shift_labels",
+    "skip_unlabelled",
+    "auxiliary_loss",
+    "target_source",
+    "repeatable",
+)
 """These hold only for the task and the kind of batch that they were found on."""
 
 
@@ -82,6 +91,7 @@ class Probes:
         task = self.state.task
         if isinstance(task, NextToken):
             self._note(shift_labels=self._shift_labels(task))
+            self._note(auxiliary_loss=self._auxiliary_loss(task))
             self._note(skip_unlabelled=self._skip_unlabelled(task))
         if isinstance(task, Supervised):
             self._note(count=self._count(task))
@@ -128,8 +138,18 @@ class Probes:
             batches = (sample.batch for sample in samples)
             return self._or_ask(lambda: labels_need_shift(task, self.state.model, batches))
 
+    def _auxiliary_loss(self, task: NextToken) -> bool:
+        if self._recorded("auxiliary_loss") is not None:
+            return bool(self._recorded("auxiliary_loss"))
+        if transformers_model(self.state.model) is None:
+            return False
+        with self._trial() as samples:
+            return has_auxiliary_loss(task, self.state.model, next(samples).batch)
+
     def _skip_unlabelled(self, task: NextToken) -> bool:
         findings = task.engine_findings
+        if findings.auxiliary_loss:  # it may be a function of all the logits
+            return False
         is_ours = self.info.labels_are_inputs and not is_overridden(task, "predict")
         # Selecting the labelled positions would wait for any other device than the CPU.
         if not (is_ours and findings.shift_labels and self.state.device.type == "cpu"):
@@ -227,6 +247,8 @@ def describe_findings(task: Task) -> str:
     elif findings.shift_labels is not None:
         shifted = "shifted by one" if findings.shift_labels else "used as they are"
         facts.append(f"labels are {shifted} (task.shift_labels)")
+    if findings.auxiliary_loss:
+        facts.append("the model's auxiliary loss is added to NextToken's cross-entropy")
     if findings.head:
         modules = dict.fromkeys(name.rpartition(".")[0] or name for name in findings.head)
         facts.append(f"the head is {join_names(modules)} (optimizer.head)")

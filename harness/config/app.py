@@ -31,6 +31,7 @@ from harness.config import CONF
 from harness.config.hydra_errors import reword_hydra_errors
 from harness.config.limits import check_interpolations
 from harness.config.loader import BaseConfigs, Loader
+from harness.config.model_defaults import optimizer_option_for, register_model_resolvers
 from harness.config.overrides import is_hydra_key, key_of, raw_overrides, split_hydra_overrides
 from harness.config.plan import Plan
 from harness.config.repository import USERS_OPTIONS
@@ -91,6 +92,7 @@ class App:
         SourcesRegistry.instance().register(YamlFolder)
         run_name = new_run_name()
         OmegaConf.register_new_resolver("run_name", lambda: run_name, replace=True)
+        register_model_resolvers()
         self.loader = Loader(_search_path(self.flags))
         self.hydra = Hydra("harness", self.loader)
         GlobalHydra.instance().clear()
@@ -258,7 +260,8 @@ class App:
         option = self.loader.repository.load_config(f"optimizer/{option_name}")
         if not option or not isinstance(config.get("optimizer"), dict):
             return set()
-        defaults = numeric_fields(cast(Config, OmegaConf.to_container(option.config)))
+        content = cast(Config, OmegaConf.to_container(option.config))
+        defaults = numeric_fields(optimizer_option_for(config.get("model"), content))
         return {
             f"optimizer.{name}"
             for name, value in numeric_fields(config["optimizer"]).items()

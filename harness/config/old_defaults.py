@@ -46,3 +46,11 @@ def with_old_defaults(section: str, instance: T, config: Config) -> T:
     for field, value in old_values.items():
         object.__setattr__(instance, field, value)  # the dataclass may be frozen
     return instance
+
+
+def old_default(key: str, config: Config) -> Any:
+    """Return what a key that is null stood for when this config's folder began, or else None."""
+    for change in changed_defaults(defaults_format(config)):
+        if change.in_classes and change.key == key:
+            return change.old
+    return None

@@ -12,10 +12,14 @@ from torch.optim import Optimizer
 
 from harness.config.instantiate import instantiate_as, locate_target, signature_parameters
 from harness.engine.train_state import TrainState
-from harness.errors import check_bool, join_names, prefix_keys
+from harness.errors import InputError, check_bool, join_names, prefix_keys
 from harness.optim.groups import parameter_groups, split_by_depth
+from harness.optim.weight_decay import split_by_decay, undecayed_parameters
 
 log = logging.getLogger(__name__)
+
+_OUR_KEYS = ("groups", "head", "decay_norms_and_biases")
+"""These keys of the section are no arguments of the optimizer."""
 
 
 class BuiltOptimizer(NamedTuple):
@@ -26,8 +30,13 @@ class BuiltOptimizer(NamedTuple):
     """For each frozen parameter, the name of the group that it will join."""
 
 
-def build_optimizer(section: Mapping[str, Any], state: TrainState) -> BuiltOptimizer:
-    """Return the optimizer that `section` describes, over the model's and the task's parameters."""
+def build_optimizer(
+    section: Mapping[str, Any], state: TrainState, decays_by_default: bool
+) -> BuiltOptimizer:
+    """Return the optimizer that `section` describes, over the model's and the task's parameters.
+
+    `decays_by_default` stands for `decay_norms_and_biases` where that is null.
+    """
     named = _parameters_to_train(state)
     factory = locate_target(section, "optimizer")
     arguments = signature_parameters(factory)
@@ -38,7 +47,7 @@ def build_optimizer(section: Mapping[str, Any], state: TrainState) -> BuiltOptim
     group_settings = list(arguments)[1:]  # the first argument takes the parameters
     with prefix_keys("optimizer"):
         groups, pending_groups = parameter_groups(named, section.get("groups"), group_settings)
-    options = {key: value for key, value in section.items() if key not in ("groups", "head")}
+    options = {key: value for key, value in section.items() if key not in _OUR_KEYS}
 
     # A factory that names `layer_decay`, as timm's does, applies it by itself.
     if options.get("layer_decay") is None or "layer_decay" not in arguments:
@@ -47,6 +56,17 @@ def build_optimizer(section: Mapping[str, Any], state: TrainState) -> BuiltOptim
             layer_depths = _layer_depths(state)
             groups, pending_groups = split_by_depth(groups, pending_groups, layer_depths, decay)
             _log_layer_decay(max(layer_depths.values()), decay)
+
+    has_weight_decay = "weight_decay" in arguments or "weight_decay" in section
+    decays_all = section.get("decay_norms_and_biases")
+    if decays_all is None:
+        decays_all = decays_by_default or not has_weight_decay
+    elif not has_weight_decay:
+        cause = "has no effect, since this optimizer has no weight_decay"
+        raise InputError("optimizer.decay_norms_and_biases", cause)
+    if not decays_all:
+        undecayed = undecayed_parameters(state.model, named)
+        groups, pending_groups = split_by_decay(groups, pending_groups, undecayed)
 
     if options.get("lr") is None:  # the schedule states its own rates, and overwrites this
         options["lr"] = 1.0

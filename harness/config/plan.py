@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.instantiate import instantiate_as, locate_target
-from harness.config.old_defaults import with_old_defaults
+from harness.config.old_defaults import old_default, with_old_defaults
 from harness.config.secrets import reveal_secrets
 from harness.config.sections import check_sections, optimizer_numbers
 from harness.data.source import Source
@@ -202,7 +202,7 @@ class Plan:
             return None
         option = instantiate_as(Pretrained, section, "model")
         option.base_folder = base_folder
-        return option
+        return with_old_defaults("model", option, self.config)
 
     def model(self, info: DataInfo, pretrained: Pretrained | None) -> nn.Module:
         """Return the model, on the CPU, with the shapes of the data that `info` describes."""
@@ -215,13 +215,16 @@ class Plan:
             "model", nn.Module, input_shape=info.input_shape, num_classes=info.num_classes
         )
 
-    def optimizer(self, state: TrainState) -> BuiltOptimizer:
+    def optimizer(self, state: TrainState, is_pretrained: bool) -> BuiltOptimizer:
         """Return the optimizer. Nothing is ever added to one that was passed to `fit`."""
         from harness.config.optimizer import BuiltOptimizer, build_optimizer
 
         if self.objects:
             return BuiltOptimizer(self.objects["optimizer"], pending_groups={})
-        return build_optimizer(self._section("optimizer"), state)
+        decays_by_default = old_default("optimizer.decay_norms_and_biases", self.config)
+        return build_optimizer(
+            self._section("optimizer"), state, decays_by_default or not is_pretrained
+        )
 
     def monitor(self, task: Task) -> Monitor:
         """Return the metric that chooses the best checkpoint, and which way it is better."""

@@ -52,6 +52,8 @@ def optimizer_numbers(section: Config) -> dict[str, float]:
             raise InputError("optimizer.betas", f"must be a list such as [0.9,0.999], not {betas}")
         for beta in betas:
             check_float("optimizer.betas", beta, 0, 1)
+    if section.get("decay_norms_and_biases") is not None:
+        check_bool("optimizer.decay_norms_and_biases", section["decay_norms_and_biases"])
     if not isinstance(section.get("head"), str | list | None):
         raise InputError("optimizer.head", "must be a name or a pattern, or a list of those")
     return numeric_fields({**section, "layer_decay": None, "head": None})  # no schedule sets these

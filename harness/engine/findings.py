@@ -45,6 +45,8 @@ class Findings:
     """Whether a language model's labels are its input tokens, so that the loss must shift them."""
     skip_unlabelled: bool = False
     """Whether a language model's output layer may skip the positions that have no label."""
+    auxiliary_loss: bool = False
+    """Whether a language model adds terms of its own, such as a router's loss, to its loss."""
     target_source: TargetSource | None = None
     """For a model that computes its own loss: where its targets come from."""
 
@@ -80,6 +82,7 @@ class Findings:
         return {
             **self.summary(),
             "skip_unlabelled": self.skip_unlabelled,
+            "auxiliary_loss": self.auxiliary_loss,
             "layers": self.layers and [list(layer) for layer in self.layers],
             "target_source": source
             and {

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -155,6 +156,7 @@ class ParameterGroups:
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 loaded = self.optimizer.state.get(parameter, {})
                 _restore_dtypes(loaded, state.optimizer["state"].get(index, {}))
+                _match_layout(loaded, parameter)
         self._member_ids = []  # so that the next `refresh` looks again
 
     def _restore_members(self, index: int, members: Sequence[Any], saved: Group) -> Group:
@@ -245,3 +247,16 @@ def _restore_dtypes(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
             continue
         if value.dtype != saved_value.dtype:
             loaded[key] = saved_value.to(value.device)
+
+
+def _match_layout(state: dict[str, Any], parameter: Tensor) -> None:
+    """Lay a parameter's state out in memory as the parameter is, which a saving run need not have.
+
+    A fused optimizer walks through both as flat memory, so it would pair the wrong elements.
+    """
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            continue
+        if value.shape == parameter.shape and value.stride() != parameter.stride():
+            like_parameter = torch.empty_like(parameter, dtype=value.dtype, device=value.device)
+            state[key] = like_parameter.copy_(value)

@@ -113,7 +113,9 @@ class Scheduler(BuiltIn):
         rates = {}
         for index, group in enumerate(groups):
             _, column, scale = self._assignments[index][0]  # the rate comes first
-            rates[f"group_lr_{group.get('name', index)}"] = (column, scale)
+            # The norms and biases that were split off a group have its rate, and its column.
+            name = group.get("rate_of", group.get("name", index))
+            rates[f"group_lr_{name}"] = (column, scale)
         self._scaled_rates = {
             name: (column, scale) for name, (column, scale) in rates.items() if scale != 1
         }

@@ -34,7 +34,7 @@ from harness.models.hub import (
     select_arguments,
 )
 from harness.models.huggingface_export import Exporter, PublishedModel
-from harness.models.lora import add_lora, check_lora_settings
+from harness.models.lora import add_lora, check_lora_settings, keep_trained_layers_in_float32
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
 from harness.system.tokenizers import load_tokenizer
@@ -73,11 +73,11 @@ _TENSOR_ALIGNMENT_BYTES = 64
 class HuggingFace(Pretrained):
     """A pretrained model of Hugging Face's transformers. `name` is a hub repository or a folder.
 
-    `head` is `causal`, `masked`, `seq2seq`, `classification` or `token_classification`, and `dtype`
-    is that of the weights. If `lora` gives a rank `r`, only a LoRA adapter is trained: it may also
-    give `alpha`, `dropout` and peft's other settings. `options` are the hub's arguments, such as
-    `revision`, `subfolder`, `token`, `cache_dir` and `trust_remote_code`, or else replace values of
-    its config.
+    `head` is `causal`, `masked`, `seq2seq`, `classification` or `token_classification`. If `lora`
+    gives a rank `r`, only a LoRA adapter is trained: it may also give `alpha`, `dropout` and peft's
+    other settings. `dtype` is that of the weights that LoRA keeps frozen. `options` are the hub's
+    arguments, such as `revision`, `subfolder`, `token`, `cache_dir` and `trust_remote_code`, or
+    else replace values of its config.
     """
 
     def __init__(
@@ -154,6 +154,8 @@ class HuggingFace(Pretrained):
         if self._lora:
             task_type = _HEADS[self._head].peft_task_type
             model = add_lora(model, self._lora, task_type, self._untrained_weights)
+            if not self.trains_in_model_dtype:
+                keep_trained_layers_in_float32(model)
         return model.train()  # type: ignore[no-any-return]
 
     def describe(self, folder: Path) -> None:

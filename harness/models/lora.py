@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from harness.errors import (
     InputError,
@@ -16,6 +17,7 @@ from harness.errors import (
     prefix_keys,
     require_extra,
 )
+from harness.system.nested import map_nested
 
 _MAX_CAUSE_LENGTH = 400
 
@@ -65,3 +67,35 @@ def add_lora(
             return peft.get_peft_model(model, config)
         except (TypeError, ValueError) as error:
             raise InputError("lora", describe_error(error)[:_MAX_CAUSE_LENGTH]) from error
+
+
+def keep_trained_layers_in_float32(model: nn.Module) -> None:
+    """Convert the layers that are trained whole beside an adapter, such as a new head, to float32.
+
+    peft does that for the adapter itself, and leaves these in the type of the frozen weights.
+    """
+    from peft.utils import ModulesToSaveWrapper
+
+    for module in model.modules():
+        if not isinstance(module, ModulesToSaveWrapper):
+            continue
+        if any(parameter.element_size() < 4 for parameter in module.parameters()):
+            module.modules_to_save.float()
+            module.register_forward_pre_hook(_inputs_to_float32, with_kwargs=True)
+            module.register_forward_hook(_outputs_to_frozen_dtype)
+
+
+def _inputs_to_float32(wrapper: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast((args, kwargs), torch.float32)
+
+
+def _outputs_to_frozen_dtype(wrapper: Any, args: Any, output: Any) -> Any:
+    """The wrapper keeps the layer that it replaced, which has the type that later layers expect."""
+    return _cast(output, next(wrapper.original_module.parameters()).dtype)
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    def is_real(value: object) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point()
+
+    return map_nested(values, lambda tensor: tensor.to(dtype), is_real)

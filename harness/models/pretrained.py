@@ -30,6 +30,9 @@ class Pretrained(ABC):
     stores_frozen_once = False
     """Whether checkpoints refer to one stored copy of the frozen weights."""
 
+    trains_in_model_dtype: bool | None = None
+    """True if trained weights may be in half precision, as only an older folder's are."""
+
     @abstractmethod
     def data_defaults(self) -> dict[str, Any]:
         """Return the settings of `data` that suit the model, such as its mean or its tokenizer.

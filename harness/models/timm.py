@@ -149,7 +149,8 @@ class Timm(Pretrained):
         folder = Path(self.name).expanduser()
         if (folder / "config.json").is_file():
             return f"local-dir:{folder}"
-        name = self.name.removeprefix("timm/")
+        # Without a revision, a repository of timm's own is one of its names.
+        name = self.name if "@" in self.name else self.name.removeprefix("timm/")
         if "/" in name and ":" not in name:
             return f"hf-hub:{name}"
         return name

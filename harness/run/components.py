@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from harness.checks.lightning import refuse_lightning_module
 from harness.checks.probes import Probes, findings_from_data
 from harness.checks.samples import Samples
 from harness.checks.task import check_task
@@ -116,6 +117,8 @@ def _build(
         hand_memory_back()
     reseed(plan.seed, "model", device=world.device)
     model = plan.model(trained_on or info, pretrained)
+    if not plan.objects:  # `fit` is handed its optimizer and its task
+        refuse_lightning_module(model, task, is_new_run=recorded is None)
     if is_sharded:
         exchange = _shard(model, plan, pretrained, world, load_weights)
     else:

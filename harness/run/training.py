@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from harness.checks.half_precision import refuse_half_precision_training
 from harness.checks.hooks import check_hooks, find_listeners
 from harness.checks.optimizer import argument_names, check_optimizer, requires_closure
 from harness.checks.preflight import preflight
@@ -103,6 +104,8 @@ def build_training(
     # The modes come first, since a model's own `train()` may freeze parameters.
     components.probes.settle_the_modes()
     _settle_the_head(components, hooks)
+    if components.pretrained:
+        refuse_half_precision_training(state.model, components.pretrained, hooks.values())
     groups = _build_optimizer(components, scheduler)
     listeners = _listeners(components, hooks, groups.optimizer)
 
@@ -143,7 +146,7 @@ def _settle_the_head(components: Components, hooks: Mapping[str, Hook]) -> None:
 def _build_optimizer(components: Components, scheduler: Scheduler) -> ParameterGroups:
     plan = components.plan
     state = components.train_state
-    optimizer, pending_groups = plan.optimizer(state)
+    optimizer, pending_groups = plan.optimizer(state, components.pretrained is not None)
     check_optimizer(optimizer, state.model, plan.trainer)
     place_optimizer(optimizer, plan.trainer, state.device)
     if isinstance(optimizer, Muon):

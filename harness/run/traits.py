@@ -23,9 +23,13 @@ _EXAMPLES_TO_COUNT = 256
 
 def corrections_since(state: State, training: Training) -> list[str]:
     """Describe each change to the harness since `state` was saved that affects this run."""
-    if not migrate.is_outdated(state):
-        return []
-    return list(migrate.corrections(state, _traits(training)))
+    sentences: list[str] = []
+    if migrate.is_outdated(state):
+        sentences += migrate.corrections(state, _traits(training))
+    has_auxiliary_loss = training.engine.task.engine_findings.auxiliary_loss
+    model = training.components.plan.config["model"]
+    sentences += migrate.corrections_of_fine_tunes(state, model, has_auxiliary_loss)
+    return sentences
 
 
 def _traits(training: Training) -> migrate.RunTraits:

@@ -54,10 +54,11 @@ MAY_CHANGE = {
     "trainer.micro_batch_size": When.BRANCH | When.EVALUATE,
     "trainer": When.BRANCH,
     "scheduler": When.BRANCH | When.SHARE,
-    # The next six decide what state the optimizer holds.
+    # The next seven decide what state the optimizer holds.
     "optimizer._target_": When.NEVER,
     "optimizer.layer_decay": When.NEVER,
     "optimizer.head": When.NEVER,
+    "optimizer.decay_norms_and_biases": When.NEVER,
     "optimizer.amsgrad": When.NEVER,
     "optimizer.centered": When.NEVER,
     "optimizer.groups.*.match": When.NEVER,

@@ -15,6 +15,7 @@ Format 2 differs from format 3 in these:
 - A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
 - Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
+- A fine-tune met the faults that `corrections_of_fine_tunes` lists.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
 - Nothing was signed, secrets were stored, and a job's hash took them in.
 - A shipped option came before the user's of the same name.
@@ -85,6 +86,28 @@ CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
         old=0.0,
         in_classes=True,
     ),
+    ChangedDefault(format=3, options=("config",), key="trainer.grad_clip", old=None),
+    ChangedDefault(
+        format=3,
+        options=("scheduler/cosine", "scheduler/linear"),
+        key="scheduler.warmup_steps",
+        old=0,
+    ),
+    ChangedDefault(
+        format=3, options=("optimizer/adam", "optimizer/adamw"), key="optimizer.lr", old=0.003
+    ),
+    ChangedDefault(
+        format=3,
+        options=("optimizer/adamw_finetune",),
+        key="optimizer.decay_norms_and_biases",
+        old=UNSET,
+    ),
+    ChangedDefault(
+        format=3, options=(), key="optimizer.decay_norms_and_biases", old=True, in_classes=True
+    ),
+    ChangedDefault(
+        format=3, options=(), key="model.trains_in_model_dtype", old=True, in_classes=True
+    ),
 )
 """Every default that has changed since format 1, oldest change first."""
 
@@ -113,7 +136,7 @@ _OPTIONAL_KEYS = {
         "keep_at",
     ),
     "sweep": ("tune", "halving", "pilots"),
-    "optimizer": ("head",),
+    "optimizer": ("head", "decay_norms_and_biases"),
 }
 """The keys, by section, that a stored config may lack. Null means what their absence did."""
 
@@ -280,6 +303,23 @@ def corrections(state: State, traits: RunTraits) -> Iterator[str]:
     yield from _corrections_of_the_schedule(state, traits)
     if traits.averages_half_weights:
         yield "half-precision weights were averaged in half precision, and now are in float32"
+
+
+def corrections_of_fine_tunes(
+    state: State, model: Config, has_auxiliary_loss: bool
+) -> Iterator[str]:
+    """Yield a sentence on each fault before format 3 that the run of this `model` section met."""
+    if state.findings:
+        return
+    if has_auxiliary_loss:
+        yield (
+            "the model's auxiliary loss was left out, and now is in the loss. Earlier validation "
+            "losses, and so the best, are not comparable"
+        )
+    if model.get("_target_") == "harness.models.HuggingFace":
+        for key in ("revision", "subfolder"):
+            if model.get(key):
+                yield f"its weights and tokenizer were loaded without model.{key}. Start anew"
 
 
 def _corrections_of_the_loss(traits: RunTraits) -> Iterator[str]:

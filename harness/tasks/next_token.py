@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from harness.engine.task import Count
+from harness.tasks.auxiliary_loss import mask_of_right_padding, outputs_with_auxiliary_loss
 from harness.tasks.supervised import Supervised, at_least_float32
 from harness.tasks.targets import IGNORE_INDEX, count_targets, shift_left
 
@@ -23,7 +25,8 @@ class NextToken(Supervised):
 
     A batch is (tokens, next tokens), or one tensor of tokens, which is shifted here. So are
     labels that are the tokens themselves, as Hugging Face's are. `shift_labels` says whether they
-    are, where None has it worked out.
+    are, where None has it worked out. Whatever a Hugging Face model adds to its own cross-entropy,
+    such as a router's balancing loss, is added here too.
     """
 
     shift_labels: bool | None = None
@@ -31,16 +34,22 @@ class NextToken(Supervised):
     targets = ("tokens",)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """Return the mean cross-entropy over the positions that have a label."""
-        if isinstance(batch, Tensor):
-            batch = (batch[:, :-1], batch[:, 1:])
+        """Return the mean cross-entropy of the labelled positions, plus any auxiliary loss."""
+        if self.engine_findings.auxiliary_loss:
+            cross_entropy, auxiliary_loss = self._loss_terms(model, batch)
+            return cross_entropy + auxiliary_loss
         # The number of labelled positions varies, and each new shape would be compiled again.
         if self.engine_findings.skip_unlabelled and not hasattr(model, "_orig_mod"):
             return self.loss_skipping_unlabelled(model, batch)
-        logits, labels = self.predict(model, batch)
-        if self.engine_findings.shift_labels:
-            labels = shift_left(labels)
-        return F.cross_entropy(self._flat_logits(logits), labels.flatten())
+        return self._cross_entropy(model, batch)
+
+    def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        """Return the loss and, if the model adds to that, the cross-entropy alone."""
+        has_other_loss = type(self).loss is not NextToken.loss
+        if has_other_loss or not self.engine_findings.auxiliary_loss:
+            return super().metrics(model, batch)
+        cross_entropy, auxiliary_loss = self._loss_terms(model, batch)
+        return {"loss": cross_entropy + auxiliary_loss, "cross_entropy": cross_entropy}
 
     def loss_skipping_unlabelled(self, model: Any, batch: Any) -> Tensor:
         """Return the same loss for a Hugging Face model, with logits only where there is a label.
@@ -69,10 +78,30 @@ class NextToken(Supervised):
         return count_targets(labels)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        """Add the perplexity, which is e to the power of the loss."""
+        """Add the perplexity, which is e to the power of the cross-entropy."""
         loss = means["loss"]
+        if self.engine_findings.auxiliary_loss:
+            loss = means.get("cross_entropy", loss)
         perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
         return {**means, "perplexity": perplexity}
+
+    def _cross_entropy(self, model: nn.Module, batch: Any) -> Tensor:
+        if isinstance(batch, Tensor):
+            batch = (batch[:, :-1], batch[:, 1:])
+        logits, labels = self.predict(model, batch)
+        if self.engine_findings.shift_labels:
+            labels = shift_left(labels)
+        return F.cross_entropy(self._flat_logits(logits), labels.flatten())
+
+    def _loss_terms(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
+        """Return the cross-entropy and the model's auxiliary loss."""
+        attention_mask = None
+        # Our padded rows come with no mask, and a router would balance their padding too.
+        if self.engine_findings.data_is_tokens and isinstance(batch, Mapping):
+            attention_mask = mask_of_right_padding(batch[self.target_key])
+        with outputs_with_auxiliary_loss(model, attention_mask) as outputs:
+            cross_entropy = self._cross_entropy(model, batch)
+        return cross_entropy, sum(output.loss for output in outputs)
 
     def _flat_logits(self, logits: Tensor) -> Tensor:
         """Return one row for each position. With the user's data, the type is as in their loop."""

@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Sampler
 
 from scripts.benchmark.timing import write_stamps
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WARMUP_SHARE = 0.1
+MAX_GRAD_NORM = 1.0
 
 
 def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
@@ -29,13 +32,19 @@ def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
     transform = timm.data.create_transform(**settings)
     train = ImageFolder(path / "train", transform)
     val = ImageFolder(path / "val", transform)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
+    optimizer = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
+    warmup = max(1, round(updates * WARMUP_SHARE))
+    phases = [
+        lr_scheduler.LambdaLR(optimizer, lambda update: (update + 1) / warmup),
+        lr_scheduler.CosineAnnealingLR(optimizer, updates - warmup),
+    ]
+    scheduler = lr_scheduler.SequentialLR(optimizer, phases, [warmup])
     endless_batches = chain.from_iterable(repeat(DataLoader(train, 64, shuffle=True)))
     for x, y in islice(endless_batches, updates):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         scheduler.step()
         loss.item()
@@ -79,7 +88,8 @@ def trainer_lora(path: Path, updates: int, stamps: list[float]) -> None:
         learning_rate=2e-4,
         lr_scheduler_type="cosine",
         weight_decay=0.01,
-        max_grad_norm=0,
+        warmup_steps=WARMUP_SHARE,
+        max_grad_norm=MAX_GRAD_NORM,
         report_to=[],
     )
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)

@@ -62,6 +62,7 @@ def train_in_plain_loop(model, length):
             optimizer.zero_grad()
             loss = model(**batch("rows.jsonl", indices, length)).loss
             loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             losses.append(loss.item())
     return losses
@@ -211,36 +212,6 @@ def test_a_sweep_is_not_widened_on_a_model_that_was_written_again(cli, tiny_gpt)
     assert "model.name: the weights in gpt have changed" in cli(*grid, "seed=0,1", status=2).err
     file.write_bytes(original)
     cli(*grid, "seed=0,1")
-
-
-def test_a_new_head_is_trained_and_exported_with_the_adapter(cli, tiny_gpt):
-    from peft import AutoPeftModelForSequenceClassification
-
-    Path("pairs.py").write_text(
-        "import torch\ndef rows():\n"
-        "    return [{'input_ids': torch.arange(3, 7) + i, 'labels': i % 2} for i in range(8)]"
-    )
-    data = [
-        "data=dataset",
-        "data.train={_target_:pairs.rows}",
-        "data.val={_target_:pairs.rows}",
-        "data.num_classes=2",
-    ]
-    model = [
-        "model=huggingface",
-        "model.name=gpt",
-        "model.head=classification",
-        "+model.pad_token_id=0",
-        *LORA,
-    ]
-    output = cli(*data, *model, "trainer.duration=3", "hydra.run.dir=run")
-    assert "untrained: score.weight" in output.out
-
-    cli("export", "run", "--out", "out")
-    exported = AutoPeftModelForSequenceClassification.from_pretrained("out", pad_token_id=0)
-    input_ids = torch.arange(3, 7) + torch.arange(8)[:, None]
-    labels = torch.arange(8) % 2
-    assert exported(input_ids, labels=labels).loss.item() == logged_val_loss("run")
 
 
 def test_a_damaged_token_cache_changes_no_loss(cli, tiny_gpt):

@@ -1,8 +1,9 @@
-"""What a user might plug into a fine-tune: a hook and a dataset."""
+"""What a user might plug into a fine-tune: a hook, a task and a dataset."""
 
 import torch
 
 from harness import Hook
+from harness.tasks import NextToken
 
 
 class SetAttribute(Hook):
@@ -15,6 +16,13 @@ class SetAttribute(Hook):
 
     def on_step_start(self, engine):
         setattr(engine.model.get_submodule(self.module), self.name, self.value)
+
+
+class Passing(NextToken):
+    """A subclass that changes nothing."""
+
+    def predict(self, model, batch):
+        return super().predict(model, batch)
 
 
 class LabelledTokens(torch.utils.data.Dataset):
