@@ -28,7 +28,7 @@ def write(name, text):
 def write_data(shift=0):
     x = np.arange(36.0).reshape(9, 4) + shift
     y = np.arange(9) % 3
-    np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    np.savez("data.npz", x_train=x, y_train=y, x_val=-x, y_val=y)
 
 
 @dataclass
@@ -109,7 +109,7 @@ CASES = {
         warns=("fit",),
     ),
     "the wrong task": Case(
-        "try task=classification", "task=regression", {"task": tasks.Regression()}
+        "try task=classification", "task=next_token", {"task": tasks.NextToken()}
     ),
     "a misnamed event": Case(
         "would never be called", hook("Misnamed"), {"hooks": {"mine": user_code.Misnamed()}}

@@ -58,7 +58,9 @@ def test_it_trains_as_a_plain_loop_whatever_the_cuts_evaluations_and_pauses(name
         micro = 2  # batch norm needs two
     case = by_harness(name, "calm", micro_batch_size=micro)
     assert_as_by_hand(name, "calm", micro)
-    warned = any(record.name.startswith("harness") for record in caplog.records)
+    # The cases validate on their training rows, of which a run rightly warns.
+    records = [record for record in caplog.records if "also training rows" not in record.message]
+    warned = any(record.name.startswith("harness") for record in records)
     assert warned == bool(micro and isinstance(case.task, Ramp))  # it counts by micro-batch
     by_harness(name, "busy", micro_batch_size=micro, eval_every=1, stop_at=5)
     by_harness(name, "busy", micro_batch_size=micro, eval_every=1)
