@@ -42,6 +42,7 @@ def mention(key: str) -> str:
 
 def hide_literals(text: str, is_secret_as_a_whole: bool) -> str:
     """Return a setting with a reference in place of each literal secret in it."""
+    _remember_variables(text, is_secret_as_a_whole)
     if not is_secret_as_a_whole:
         return URL_PASSWORD.sub(_hide_second_group, text)
     if _INTERPOLATION.search(text):
@@ -113,9 +114,8 @@ def reveal_secrets(config: Config, section: str) -> Any:
         parts[1::2] = [f"${{{mentioned}}}" for mentioned in parts[1::2]]
         return "".join(parts)
 
-    for key in unresolved:
-        for name in _VARIABLE.findall(values[key]):
-            remember_variable(name)
+    for key in secret_keys(config):
+        _remember_variables(values[key], is_secret_as_a_whole=True)
     node = OmegaConf.create(map_leaves(config, as_interpolation))
     try:
         revealed = OmegaConf.to_container(node[section], resolve=True)
@@ -123,6 +123,9 @@ def reveal_secrets(config: Config, section: str) -> Any:
         if "Missing" in f"{type(error).__name__} {error}":
             withheld = [key for key in values if key in unresolved and WITHHELD in values[key]]
             raise _withheld_error(next(iter(withheld), str(error.full_key))) from error
+        failed_value = str(values.get(error.full_key))
+        if without_held_references(failed_value) != failed_value:  # as in a `.hydra` folder
+            raise _withheld_error(error.full_key) from error
         raise FullKeyError(error.full_key, str(error).partition("\n")[0]) from error
 
     for key, value in leaves(revealed, section):
@@ -152,8 +155,26 @@ def check_secrets(config: Config) -> None:
             reveal_secrets(config, section)
 
 
+def check_hydras_secrets(composed: DictConfig) -> None:
+    """Refuse a stored sweep whose launcher or callbacks lack a secret that they were given."""
+    plain = cast(Config, OmegaConf.to_container(composed))
+    for key, value in leaves(plain["hydra"], "hydra"):
+        if value == WITHHELD and is_secret_key(key):
+            raise _withheld_error(key)
+
+
 def _withheld_error(key: str) -> FullKeyError:
     return FullKeyError(key, f"is a secret, and those are not stored. Give it again, as {key}=...")
+
+
+def _remember_variables(text: str, is_secret_as_a_whole: bool) -> None:
+    """Note the environment variables that a secret, or the password in a URL, is read from."""
+    parts = [text]
+    if not is_secret_as_a_whole:
+        parts = [password for _, password in URL_PASSWORD.findall(text)]
+    for part in parts:
+        for name in _VARIABLE.findall(part):
+            remember_variable(name)
 
 
 def _hide_second_group(match: re.Match[str]) -> str:

@@ -41,7 +41,8 @@ _HARMLESS_RESOLVERS = ("oc.env", "now", "run_name")
 _TARGET_IN_OVERRIDE = re.compile(r"""_target_\s*[=:]\s*['"]?([^'"}\s]*?)['"]?(?:,\w+:|\}|$)""")
 _RUN_KEY = re.compile(r"(?!.*(hydra|_global_))[A-Za-z_][\w.-]*(@[\w.-]+)?")
 _HARMLESS_HYDRA_OVERRIDE = re.compile(
-    r"hydra\.(run\.dir|sweep\.dir|mode|verbose|sweeper\.[\w.+]+)=.*"
+    r"hydra\.(run\.dir|sweep\.dir|mode|verbose|job\.name|sweeper\.[\w.+]+)=.*"
+    r"|hydra\.output_subdir=null"
     r"|hydra/launcher=(basic|joblib|ray|ray_cluster|slurm|submitit_local|submitit_slurm)"
     r"|hydra/(sweeper|sweeper/sampler|job_logging|hydra_logging)=\w+"
     r"|hydra\.launcher\.[\w.]+=(-?[\d.]+|true|false|null)"
@@ -142,5 +143,5 @@ def _is_harmless(override: str) -> bool:
     if not _RUN_KEY.fullmatch(key):
         return _HARMLESS_HYDRA_OVERRIDE.fullmatch(setting) is not None
     # An option's name is a path, which must not lead out of its group's folder.
-    may_choose_option = "." not in key.partition("@")[0] and key != "init_from"
+    may_choose_option = "." not in key.partition("@")[0] and key not in ("init_from", "seed")
     return not (may_choose_option and (".." in value or "${" in value))

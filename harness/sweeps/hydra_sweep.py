@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from harness.config.app import App
 from harness.config.overrides import escape_interpolations, key_of, quote, raw_overrides
+from harness.config.secrets import check_hydras_secrets
 from harness.errors import InputError
 from harness.report.ranking import Ranking
 from harness.store.schema import Config, Launch
@@ -31,6 +32,7 @@ class HydraSweep:
 
     def __init__(self, app: App, composed: DictConfig, folder: SweepFolder, launch: Launch) -> None:
         _check_hydra_settings(composed)
+        check_hydras_secrets(composed)
         check_sweep_folder(folder)
         _set_sweep_dir(composed, folder.path)
         self.app = app

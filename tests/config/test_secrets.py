@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from hydra.experimental.callback import Callback
 
 import harness
 from harness import redaction
@@ -29,16 +30,24 @@ CLIENT = f"+hooks.mine._target_={HERE}.Client"
 SHORT = ["trainer.duration=4", "hooks.tensorboard=null"]
 
 
-class Client(harness.Hook):
-    """It notes what it was given, reversed so that the note is no leak."""
+def note(settings):
+    """Write down what some code was given, reversed so that the note is no leak."""
+    with Path("received.txt").open("a") as file:
+        print(json.dumps(settings)[::-1], file=file)
 
+
+class Notifier(Callback):
+    def __init__(self, token):
+        note({"token": token})
+
+
+class Client(harness.Hook):
     def __init__(self, fails=False, **settings):
         self.fails = fails
         self.settings = settings
 
     def on_fit_start(self, engine):
-        with Path("received.txt").open("a") as file:
-            print(json.dumps(self.settings)[::-1], file=file)
+        note(self.settings)
         logging.getLogger("a_library").warning("connecting with %s", self.settings)
         if self.fails:
             raise ConnectionError(f"{self.settings} was turned down")
@@ -215,6 +224,16 @@ def test_a_sweep_keeps_secrets_out_of_its_files_and_its_jobs_names(cli, launcher
     second = cli(*sweep, f"+hooks.mine.token={SECRET}", "seed=0,1")
     assert "resuming at step 2" in second.out and table("sweep/report.csv")[0]["runs"] == "2"
     assert_no_leak(second)
+
+
+def test_a_callback_of_hydras_is_given_its_secret_again(cli):
+    callback = f"+hydra.callbacks.mine={{_target_:{HERE}.Notifier,token:{SECRET}}}"
+    first = cli("-m", *tiny(*SHORT), callback, "trainer.stop_at=2", "hydra.sweep.dir=sweep")
+    forget_secrets()
+    assert "hydra.callbacks.mine.token: is a secret" in cli("resume", "sweep", status=2).err
+    second = cli("resume", "sweep", f"hydra.callbacks.mine.token={OTHER}")
+    assert received() == [{"token": SECRET}, {"token": OTHER}]
+    assert_no_leak(first, second)
 
 
 def test_a_worker_with_another_environment_is_sent_the_secrets():

@@ -235,6 +235,7 @@ def test_no_shipped_option_counts_as_code():
     overrides = [
         "hydra/launcher=joblib",
         "hydra.launcher.n_jobs=2",
+        "seed=${oc.env:SLURM_PROCID}",
         "data.path=../${oc.env:DATA}",
         "scheduler@scheduler.schedule=cosine",
         "scheduler.factory._target_=torch.optim.lr_scheduler.StepLR",
