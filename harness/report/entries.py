@@ -99,8 +99,11 @@ def _read_entry(run: RunFolder) -> Entry:
     config = run.config()
     launch = run.launch()
     secrets = secret_keys(config)
-    overrides = []
-    for override in launch.overrides:
-        is_option = key_of(override) in launch.choices
-        overrides.append(override if is_option else withhold_in_override(override, secrets))
-    return Entry(run.path, withhold_secrets(config), replace(launch, overrides=overrides), result)
+
+    def withhold(argument: str) -> str:
+        is_option = key_of(argument) in launch.choices
+        return argument if is_option else withhold_in_override(argument, secrets)
+
+    overrides = list(map(withhold, launch.overrides))
+    launch = replace(launch, overrides=overrides, command=list(map(withhold, launch.command)))
+    return Entry(run.path, withhold_secrets(config), launch, result)

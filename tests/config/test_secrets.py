@@ -252,11 +252,18 @@ def test_a_sweep_of_format_2_finds_the_jobs_whose_names_took_a_secret_in(cli):
         config["hooks"]["mine"] = {"_target_": f"{HERE}.Reporter", "_reports_only_": True}
         config["hooks"]["mine"]["token"] = SECRET
         (job / "config.yaml").write_text(yaml.safe_dump(config))
+        launch = json.loads((job / "launch.json").read_text())
+        for arguments in (launch["overrides"], launch["command"]):
+            arguments.append(f"+hooks.mine.token={SECRET}")
+        (job / "launch.json").write_text(json.dumps(launch))
         job.rename(job.with_name(f"job-{index:010d}"))  # as under another hash
     command = json.loads(Path("sweep/sweep.json").read_text())["overrides"]
     said = cli("-m", *command, f"+hooks.mine={{_target_:{HERE}.Reporter,token:{OTHER}}}")
     assert len(list(Path("sweep").glob("*/config.yaml"))) == len(jobs)
-    assert SECRET not in str(said) + Path("sweep/report.html").read_text()
+    forget_secrets()
+    reported = cli("report", "sweep")
+    assert "+hooks.mine.token=???" in reported.out
+    assert SECRET not in f"{said}{reported}" + Path("sweep/report.html").read_text()
 
 
 def test_trackers_get_no_secret(cli, monkeypatch):
