@@ -123,9 +123,9 @@ def reveal_secrets(config: Config, section: str) -> Any:
         if "Missing" in f"{type(error).__name__} {error}":
             withheld = [key for key in values if key in unresolved and WITHHELD in values[key]]
             raise _withheld_error(next(iter(withheld), str(error.full_key))) from error
-        failed_value = str(values.get(error.full_key))
+        failed_value = str(values.get(str(error.full_key)))
         if without_held_references(failed_value) != failed_value:  # as in a `.hydra` folder
-            raise _withheld_error(error.full_key) from error
+            raise _withheld_error(str(error.full_key)) from error
         raise FullKeyError(error.full_key, str(error).partition("\n")[0]) from error
 
     for key, value in leaves(revealed, section):
