@@ -47,7 +47,7 @@ def test_it_shares_prefixes_and_reports_as_the_command_line_does_but_silently(cl
 
 
 def test_it_prunes_by_halving():
-    jobs = ready_jobs("trainer.duration=20", "optimizer.lr=1e-6,0.01,0.02", "sweep.halving=3")
+    jobs = ready_jobs("trainer.duration=60", "optimizer.lr=1e-6,0.01,0.02", "sweep.halving=3")
     assert statuses(run_sweep(jobs, "sweep")) == ["pruned", "finished", "finished"]
 
 
