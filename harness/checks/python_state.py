@@ -7,6 +7,8 @@ a call that must leave no trace. `digests` describes it, so that a change can be
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import random
 import sys
 import zlib
@@ -15,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, FunctionType, GeneratorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -139,6 +141,8 @@ def _children(value: object) -> list[object]:
         return list(value)
     if isinstance(value, FunctionType):
         return list(value.__closure__ or ())
+    if isinstance(value, GeneratorType):
+        return list(inspect.getgeneratorlocals(value).values())
     if isinstance(value, CellType):
         with suppress(ValueError):  # the cell is empty
             return [value.cell_contents]
@@ -258,7 +262,7 @@ def _digest(value: object) -> str:
 
 def _content(part: Any) -> bytes:
     """Return bytes for one value by itself, without what lies behind it or where it is stored."""
-    if isinstance(part, _SCALARS):
+    if isinstance(part, (*_SCALARS, itertools.count)):
         return ascii(part).encode()
     if isinstance(part, _GENERATORS):
         state = _generator_state(part)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from harness.checks.probes import describe_findings
 from harness.checks.python_state import is_users
 from harness.checks.rounding import rounding_tolerance
 from harness.checks.trace import Trace, UpdateTrace
+from harness.checks.trial import preserve_python_state
 from harness.checks.unsaved_state import UnsavedState
 from harness.clock import Clock
 from harness.engine.hook import Hook
@@ -77,8 +79,19 @@ class SilentEvaluations(Hook):
 class HoldStill(Hook):
     """Computes each batch's gradient in eval mode, and leaves the weights as they are.
 
-    That takes away dropout, batch norm's statistics, and rounding errors that grow.
+    That takes away dropout, batch norm's statistics, and rounding errors that grow. What a pass
+    changes in plain attributes, such as a count of passes, is undone too.
     """
+
+    def on_fit_start(self, engine: Engine) -> None:
+        objective = engine.objectives[0]
+        loss = objective.loss
+
+        def loss_without_trace(batch: Any) -> Any:
+            with preserve_python_state(engine.train_state):
+                return loss(batch)
+
+        objective.loss = loss_without_trace
 
     def on_step_start(self, engine: Engine) -> None:
         engine.model.eval()

@@ -128,46 +128,49 @@ def judge_micro_batches(
     name: str, whole: Trace, split: Trace, whole_still: Trace, split_still: Trace
 ) -> Verdict:
     """Judge micro-batches that have changed the run, given the same pair under `HoldStill`."""
-    gap = first_gap(whole, split)
+    explanation = _why_splitting_matters(whole, split)
+    has_failed = whole_still.error or split_still.error
+    still_gap = first_gap(whole_still, split_still)
+    # A count of the examples so far differs even within the first pass.
+    has_counter_gap = still_gap and _counted_passes(whole, split)
+    if has_failed or whole_still.draws_random_numbers or has_counter_gap:
+        # Only a rough comparison is left.
+        if explanation and _losses_are_of_a_size(whole, split):
+            return Verdict(name, "explained", f"{explanation}. The losses are of the same size")
+        return _blame_the_loss(name, first_gap(whole, split))
+
+    if still_gap:
+        return _blame_the_loss(name, still_gap)
+    if explanation:
+        return Verdict(name, "explained", f"{explanation}. Without that it is the same")
+    if _agree_at_first(whole, split):
+        detail = "each batch has the same gradient, and training makes rounding errors grow"
+        return Verdict(name, "explained", detail)
+    return _blame_the_loss(name, first_gap(whole, split))
+
+
+def _why_splitting_matters(whole: Trace, split: Trace) -> str:
+    """Return what makes micro-batches differ in a plain loop too, or nothing."""
     reasons = []
     if whole.has_batch_norm:
         reasons.append("batch norm takes its statistics from each micro-batch")
     if whole.draws_random_numbers:
         reasons.append("dropout or other noise is drawn anew for each micro-batch")
-    explanation = " and ".join(reasons)
-
-    can_hold_still = not (
-        whole_still.error or split_still.error or whole_still.draws_random_numbers
-    )
-    if can_hold_still:
-        still_gap = first_gap(whole_still, split_still)
-        if still_gap:
-            return _blame_the_split(name, whole_still, split_still, still_gap)
-        if reasons:
-            detail = f"differs as it must, since {explanation}. In eval mode it is the same"
-            return Verdict(name, "explained", detail)
-        if _agree_at_first(whole, split) and not _counted_passes(whole, split):
-            detail = "each batch has the same gradient, and training makes rounding errors grow"
-            return Verdict(name, "explained", detail)
-    elif reasons and _losses_are_of_a_size(whole, split):
-        detail = f"differs as it must, since {explanation}. The losses are of the same size"
-        return Verdict(name, "explained", detail)
-    return _blame_the_split(name, whole, split, str(gap))
-
-
-def _blame_the_split(name: str, whole: Trace, split: Trace, gap: str) -> Verdict:
     counters = _counted_passes(whole, split)
-    detail = (
-        f"{gap}. The loss is no mean over what the run counts, so ranks would change it too. "
-        "Return a mean, and say over what in task.count or `loss_count(batch)`. A loss or a collate "
-        "function that compares examples can't be split"
-    )
     if counters:
-        detail += (
-            f". Or it depends on {join_names(counters, _MOST_PLACES_SHOWN)}, which each pass "
-            "changes: count updates with the task's `engine_step` or a hook"
-        )
-    return Verdict(name, "differs", detail)
+        places = join_names(counters)
+        reasons.append(f"each pass changes {places} (a task's `engine_step` counts updates)")
+    return f"differs, since {' and '.join(reasons)}" if reasons else ""
+
+
+def _blame_the_loss(name: str, gap: str | None) -> Verdict:
+    return Verdict(
+        name,
+        "differs",
+        f"{gap}. The loss is no mean over what the run counts, so ranks would change it too. "
+        "Return a mean, and say over what in task.count or `loss_count(batch)`. A loss or a "
+        "collate function that compares examples can't be split",
+    )
 
 
 def _counted_passes(whole: Trace, split: Trace) -> list[str]:

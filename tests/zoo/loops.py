@@ -17,21 +17,24 @@ from harness.schedules import Linear
 from tests.zoo.cases import BATCH, CASES, EXAMPLES, UPDATES, Case, Event, Sharp, cross_entropy
 
 
+def fit_arguments(case, hooks=None, task=None, **trainer):
+    """Return a case as `harness.fit` takes it. Other keywords go to the `Trainer`."""
+    settings = {"duration": UPDATES, "eval_every": None, "device": "cpu"} | trainer
+    return {
+        "model": case.model,
+        "optimizer": case.optimizer([*case.model.parameters(), *case.extra]),
+        "schedule": Linear(),
+        "data": Datasets(train=case.data, val=case.data, batch_size=BATCH),
+        "task": task or case.task,
+        "trainer": harness.Trainer(**settings),
+        "hooks": {"tensorboard": None, "event": case.event and Event(case.event), **(hooks or {})},
+    }
+
+
 def by_harness(name, folder, hooks=None, task=None, **trainer):
-    """Train a case with `harness.fit`, and return it. Other keywords go to the `Trainer`."""
+    """Train a case with `harness.fit`, and return it."""
     case = CASES[name]()
-    harness.fit(
-        model=case.model,
-        optimizer=case.optimizer([*case.model.parameters(), *case.extra]),
-        schedule=Linear(),
-        data=Datasets(train=case.data, val=case.data, batch_size=BATCH),
-        task=task or case.task,
-        trainer=harness.Trainer(
-            **{"duration": UPDATES, "eval_every": None, "device": "cpu"} | trainer
-        ),
-        folder=folder,
-        hooks={"tensorboard": None, "event": case.event and Event(case.event), **(hooks or {})},
-    )
+    harness.fit(**fit_arguments(case, hooks, task, **trainer), folder=folder)
     return case
 
 

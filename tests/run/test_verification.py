@@ -1,0 +1,166 @@
+"""A save is known to load, and a resume that would not continue the same run is refused."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import harness
+from tests.checks.planted import LOST_STATE, Fault, StateInAList
+from tests.commands import all_on_two_ranks
+from tests.support import NOISY, TINY, assert_same_run, checkpoints, column, last, result, tiny
+
+
+def fit(fault, folder, **trainer):
+    return harness.fit(**fault.arguments(**trainer), folder=folder)
+
+
+class Remembering(harness.Hook):
+    """Its state is a plain number in the first checkpoint, and `later` in the others."""
+
+    def __init__(self, later):
+        self._later = later
+        self._step = 0
+
+    def on_step_end(self, engine):
+        self._step = engine.step
+
+    def state_dict(self):
+        return {"value": 1.0 if self._step < 2 else self._later}
+
+
+def test_a_numpy_number_in_a_hooks_state_leaves_every_checkpoint_loadable():
+    saving = Fault("", "", hook=lambda: Remembering(np.float64(0.25)))
+    fit(saving, "run", checkpoint_every=1, keep_checkpoints=8)
+    states = [torch.load(path, weights_only=True) for path in checkpoints("run")]
+    assert [state["hooks"]["mine"]["value"] for state in states] == [1.0] + [0.25] * 7
+
+
+@pytest.mark.parametrize("value", [np.arange(3), Path("file"), lambda: 0], ids=type)
+def test_a_checkpoint_that_would_not_load_costs_no_good_one(value):
+    saving = Fault("", "", hook=lambda: Remembering(value))
+    with pytest.raises(Exception, match=r"hooks\.mine"):
+        fit(saving, "run", checkpoint_every=1, keep_checkpoints=1)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001.pt"]
+    assert last("run")["step"] == 1
+
+
+@pytest.mark.parametrize("name", LOST_STATE)
+def test_a_planted_fault_resumes_exactly_or_is_stopped_or_told_of(name, caplog):
+    fault = LOST_STATE[name]
+    fit(fault, "straight")
+    caplog.clear()
+    fit(fault, "paused", stop_at=4)
+    if "can't be resumed exactly" in caplog.text:
+        assert fault.words in caplog.text
+        return
+    try:
+        fit(fault, "paused")
+    except harness.InputError as refusal:
+        assert fault.words in str(refusal)
+        assert last("paused")["step"] == 4
+    else:
+        assert column("paused", "loss") == column("straight", "loss")
+
+
+class Table(nn.Module):
+    """It builds a table again when it finds that `width` has changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 3)
+        self.width = 1
+        self.built_for = 1
+        self.table = torch.ones(3)
+
+    def forward(self, x):
+        if self.built_for != self.width:
+            self.table = torch.full((3,), float(self.width))
+            self.built_for = self.width
+        return self.linear(x) * self.table
+
+
+class Widen(harness.Hook):
+    def on_step_end(self, engine):
+        if engine.step == 2:
+            engine.model.width = 5
+
+
+def test_a_table_that_a_checkpoint_lacks_is_named_and_refused_each_time():
+    widened = Fault("", "", model=Table, hook=Widen)
+    fit(widened, "run", stop_at=4)
+    for _ in range(2):
+        with pytest.raises(harness.InputError, match=r"update 4 has a loss .* model\.table"):
+            fit(widened, "run")
+        assert (result("run")["status"], result("run")["step"]) == ("stopped", 4)
+        assert len(column("run", "loss")) == 4
+
+
+class Crash(harness.Hook):
+    def __init__(self, step):
+        self._step = step
+
+    def on_step_start(self, engine):
+        if engine.step == self._step:
+            raise RuntimeError("crashed")
+
+
+class LateState(StateInAList):
+    """Its first batch repeats, so only a resume can notice the list."""
+
+    def scale(self, x):
+        self.history.append(0)
+        return 1 + len(self.history) // 4
+
+
+def test_after_a_crash_the_logged_losses_are_what_a_resume_must_give():
+    with pytest.raises(RuntimeError, match="crashed"):
+        fit(
+            Fault("", "", LateState, hook=lambda: Crash(7)),
+            "run",
+            checkpoint_every=4,
+            eval_every=None,
+        )
+    with pytest.raises(harness.InputError, match=r"model\.history"):
+        fit(
+            Fault("", "", LateState, hook=lambda: Crash(9)),
+            "run",
+            checkpoint_every=4,
+            eval_every=None,
+        )
+
+
+def test_an_edited_loss_is_refused_with_a_branch_command_that_works(cli, train, monkeypatch):
+    train("run", "trainer.stop_at=5")
+    loss = harness.tasks.Classification.loss
+    monkeypatch.setattr(harness.tasks.Classification, "loss", lambda *args: 2 * loss(*args))
+    refusal = cli("resume", "run", status=2).err
+    assert "would not continue the same run: update 5" in refusal
+    command = shlex.split(refusal.splitlines()[-1])
+    cli(*command[command.index("branch") :], "hydra.run.dir=anyway")
+    assert result("anyway")["status"] == "finished"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_resume_on_other_threads_is_no_alarm(cli, train, precision):
+    train("run", *NOISY, "model.width=256", f"trainer.precision={precision}", "trainer.stop_at=5")
+    cli("resume", "run", "trainer.threads=2")
+    assert result("run")["status"] == "finished"
+    assert not Path("run/expected_losses.json").exists()
+
+
+def test_a_resume_on_other_ranks_is_only_reported(cli):
+    all_on_two_ranks([*TINY, "model.dropout=0.5", "trainer.stop_at=5", "hydra.run.dir=run"])
+    assert "the number of ranks was 2 and is now 1" in cli("resume", "run").out
+    assert result("run")["status"] == "finished"
+
+
+def test_looking_ahead_at_a_pause_leaves_no_trace(cli):
+    cli(*tiny(*NOISY), "hydra.run.dir=straight")
+    for step in (9, 10, 11):  # around an epoch's end
+        cli(*tiny(*NOISY), f"trainer.stop_at={step}", "hydra.run.dir=paused")
+    cli("resume", "paused")
+    assert_same_run("paused", "straight")
