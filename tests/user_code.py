@@ -224,7 +224,7 @@ class Unsaveable(Hook):
     """Has state that `torch.load` would refuse."""
 
     def state_dict(self):
-        return {"value": np.float64(1)}
+        return {"value": np.ones(2)}
 
 
 class Misnamed(Hook):
@@ -360,10 +360,14 @@ class Noting(Task):
         self.file = file
 
     def loss(self, model, batch):
-        if torch.is_grad_enabled():
+        def note(gradient):
             with Path(self.file).open("a") as file:
                 file.writelines(f"{self.engine_step} {int(x)}\n" for x in batch[0][:, 0])
-        return (model(batch[0] / 100) - batch[1]).square().mean()
+
+        loss = (model(batch[0] / 100) - batch[1]).square().mean()
+        if loss.requires_grad:  # only a real update has a backward pass
+            loss.register_hook(note)
+        return loss
 
 
 # Schedules and optimizers

@@ -262,6 +262,8 @@ def _digest(value: object) -> str:
 
 def _content(part: Any) -> bytes:
     """Return bytes for one value by itself, without what lies behind it or where it is stored."""
+    if isinstance(part, np.generic):  # a checkpoint gives it back as a plain number
+        part = part.item()
     if isinstance(part, (*_SCALARS, itertools.count)):
         return ascii(part).encode()
     if isinstance(part, _GENERATORS):

@@ -59,6 +59,16 @@ class TaskStateTracker:
             yield
 
     @contextmanager
+    def preserve_around_update(self) -> Iterator[None]:
+        """As `preserve`, but each call of `loss` sees the changes of those before it."""
+        declared = copy.deepcopy(self._declared_state())
+        try:
+            with self._preserve_attributes():
+                yield
+        finally:
+            self._load_declared_state(declared)
+
+    @contextmanager
     def undo_loss_effects(self) -> Iterator[None]:
         """Undo changes to the declared state, and what each call of `loss` does to attributes.
 

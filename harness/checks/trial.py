@@ -38,10 +38,11 @@ def preserve_checkpoint_state(state: TrainState, train_mode: bool) -> Iterator[N
     model_in_eval = modules_in_eval(state.model)
     task_in_eval = modules_in_eval(state.task_modules)
     trainable = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+    task_state = state.task_state
     with (
         as_model_error(),
         warnings.catch_warnings(action="ignore"),
-        state.task_state.preserve(),
+        task_state.preserve_around_update() if train_mode else task_state.preserve(),
         state.model_attributes.preserve_numbers(),
         state.eval_mode(state.model, also_restore=trainable),
         state.task_in_eval_mode(),

@@ -128,11 +128,12 @@ def judge_micro_batches(
     name: str, whole: Trace, split: Trace, whole_still: Trace, split_still: Trace
 ) -> Verdict:
     """Judge micro-batches that have changed the run, given the same pair under `HoldStill`."""
-    explanation = _why_splitting_matters(whole, split)
+    example_counters = _counted_examples(whole, split, whole_still)
+    explanation = _why_splitting_matters(whole, _counted_passes(whole, split) + example_counters)
     has_failed = whole_still.error or split_still.error
     still_gap = first_gap(whole_still, split_still)
     # A count of the examples so far differs even within the first pass.
-    has_counter_gap = still_gap and _counted_passes(whole, split)
+    has_counter_gap = still_gap and example_counters
     if has_failed or whole_still.draws_random_numbers or has_counter_gap:
         # Only a rough comparison is left.
         if explanation and _losses_are_of_a_size(whole, split):
@@ -149,14 +150,13 @@ def judge_micro_batches(
     return _blame_the_loss(name, first_gap(whole, split))
 
 
-def _why_splitting_matters(whole: Trace, split: Trace) -> str:
+def _why_splitting_matters(whole: Trace, counters: list[str]) -> str:
     """Return what makes micro-batches differ in a plain loop too, or nothing."""
     reasons = []
     if whole.has_batch_norm:
         reasons.append("batch norm takes its statistics from each micro-batch")
     if whole.draws_random_numbers:
         reasons.append("dropout or other noise is drawn anew for each micro-batch")
-    counters = _counted_passes(whole, split)
     if counters:
         places = join_names(counters)
         reasons.append(f"each pass changes {places} (a task's `engine_step` counts updates)")
@@ -177,6 +177,22 @@ def _counted_passes(whole: Trace, split: Trace) -> list[str]:
     """Return the attributes that one update leaves otherwise, if it takes more passes."""
     step = min(whole.updates)
     return without_caches(_differing_places(whole, split, step), whole.updates[step].digests)
+
+
+def _counted_examples(whole: Trace, split: Trace, whole_still: Trace) -> list[str]:
+    """Return the attributes that the passes change, and that end alike however a batch is cut."""
+    changing = _changing_places(whole)
+    excluded = [
+        *_changing_places(whole_still),
+        *_differing_places(whole, split, max(whole.updates)),
+    ]
+    places = [place for place in changing if place not in excluded]
+    return without_caches(places, whole.updates[0].digests)
+
+
+def _changing_places(trace: Trace) -> list[str]:
+    first = _digests(trace, 0)
+    return [place for place, digest in _digests(trace, 1).items() if first.get(place) != digest]
 
 
 def _agree_at_first(whole: Trace, split: Trace) -> bool:

@@ -16,8 +16,7 @@ Train with learning-rate schedules.      python -m harness [COMMAND] [key=value 
   scheduler=noam optimizer=adamw           train (on the shipped digits, unless data= is set)
   -m scheduler.warmup_steps=0,10,5%        sweep, then report. All cores: hydra/launcher=joblib
   preview scheduler=wsd [--csv F|--plot F] draw a schedule without training
-  check model=... data=...                 before a long job: will it evaluate and resume exactly?
-  resume DIR                               continue a run or a sweep
+  check model=... | resume DIR             try a config before a long job | continue a run or sweep
   branch DIR [-m] scheduler=wsd ...        go on from a saved state, on another schedule or data
   evaluate DIR | report DIR...             score saved weights | compare runs
   export DIR --out FOLDER                  write the weights as safetensors, ready to use

@@ -46,6 +46,9 @@ class TaskState(Protocol):
     def preserve(self) -> AbstractContextManager[None]:
         """Return a context that undoes every change to this state."""
 
+    def preserve_around_update(self) -> AbstractContextManager[None]:
+        """As `preserve`, but each call of the loss sees the changes of those before it."""
+
     def undo_loss_effects(self) -> AbstractContextManager[None]:
         """Return a context that undoes what calls of `loss` do to this state.
 

@@ -121,10 +121,10 @@ def test_a_full_disk_is_a_clear_error_and_spares_earlier_checkpoints(cli, train)
 
 def test_a_newer_format_is_refused(cli, train):
     run = train("run", "trainer.stop_at=15")
-    torch.save({**torch.load(checkpoints(run)[-1]), "format": 3}, checkpoints(run)[-1])
-    assert "has format 3" in cli("resume", run, status=2).err
-    (run / "result.json").write_text(json.dumps({"format": 3}))
-    assert "result.json: has format 3" in cli("resume", run, status=2).err
+    torch.save({**torch.load(checkpoints(run)[-1]), "format": 99}, checkpoints(run)[-1])
+    assert "has format 99" in cli("resume", run, status=2).err
+    (run / "result.json").write_text(json.dumps({"format": 99}))
+    assert "result.json: has format 99" in cli("resume", run, status=2).err
 
 
 def test_a_checkpoint_that_holds_code_is_not_run():

@@ -168,7 +168,7 @@ def test_a_crash_is_recorded(train):
 
 def test_state_that_could_not_be_loaded_is_refused_at_the_first_save(train):
     train("run", hook("Unsaveable"), status=2)
-    assert "numpy" in train.said.err and not checkpoints("run")
+    assert "hooks.unsaveable" in train.said.err and not checkpoints("run")
 
 
 def test_fp16_overflow_advances_the_clock_and_is_counted(train):

@@ -50,7 +50,7 @@ def test_a_buffer_that_metrics_fill_is_there_to_summarize():
     assert fit(net(), Confusion(), points(), duration=2).metrics["val_seen"] == 14
 
 
-def test_a_layer_sets_itself_up_from_a_training_batch_and_its_flag_is_named_on_resume(caplog):
+def test_a_layer_sets_itself_up_from_a_training_batch_and_its_flag_is_named_on_resume():
     class Centred(nn.Linear):
         ready = False
 
@@ -70,8 +70,8 @@ def test_a_layer_sets_itself_up_from_a_training_batch_and_its_flag_is_named_on_r
     assert column("run", "loss") == pytest.approx(
         [cross_entropy(alone, default_collate(train), 0).item()]
     )
-    fit(Centred(4, 3), Classification(), train, val, duration=2)
-    assert "ready had changed" in caplog.text
+    with pytest.raises(harness.InputError, match=r"model\.ready"):
+        fit(Centred(4, 3), Classification(), train, val, duration=2)
 
 
 def test_a_teachers_gradient_takes_no_part_in_clipping():
