@@ -92,7 +92,9 @@ def check() -> bool:
         logs = [Path(f"slurm-{job_id}.out")]
         passed.append(compare(name, Path("runs", job_id), Path("two"), logs))
     submitit_logs = list(Path("sweep").glob(".submitit/*/*.out"))
-    for job in sorted(Path("straight").glob("warmup*")):
+    straight_jobs = sorted(Path("straight").glob("warmup*"))
+    passed.append(bool(straight_jobs))  # or else nothing would be compared
+    for job in straight_jobs:
         logs = [log for log in submitit_logs if job.name in log.read_text()]
         passed.append(compare(f"submitit, {job.name}", Path("sweep", job.name), job, logs))
     return all(passed)

@@ -21,6 +21,7 @@ from scripts.benchmark.sharding import sharding
 from scripts.benchmark.sweeps import halving, overhead, sweeps
 from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
 from scripts.benchmark.updates import bf16, guard, mlp, resnet, scaling
+from scripts.benchmark.verifying import verifying
 
 PEERS = ("plain", "ignite", "lightning")
 
@@ -38,9 +39,12 @@ def startup(folder: Path, rounds: int) -> None:
     race("Start-up", contenders, rounds, memory=False)
 
 
-def describe_machine() -> str:
+def describe_machine(peers: Sequence[str]) -> str:
     """Return the system, the number of cores and the versions that the figures depend on."""
-    libraries = [f"{name} {version(name)}" for name in ("torch", "lightning", "pytorch-ignite")]
+    packages = ["torch", "lightning"]
+    if "ignite" in peers:
+        packages.append("pytorch-ignite")
+    libraries = [f"{name} {version(name)}" for name in packages]
     return (
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, {', '.join(libraries)}"
@@ -54,6 +58,7 @@ def parts(peers: Sequence[str]) -> dict[str, Callable[[Path, int], None]]:
         "bf16": partial(bf16, peers=peers),
         "mlp": partial(mlp, peers=peers),
         "guard": guard,
+        "verifying": verifying,
         "sweeps": sweeps,
         "halving": halving,
         "overhead": overhead,
@@ -76,7 +81,7 @@ def main() -> None:
     args = parser.parse_args()
     rounds = 1 if args.quick else args.rounds
     peers = ["lightning"] if args.quick else PEERS
-    print(f"{describe_machine()}\n\n{TABLE_HEADER}")
+    print(f"{describe_machine(peers)}\n\n{TABLE_HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only:
             parts(peers)[name](Path(scratch), rounds)

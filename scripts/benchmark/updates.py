@@ -96,12 +96,18 @@ def bf16(folder: Path, rounds: int, peers: Sequence[str]) -> None:
         resnet(folder, rounds, [name for name in peers if name != "ignite"], "bf16")
 
 
-def guard(folder: Path, rounds: int) -> None:
-    """Time an update of a small GPT, without the spike guard and with it."""
+def small_gpt(folder: Path) -> list[str]:
+    """Write a file of random text, and return the overrides that train a small GPT on it."""
     file = folder / "text"
     file.write_bytes(np.random.default_rng(0).integers(32, 99, 10**6, "u1").data)
-    gpt = [*HARNESS, "data=text", f"data.path={file}", "data.val_limit=16", "trainer.duration=1000"]
-    gpt += ["model.width=64", "model.depth=2", "data.batch_size=16", "data.context=32"]
+    data = ["data=text", f"data.path={file}", "data.val_limit=16"]
+    sizes = ["model.width=64", "model.depth=2", "data.batch_size=16", "data.context=32"]
+    return [*data, *sizes, "trainer.duration=1000"]
+
+
+def guard(folder: Path, rounds: int) -> None:
+    """Time an update of a small GPT, without the spike guard and with it."""
+    gpt = [*HARNESS, *small_gpt(folder)]
     contenders = {
         "harness": partial(measure, *gpt, skip=100),
         "with `hooks=spike_guard`": partial(measure, *gpt, "hooks=spike_guard", skip=100),
