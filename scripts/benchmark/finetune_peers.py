@@ -25,6 +25,7 @@ MAX_GRAD_NORM = 1.0
 def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
     """Fine-tune on the class folders in `path`'s train/ and val/, and print the accuracy."""
     import timm
+    from timm.optim import create_optimizer_v2
     from torchvision.datasets import ImageFolder
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).to(DEVICE)
@@ -32,7 +33,7 @@ def timm_loop(path: Path, updates: int, stamps: list[float]) -> None:
     transform = timm.data.create_transform(**settings)
     train = ImageFolder(path / "train", transform)
     val = ImageFolder(path / "val", transform)
-    optimizer = timm.optim.create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
+    optimizer = create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01)
     warmup = max(1, round(updates * WARMUP_SHARE))
     phases = [
         lr_scheduler.LambdaLR(optimizer, lambda update: (update + 1) / warmup),
