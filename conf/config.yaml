@@ -15,7 +15,8 @@ seed: 0
 init_from: null  # a run folder, checkpoint or state dict to take weights from
 
 trainer:
-  duration: 600  # 500 (updates), 2ep, 1e5samples or 1e6tokens
+  duration: 600  # 500 (updates), 2ep, 1e5samples, 1e6tokens, or a time: 2h, 90min
+  seconds_per_update: null  # turns a time into updates; null measures it as the run begins
   stop_at: null  # pause here; `resume` goes on to the end
   monitor: null  # such as val_loss:min; null is the task's choice
   eval_every: 1ep

@@ -14,11 +14,15 @@ from harness.errors import InputError
 if TYPE_CHECKING:
     from harness.advice.forecast.forecaster import Forecast, Forecaster
     from harness.api import fit, load_model
+    from harness.commands import SweepTable, TrainResult, check, sweep, train, tune
     from harness.engine.loop import Engine
+    from harness.run.check import CheckResult
     from harness.scheduled_lr import ScheduledLR
     from harness.store.schema import Result
+    from harness.tuning.outcome import TuneResult
 
 __all__ = [
+    "CheckResult",
     "Engine",
     "Forecast",
     "Forecaster",
@@ -26,20 +30,35 @@ __all__ = [
     "InputError",
     "Result",
     "ScheduledLR",
+    "SweepTable",
     "Task",
+    "TrainResult",
     "Trainer",
+    "TuneResult",
+    "check",
     "fit",
     "load_model",
+    "sweep",
+    "train",
+    "tune",
 ]
 
 _MODULE_OF = {
+    "CheckResult": "harness.run.check",
     "Engine": "harness.engine.loop",
     "Forecast": "harness.advice.forecast.forecaster",
     "Forecaster": "harness.advice.forecast.forecaster",
     "Result": "harness.store.schema",
     "ScheduledLR": "harness.scheduled_lr",
+    "SweepTable": "harness.commands",
+    "TrainResult": "harness.commands",
+    "TuneResult": "harness.tuning.outcome",
+    "check": "harness.commands",
     "fit": "harness.api",
     "load_model": "harness.api",
+    "sweep": "harness.commands",
+    "train": "harness.commands",
+    "tune": "harness.commands",
 }
 
 

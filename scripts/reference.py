@@ -22,7 +22,19 @@ PACKAGES = (
 LINE_LENGTH = 100
 
 # Classes whose constructors users don't call, so that the page shows no signature.
-NOT_BUILT_BY_USERS = ("Curve", "Engine", "Forecast", "Frame", "Hook", "Result", "Task")
+NOT_BUILT_BY_USERS = (
+    "Curve",
+    "Engine",
+    "Forecast",
+    "Frame",
+    "Hook",
+    "Result",
+    "Task",
+    "CheckResult",
+    "SweepTable",
+    "TrainResult",
+    "TuneResult",
+)
 
 # The methods that are listed under a class. Under `Hook`, all are.
 MEMBERS = {

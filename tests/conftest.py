@@ -61,6 +61,7 @@ def _no_pictures(monkeypatch, request):
     if not request.node.get_closest_marker("pictures"):
         monkeypatch.setattr("harness.run.lifecycle.draw_curves", lambda *args: None)
         monkeypatch.setattr("harness.report.write.draw", lambda _, path: path.touch())
+        monkeypatch.setattr("harness.tuning.figure.draw", lambda path, *args: path.touch())
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def test_the_allocator_tuning_can_be_switched_off(monkeypatch, setting, calls):
     made = []
     monkeypatch.setattr(process, "_keep_memory_in_the_heap", lambda: made.append(1))
     monkeypatch.setattr(process.platform, "libc_ver", lambda: ("glibc", "2"))
+    monkeypatch.setattr(process, "_is_guest", threading.Event())
     monkeypatch.setenv("HARNESS_TUNE_MALLOC", setting or "")
     process.load_torch.__wrapped__()
     assert len(made) == calls

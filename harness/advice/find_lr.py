@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.advice.range_test import BlownUp, UntilDivergence, moving_median, suggest_peak
+from harness.advice.range_test import (
+    BlownUp,
+    UntilDivergence,
+    likely_range,
+    moving_median,
+    suggest_peak,
+)
 from harness.checks.plan import check_plan
 from harness.config.plan import Plan
 from harness.store.plot import COLOURS, log_scale, picture
@@ -41,6 +47,7 @@ def _range_test_config(config: Config, rates: list[float]) -> Config:
     trainer = config["trainer"] | {
         "duration": never_reached,
         "eval_every": never_reached,
+        "seconds_per_update": None,
         "stop_at": None,
         "checkpoint_every": None,
         "checkpoint_minutes": None,
@@ -93,7 +100,8 @@ def _draw(
         axes.plot(curve.rates, curve.losses, color="0.8", linewidth=0.8, label="loss")
         axes.plot(curve.rates, smooth_losses, color=COLOURS[0], label="smoothed")
         if not isinstance(peak, str):
-            axes.axvline(peak, color=COLOURS[1], linestyle="--", label=f"suggested peak, {peak:g}")
+            low, high = likely_range(peak)
+            axes.axvspan(low, high, color=COLOURS[1], alpha=0.15, label=f"{low:g} to {high:g}")
         if smooth_losses:
             fall = smooth_losses[0] - min(smooth_losses)
             if fall > 0:  # show the valley, and not all of the blow-up after it

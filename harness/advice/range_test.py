@@ -24,6 +24,7 @@ _MIN_FALL_IN_NOISES = 4
 _MIN_RELATIVE_FALL = 0.02
 _VALLEY_SHARE = 0.1  # the loss has left its valley once it has given back this share of its fall
 _SAFETY_FACTOR = 10  # the suggestion is this many times lower than the highest bearable rate
+_MARGIN_BELOW = 4  # a run's best peak may be this many times lower than the suggestion
 
 
 class BlownUp(Exception):
@@ -58,6 +59,15 @@ def moving_median(losses: Sequence[float], half_width: int) -> list[float]:
         window = losses[max(0, index - half_width) : index + half_width + 1]
         medians.append(statistics.median(window))
     return medians
+
+
+def likely_range(suggestion: float) -> tuple[float, float]:
+    """Return the rates between which to look for the best peak, given a test's suggestion.
+
+    A long run may want less. A fine-tune may want all that the model bears.
+    """
+    low = float(f"{suggestion / _MARGIN_BELOW:.2g}")
+    return low, float(f"{suggestion * _SAFETY_FACTOR:.2g}")
 
 
 def suggest_peak(

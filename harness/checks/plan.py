@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 
+from harness.clock import seconds_in
 from harness.config.plan import Plan
 from harness.config.secrets import check_secrets
 from harness.config.sections import SWEEP_DEFAULTS
@@ -18,6 +19,14 @@ def check_plan(plan: Plan) -> None:
     """Refuse, or warn of, settings that are wrong alone or make no sense together."""
     if not plan.objects:
         check_secrets(plan.config)
+    is_timed = seconds_in(plan.trainer.duration) is not None
+    if plan.trainer.seconds_per_update and not is_timed and not plan.parent:
+        cause = "has no effect unless trainer.duration is a time, such as 2h"
+        raise InputError("trainer.seconds_per_update", cause)
+    if plan.trainer.needs_pace:  # the rest is checked once the run's length is known
+        _ = (plan.units, plan.schedule, plan.hooks())
+        return
+
     # Each of these refuses its own bad settings as it is built.
     intervals = plan.intervals
     scheduler = plan.scheduler()
@@ -43,8 +52,8 @@ def warn_of_sweep_keys(overrides: Iterable[str], plan: Plan | None = None) -> No
 
 
 def _warn_of_unfinished_ramp(plan: Plan) -> None:
-    phase_ends = plan.units.ramp_ends(plan.trainer.duration)
-    total = plan.intervals.clock.total
+    phase_ends = plan.units.ramp_ends(plan.trainer.length)
+    total = plan.frame.clock.total
     if phase_ends and phase_ends[-1] > total and not plan.parent:
         log.warning(
             "data.batch_ramp: lasts %s updates, and the run %s, so data.batch_size is never "

@@ -7,11 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps, refuse_wrong_folder_key
+from harness.cli.arguments import Parser, absolute_path
 from harness.cli.summary import summarize_run
 from harness.config.app import App
 from harness.config.hydra_job import hydra_job, settle_run_dir
-from harness.config.overrides import key_of, split_hydra_overrides
+from harness.config.overrides import (
+    key_of,
+    refuse_sweeps,
+    refuse_wrong_folder_key,
+    split_hydra_overrides,
+)
 from harness.errors import InputError
 from harness.run.context import RunContext
 from harness.run.start import train

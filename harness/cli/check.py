@@ -7,8 +7,9 @@ import logging
 import textwrap
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, refuse_sweeps
+from harness.cli.arguments import Parser
 from harness.config.app import App
+from harness.config.overrides import refuse_sweeps
 from harness.run.check import CheckResult, check_run
 from harness.run.rehearsal import ConfiguredRun
 
@@ -26,7 +27,7 @@ def run(arguments: list[str]) -> int:
     refuse_sweeps(args.overrides)
     app = App(vars(args))
     job = app.job(app.compose(args.overrides))
-    job.plan().scheduler()  # what can be refused at once, is
+    job.plan().at_some_pace().scheduler()  # what can be refused at once, is
     warn_of_sweep_keys(args.overrides)
     result = check_run(ConfiguredRun(job))
     _print_result(result)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from contextlib import nullcontext
 
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path
 from harness.cli.summary import metrics_line
 from harness.config.app import App
+from harness.config.overrides import refuse_sweeps
 from harness.store.documents import replace_non_finite
 from harness.system.process import is_first_rank, load_torch, printing_to_stderr
 from harness.system.shell import short_path

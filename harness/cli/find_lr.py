@@ -1,12 +1,13 @@
-"""Raise the rate exponentially over a short run, and suggest a peak."""
+"""Raise the rate exponentially over a short run, and give a range of peaks to start from."""
 
 from __future__ import annotations
 
 from harness.advice.find_lr import find_lr
+from harness.advice.range_test import likely_range
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path
 from harness.config.app import App
-from harness.config.overrides import key_of
+from harness.config.overrides import key_of, refuse_sweeps
 from harness.errors import InputError, check_float, check_int
 from harness.system.process import is_first_rank
 from harness.system.shell import harness_command, short_path
@@ -19,7 +20,7 @@ _PEAK_KEYS = ("scheduler.peak", "scheduler.base_lr", "scheduler.dim")
 
 
 def run(arguments: list[str]) -> int:
-    """Run the range test, and print a command with the suggested peak. Return 1 if it has none."""
+    """Print the test's range of peaks, and a command to search it. Return 1 if it has none."""
     parser = Parser("find-lr", __doc__)
     parser.add_argument("--start", type=float, default=1e-5, help="the first rate (%(default)s)")
     parser.add_argument("--end", type=float, default=10, help="the last rate (%(default)s)")
@@ -40,7 +41,7 @@ def run(arguments: list[str]) -> int:
     job = app.job(composed)
     folder = absolute_path(str(composed.hydra.run.dir))
     warn_of_sweep_keys(args.overrides)
-    states_own_rates = job.plan().scheduler().curve.absolute
+    states_own_rates = job.plan().at_some_pace().scheduler().curve.absolute
     peak = find_lr(job.config, start, end, steps, folder)
 
     if not is_first_rank():
@@ -50,7 +51,9 @@ def run(arguments: list[str]) -> int:
         print(f"No suggestion: {peak}.")
         return 1
     key = "scheduler.peak" if states_own_rates else "optimizer.lr"
-    suggestion = f"{key}={peak:g}"
+    low, high = likely_range(peak)
     others = [argument for argument in job.launch.command if key_of(argument) not in _PEAK_KEYS]
-    print(f"Suggested: {suggestion}\n  {harness_command(*others, suggestion)}")
+    command = harness_command("tune", *others, f"{key}={peak:g}")
+    print(f"A range to start from: {key} between {low:g} and {high:g}.")
+    print(f"This test can't narrow it further. To search it, and train at the best:\n  {command}")
     return 0

@@ -14,6 +14,7 @@ _TEXT = """\
 Train with learning-rate schedules.      python -m harness [COMMAND] [key=value ...]
 
   scheduler=noam optimizer=adamw           train (on the shipped digits, unless data= is set)
+  tune model=... data=... [--budget 1]     choose the peak rate and the schedule, then train
   -m scheduler.warmup_steps=0,10,5%        sweep, then report. All cores: hydra/launcher=joblib
   preview scheduler=wsd [--csv F|--plot F] draw a schedule without training
   check model=... | resume DIR             try a config before a long job | continue a run or sweep
@@ -21,7 +22,7 @@ Train with learning-rate schedules.      python -m harness [COMMAND] [key=value 
   evaluate DIR | report DIR...             score saved weights | compare runs
   export DIR --out FOLDER                  write the weights as safetensors, ready to use
   forecast SOURCE... scheduler=wsd,cosine  the loss of untried schedules; --optimize F: the best
-  find-lr | refine DIR --out F             suggest a peak rate | derive a schedule from a run
+  find-lr | refine DIR --out F             a range of rates to try | derive a schedule from a run
 
 Lengths are 500 (updates), 2ep or 5%. Common keys:
   trainer.duration  trainer.stop_at  optimizer.lr  scheduler.warmup_steps  data.batch_size

@@ -19,6 +19,7 @@ from harness.redaction import redact, remember_typed_secrets
 from harness.system.process import collect_less_often, is_first_rank, load_torch, show_messages
 
 COMMANDS = (
+    "tune",
     "preview",
     "check",
     "resume",
@@ -31,7 +32,7 @@ COMMANDS = (
     "refine",
 )
 """The commands other than the default one, `train`."""
-_DISTRIBUTED_COMMANDS = ("train", "resume", "branch", "evaluate", "find-lr")
+_DISTRIBUTED_COMMANDS = ("train", "tune", "resume", "branch", "evaluate", "find-lr")
 
 _EXIT_FAILED = 1
 _EXIT_REFUSED = 2

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from hydra.types import RunMode
 
 from harness.advice import preview
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path
 from harness.cli.chart import Points, chart
 from harness.config.app import App
 from harness.config.outline import Outline
+from harness.config.overrides import refuse_sweeps
 from harness.errors import check_int
 from harness.store.folder import check_output
 from harness.system.shell import short_path

@@ -6,16 +6,20 @@ import argparse
 from functools import partial
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps
+from harness.cli.arguments import Parser, absolute_path
 from harness.cli.summary import summarize_run
 from harness.config.app import App
-from harness.config.overrides import key_of, split_hydra_overrides
+from harness.config.overrides import key_of, refuse_sweeps, split_hydra_overrides
 from harness.errors import InputError
 from harness.run.resume import plan_resume
 from harness.run.start import train
 from harness.store.folder import RunFolder
 from harness.store.sweep import SweepFolder
-from harness.store.trust import require_trusted_run, require_trusted_sweep
+from harness.store.trust import (
+    require_trusted_overrides,
+    require_trusted_run,
+    require_trusted_sweep,
+)
 
 
 def run(arguments: list[str]) -> int:
@@ -47,12 +51,29 @@ def _resume_run(folder: RunFolder, args: argparse.Namespace) -> int:
 def _resume_sweep(folder: SweepFolder, args: argparse.Namespace) -> int:
     # These are imported late, so that a single run doesn't wait for them.
     from harness.cli.sweeping import run_and_print_sweep
+    from harness.cli.tune import run_and_print_tune
     from harness.sweeps.hydra_sweep import HydraSweep
     from harness.sweeps.starts import resume_sweep
+    from harness.tuning.record import Record
 
     overrides, hydra_overrides = split_hydra_overrides(args.overrides)
     require_trusted_sweep(folder, args.trust)
-    return run_and_print_sweep(
-        lambda: HydraSweep.stored(App(vars(args), folder.launch()), folder, hydra_overrides),
-        partial(resume_sweep, overrides=overrides),
+
+    def open_sweep() -> HydraSweep:
+        return HydraSweep.stored(App(vars(args), folder.launch()), folder, hydra_overrides)
+
+    record = Record.read(folder)
+    if record is None:
+        return run_and_print_sweep(open_sweep, partial(resume_sweep, overrides=overrides))
+    if record.is_scripted:
+        raise InputError(folder.path, "was begun from a function: call harness.tune with it again")
+    require_trusted_overrides(record.proxy, record.signatures, folder.path, args.trust)
+    if "trainer.stop_at" not in map(key_of, overrides):
+        overrides.append("trainer.stop_at=null")  # it held for one invocation
+    return run_and_print_tune(
+        open_sweep,
+        budget=record.budget,
+        proxy=record.proxy,
+        trains=record.trains,
+        changes=overrides,
     )

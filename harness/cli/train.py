@@ -9,10 +9,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from harness.checks.plan import warn_of_sweep_keys
-from harness.cli.arguments import Parser, absolute_path, refuse_sweeps, refuse_wrong_folder_key
+from harness.cli.arguments import Parser, absolute_path
 from harness.cli.summary import summarize_run
 from harness.config.app import App
 from harness.config.hydra_job import hydra_job, settle_run_dir
+from harness.config.overrides import refuse_sweeps, refuse_wrong_folder_key
 from harness.run.context import RunContext
 from harness.run.start import train
 from harness.store.folder import RunFolder

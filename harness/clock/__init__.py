@@ -6,6 +6,14 @@ and `ramp` deal with that case.
 """
 
 from harness.clock.clock import Clock, epochs_from_argument
-from harness.clock.durations import Duration, NeedsData, nearest_step, parse
+from harness.clock.durations import Duration, NeedsData, nearest_step, parse, seconds_in
 
-__all__ = ["Clock", "Duration", "NeedsData", "epochs_from_argument", "nearest_step", "parse"]
+__all__ = [
+    "Clock",
+    "Duration",
+    "NeedsData",
+    "epochs_from_argument",
+    "nearest_step",
+    "parse",
+    "seconds_in",
+]

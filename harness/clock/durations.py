@@ -19,6 +19,8 @@ HALF = Fraction(1, 2)
 # The digits are limited because the number is read exactly: 1e999999999 would fill the memory.
 _NUMBER = r"(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?"
 _DURATION = re.compile(rf"({_NUMBER})\s*(ep|%|samples|tokens|)")
+_TIME = re.compile(rf"({_NUMBER})\s*(s|min|h)")
+_SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600}
 
 
 class NeedsData(InputError):
@@ -32,6 +34,9 @@ def parse(key: str, duration: Duration) -> tuple[Fraction, str]:
     """
     text = str(duration).strip().lower()
     match = _DURATION.fullmatch(text)
+    if seconds_in(duration) is not None:
+        cause = f"{text} is a time, which only a trainer's duration may be. Write 500, 2ep or 5%"
+        raise InputError(key, cause)
     if not match:
         cause = "can't be negative" if text.startswith("-") else "is not a duration"
         raise InputError(
@@ -43,6 +48,14 @@ def parse(key: str, duration: Duration) -> tuple[Fraction, str]:
         hint = f"{float(amount * 100):g}% for a share of the run" if amount < 1 else f"{text}ep"
         raise InputError(key, f"{text} is not a whole number of updates. Did you mean {hint}?")
     return amount, unit
+
+
+def seconds_in(duration: Duration) -> float | None:
+    """Return the seconds in a time such as `2h`, `90min` or `45s`. Other durations give None."""
+    match = _TIME.fullmatch(str(duration).strip().lower())
+    if not match:
+        return None
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 def nearest_step(position: Fraction | int) -> int:

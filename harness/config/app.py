@@ -190,14 +190,23 @@ class App:
             raise InputError("-m", f"the grid is past the limit of {MAX_JOBS:,} jobs")
         return [list(point) for point in product(*axes.values())]
 
-    def jobs(self, composed: DictConfig, points: Iterable[Sequence[str]]) -> Iterator[Job]:
-        """Yield the job of each point of the sweep that `composed` describes."""
+    def jobs(
+        self,
+        composed: DictConfig,
+        points: Iterable[Sequence[str]],
+        bases: BaseConfigs | None = None,
+    ) -> Iterator[Job]:
+        """Yield the job of each point of the sweep that `composed` describes.
+
+        Calls that are given the same `bases` compose each choice of options only once.
+        """
         search_path = [
             override
             for override in raw_overrides(composed.hydra.overrides.hydra)
             if key_of(override) == "hydra.searchpath"
         ]
-        bases: BaseConfigs = {}
+        if bases is None:
+            bases = {}
         for point in points:
             config, remaining = self.loader.base_config(
                 point, lambda options: self.compose([*search_path, *options]), bases

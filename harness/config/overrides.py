@@ -93,6 +93,24 @@ def normalized(overrides: Iterable[str], sweeping: bool) -> list[str]:
     return list(by_key.values())
 
 
+def refuse_sweeps(overrides: list[str], advice: str = "this command takes one value") -> None:
+    """Refuse an override that lists several values, such as `seed=0,1`."""
+    for override in parse(overrides):
+        if override.is_sweep_override():
+            cause = f"lists several values: {advice}. A list is written [a,b]"
+            raise InputError(override.input_line, cause)
+
+
+def refuse_wrong_folder_key(overrides: list[str], sweeping: bool) -> None:
+    """Refuse `hydra.run.dir` alone for a sweep, and `hydra.sweep.dir` alone for a single run."""
+    kind = "sweep" if sweeping else "run"
+    right_key = f"hydra.{kind}.dir"
+    wrong_key = "hydra.run.dir" if sweeping else "hydra.sweep.dir"
+    keys = set(map(key_of, overrides))
+    if wrong_key in keys and right_key not in keys:
+        raise InputError(wrong_key, f"has no effect on a {kind}: set {right_key}")
+
+
 def _quote_if_needed(override: str, sweeping: bool) -> str:
     key, _, value = override.partition("=")
     if _longest_run_of_opening_brackets(value) > MAX_DEPTH:

@@ -16,6 +16,7 @@ from harness.config.instantiate import instantiate_as, locate_target
 from harness.config.old_defaults import old_default, with_old_defaults
 from harness.config.secrets import reveal_secrets
 from harness.config.sections import check_sections, optimizer_numbers
+from harness.config.trial import Shrinking
 from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LARGEST_SEED = 2**63
+_STAND_IN_PACE = 0.01
 _OMITTED_WHEN_NULL = (
     "task.count",
     "task.shift_labels",
@@ -131,6 +133,11 @@ class Plan:
         return self.origin
 
     @property
+    def is_trial(self) -> bool:
+        """Whether the run is one of `tune`'s trials, of which only the score is wanted."""
+        return "trial" in self.config
+
+    @property
     def branch_step(self) -> int:
         """The update at which this run left its parent, or 0 if it is no branch."""
         return int(self.parent.get("step", 0))
@@ -139,7 +146,11 @@ class Plan:
     def intervals(self) -> Intervals:
         """The trainer's lengths and periods, in updates."""
         units = self.units
+        shrinking = self._shrinking()
+        keeps_evaluations = self.is_trial and self._acts_on_evaluations()
         with prefix_keys("trainer"):
+            if shrinking:
+                return shrinking.intervals(units, keeps_evaluations)
             return self.trainer.intervals(units)
 
     @cached_property
@@ -151,10 +162,27 @@ class Plan:
         else:
             settings = optimizer_numbers(self.config["optimizer"])
             width = self.config["model"].get("width")
-        clock = self.units.with_duration("trainer.duration", self.trainer.duration)
+        clock = self.units.with_duration("trainer.duration", self.trainer.length)
         if width is not None:
             width = check_int("model.width", width)
         return Frame(clock, settings.get("lr", 1.0), width=width, optimizer=settings)
+
+    def with_pace(self, seconds_per_update: float) -> Plan:
+        """Return this plan at a pace, which turns a duration that is a time into updates."""
+        pace: dict[str, Any] = {"seconds_per_update": seconds_per_update}
+        config = self.config | {"trainer": self.config.get("trainer", {}) | pace}
+        objects = dict(self.objects)
+        if objects:
+            objects["trainer"] = dataclasses.replace(self.trainer, **pace)
+        paced = Plan(config, self._units, self.set_by_user, objects)
+        paced.origin = self.origin
+        return paced
+
+    def at_some_pace(self) -> Plan:
+        """Return a plan that has a length in updates, for a caller to whom any length will do."""
+        if not self.trainer.needs_pace:
+            return self
+        return self.with_pace(_STAND_IN_PACE)
 
     def scheduler(self) -> Scheduler:
         """Return a new hook that assigns the schedule's values, if that fits the optimizer."""
@@ -169,12 +197,14 @@ class Plan:
     def hooks(self) -> dict[str, Hook]:
         """Return the configured hooks, by name. One that is null is switched off."""
         if self.objects:
-            return dict(self.objects["hooks"])
-        hooks = {}
-        for name, section in self._section("hooks").items():
-            if section is not None:
-                hooks[name] = instantiate_as(Hook, section, f"hooks.{name}")
-        return hooks
+            hooks = dict(self.objects["hooks"])
+        else:
+            hooks = {}
+            for name, section in self._section("hooks").items():
+                if section is not None:
+                    hooks[name] = instantiate_as(Hook, section, f"hooks.{name}")
+        shrinking = self._shrinking()
+        return shrinking.hooks(hooks) if shrinking else hooks
 
     def task(self) -> Task:
         """Return the task."""
@@ -263,13 +293,28 @@ class Plan:
         trainer = instantiate_as(Trainer, section, "trainer")
         return with_old_defaults("trainer", trainer, self.config)
 
+    def _shrinking(self) -> Shrinking | None:
+        if not self.is_trial:
+            return None
+        return Shrinking(self.trainer, self.frame.clock, self.config["trial"]["updates"])
+
+    def _acts_on_evaluations(self) -> bool:
+        """Return whether the evaluations before the last can change the run's score."""
+        if isinstance(self.schedule, Plateau):
+            return True
+        if self.config.get("sweep", {}).get("rank_by") == "best":
+            return True
+        acting_hooks = [hook for hook in self.hooks().values() if not hook.reports_only]
+        return any(type(hook).on_eval_end is not Hook.on_eval_end for hook in acting_hooks)
+
     @cached_property
     def _fitted_scheduler(self) -> Scheduler:
         """Fitting can be slow: a torch class is replayed, and a rates file is read."""
         schedule = self.schedule
         frame = self.frame
+        shrunk_to = self.intervals.clock if self.is_trial else None
         with as_input_error("scheduler"):
-            return Scheduler(schedule, frame)
+            return Scheduler(schedule, frame, shrunk_to)
 
     def _refuse_ineffective_optimizer_keys(self, curve: Curve) -> None:
         """Refuse a missing rate, and a user's optimizer key that the schedule overrides."""

@@ -6,8 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.clock import Clock, Duration, parse
-from harness.errors import InputError, check_bool, check_choice, check_float, check_int
+from harness.clock import Clock, Duration, parse, seconds_in
+from harness.errors import (
+    FullKeyError,
+    InputError,
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+)
 from harness.monitor import Monitor
 
 MAX_THREADS = 4096
@@ -18,7 +25,8 @@ class Trainer:
     """The settings that say how long to train, on what device, and when to evaluate and save.
 
     They are a config's `trainer` keys. A length is a number of updates, or has a unit, as in
-    `Trainer(duration="10ep", eval_every="10%")`.
+    `Trainer(duration="10ep", eval_every="10%")`. `duration` may also be a time, such as `"2h"`
+    or `"90min"`. The run then measures `seconds_per_update`, unless that is given.
     """
 
     duration: Duration
@@ -39,6 +47,7 @@ class Trainer:
     deterministic: bool | None = None
     shard: bool | None = None
     keep_at: Sequence[Duration] | None = None
+    seconds_per_update: float | None = None
 
     def __post_init__(self) -> None:
         self._check_durations()
@@ -50,9 +59,28 @@ class Trainer:
             # Its direction may be left out here, since the task may state it.
             Monitor.parse("monitor", self.monitor, otherwise="min")
 
+    @property
+    def needs_pace(self) -> bool:
+        """Whether the duration is a time, and it is not yet known how many updates that is."""
+        return self.seconds_per_update is None and seconds_in(self.duration) is not None
+
+    @property
+    def length(self) -> Duration:
+        """The duration in a unit that a clock can convert: a time is given as its updates."""
+        seconds = seconds_in(self.duration)
+        if seconds is None:
+            return self.duration
+        if self.seconds_per_update is None:
+            raise FullKeyError(
+                "trainer.duration",
+                f"only a run from its start measures how many updates {self.duration} is. "
+                "Count in updates, or give trainer.seconds_per_update",
+            )
+        return max(1, round(seconds / self.seconds_per_update))
+
     def intervals(self, units: Clock) -> Intervals:
         """Convert the lengths to updates, for data whose size `units` knows."""
-        clock = units.with_duration("duration", self.duration)
+        clock = units.with_duration("duration", self.length)
         keep_at = frozenset(_step_in_run(clock, "keep_at", point) for point in self._keep_points())
         is_periodic_save = clock.every("checkpoint_every", self.checkpoint_every)
         stop_at = clock.total
@@ -78,7 +106,10 @@ class Trainer:
         return points if isinstance(points, list | tuple) else [points]
 
     def _check_durations(self) -> None:
-        parse("duration", self.duration)
+        if seconds_in(self.duration) is None:
+            parse("duration", self.duration)
+        elif not seconds_in(self.duration):
+            raise InputError("duration", "must be above 0")
         optional = {
             "stop_at": self.stop_at,
             "eval_every": self.eval_every,
@@ -94,6 +125,8 @@ class Trainer:
         """Check the numbers, and turn a count that was written as 2.0 or 1e3 into an int."""
         if self.checkpoint_minutes is not None:
             check_float("checkpoint_minutes", self.checkpoint_minutes, strict=True)
+        if self.seconds_per_update is not None:
+            check_float("seconds_per_update", self.seconds_per_update, low=1e-9)
         if self.grad_clip is not None:
             check_float("grad_clip", self.grad_clip, strict=True)
         keep_checkpoints = check_int("keep_checkpoints", self.keep_checkpoints)

@@ -20,14 +20,20 @@ from harness.system.nested import named_leaves
 
 def clone_model(model: nn.Module, optimizer: Any = None) -> tuple[nn.Module, Any]:
     """Return deep copies of the model and the optimizer, which share their parameters."""
-    # `weight_norm` and pruning leave computed tensors on a module, which deepcopy refuses.
-    # Its memo hands it detached copies of those.
+    return copy.deepcopy((model, optimizer), detached_copies(model))
+
+
+def detached_copies(model: nn.Module) -> dict[int, Any]:
+    """Return a memo for `deepcopy` that has a copy of each computed tensor on a module.
+
+    `weight_norm` and pruning leave such tensors, and `deepcopy` refuses them.
+    """
     memo = {}
     for module in model.modules():
         for _, value in named_leaves(vars(module), ""):
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    return copy.deepcopy((model, optimizer), memo)
+    return memo
 
 
 def check_can_clone(engine: Engine) -> None:

@@ -76,7 +76,8 @@ class Progress(Hook):
         if self._bar:
             self._bar.stop()
             self._bar = None
-        if engine.finished and self._rate_and_loss:
+        is_trial = "trial" in engine.config  # `tune` has a line of its own for each
+        if engine.finished and self._rate_and_loss and not is_trial:
             self._show(engine)
 
     def _start_bar(self, engine: Engine) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from harness.clock import Clock
 from harness.engine.hook import BuiltIn
 from harness.errors import FullKeyError, InputError, suggest
 from harness.monitor import Monitor
@@ -34,9 +35,13 @@ class Scheduler(BuiltIn):
     only state is that of `Plateau`.
     """
 
-    def __init__(self, schedule: Schedule, frame: Frame) -> None:
+    def __init__(self, schedule: Schedule, frame: Frame, shrunk_to: Clock | None = None) -> None:
+        """`shrunk_to` is the clock of a shorter run, in which the whole curve is to pass."""
         self.curve = schedule.curve(frame)
         self.clock = frame.clock
+        if shrunk_to:
+            self.curve = self.curve.shrunk(frame.clock.total, shrunk_to.total)
+            self.clock = shrunk_to
         self.plateau = schedule if isinstance(schedule, Plateau) else None
         self.shareable = self.plateau is None
         self.monitor_is_default = False

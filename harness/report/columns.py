@@ -56,6 +56,8 @@ def _override_keys(entries: Sequence[Entry]) -> list[str]:
     keys: dict[str, None] = {}
     for entry in entries:
         keys.update(dict.fromkeys(entry.overrides))
+        if "trial" in entry.config:
+            keys["trainer.duration"] = None
     for entry in entries:
         for key in secret_keys(entry.config):
             keys.pop(key, None)
@@ -68,6 +70,7 @@ def _config_keys(entries: Sequence[Entry]) -> list[str]:
     keys: dict[str, None] = {}
     for entry in entries:
         keys.update(dict.fromkeys(identity_keys(entry.config)))
+    keys.pop("trainer.seconds_per_update", None)  # each job measures its own
 
     # The step is enough to say where a branch began, unless two checkpoints have the same step.
     parent_keys = ["parent.step"]

@@ -41,8 +41,10 @@ class Entry:
 
     @cached_property
     def flat_config(self) -> dict[str, Any]:
-        """The config's values by dotted key."""
-        return dict(flatten(self.config))
+        """The config's values by dotted key. A trial's duration is that of the trial."""
+        values = dict(flatten(self.config))
+        values["trainer.duration"] = values.get("trial.updates") or values.get("trainer.duration")
+        return values
 
     @property
     def branch_step(self) -> int:

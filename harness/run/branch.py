@@ -196,7 +196,7 @@ def _refuse_an_end_in_the_past(plan: Plan) -> None:
 
 
 def _refuse_a_ramp_in_the_past(plan: Plan) -> None:
-    phase_ends = plan.units.ramp_ends(plan.trainer.duration)
+    phase_ends = plan.units.ramp_ends(plan.trainer.length)
     if phase_ends and phase_ends[-1] <= plan.branch_step:
         raise InputError(
             "data.batch_ramp",

@@ -87,7 +87,7 @@ def parents_clock(parent: SavedCheckpoint, config: Config | None = None) -> Cloc
     state = parent.checkpoint
     units = _recorded_units(state) if state.legs else _measured_units(state.config, config)
     plan = Plan(state.config, units)
-    return plan.units.with_duration("trainer.duration", plan.trainer.duration)
+    return plan.units.with_duration("trainer.duration", plan.trainer.length)
 
 
 def changes_the_losses(state: Checkpoint, plan: Plan, info: DataInfo) -> bool:
@@ -131,7 +131,7 @@ def _measured_units(stored: Config, config: Config | None) -> Clock:
 
 def _ramp_in_updates(clock: Clock, stored: Config) -> list[list[int]]:
     """Return the parent's ramp in updates, since a share of a longer run would ramp again."""
-    edges = [0, *clock.ramp_ends(stored["trainer"]["duration"])]
+    edges = [0, *clock.ramp_ends(Plan(stored).trainer.length)]
     phases = []
     for (batch_size, _), (start, end) in zip(clock.ramp, pairwise(edges), strict=True):
         phases.append([batch_size, end - start])
@@ -145,7 +145,7 @@ def _follows_from_the_settings(
 
     The branch then need not record it.
     """
-    clock = units.with_duration("trainer.duration", config["trainer"]["duration"])
+    clock = units.with_duration("trainer.duration", Plan(config).trainer.length)
     straight = BatchSchedule(clock.segments).before(step + 1)
     return history.with_batch(step, straight.segments[-1].batch_size) == straight
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,7 +35,9 @@ _EVALUATED = {**_STRAIGHT, "eval_every": 1, "checkpoint_every": 2}
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What `check` found: the run's `record` and `warnings`, and a verdict on each way to train."""
+    """What `check` found: the run's `record` and `warnings`, and in `verdicts` a line on each way
+    to train. `passed` says whether all is well. `pandas.DataFrame(result)` has a row for each line.
+    """
 
     record: str
     warnings: list[str]
@@ -45,6 +47,9 @@ class CheckResult:
     def passed(self) -> bool:
         """Whether nothing differs that shouldn't."""
         return all(verdict.status != "differs" for verdict in self.verdicts)
+
+    def __iter__(self) -> Iterator[Verdict]:
+        return iter(self.verdicts)
 
 
 def check_run(

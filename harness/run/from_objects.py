@@ -53,7 +53,7 @@ def plan_from_objects(
         objects[section] = with_old_defaults(section, instance, config)
     plan = Plan(config, objects=objects)
     # The scheduler gives each parameter group its scales, which the description must have.
-    scheduler = plan.scheduler()
+    scheduler = plan.at_some_pace().scheduler()
     with prefix_keys("scheduler"):
         scheduler.attach(optimizer)
 

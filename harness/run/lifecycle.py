@@ -61,7 +61,7 @@ class Run:
         self.training = build_training(
             components,
             folder.path,
-            save=lambda: self.checkpointer.save(self.training),
+            save=self._save,
             stop=context.stop,
             built_in_hooks={"resume_check": self.resume_check, "csv": csv_log},
             without_hooks=without_hooks,
@@ -91,7 +91,8 @@ class Run:
                 if self.world.rank == 0:
                     self._record_failure(error)
                 raise
-            if result.over or not self.context.pause:  # a sweep's round is not worth a picture
+            # Neither a sweep's round nor a trial is worth a picture.
+            if (result.over or not self.context.pause) and not self.plan.is_trial:
                 self.world.run_on_rank0(self._draw_curves)
             if result.over:
                 self.verification.forget()
@@ -140,7 +141,8 @@ class Run:
 
         is_new_branch = self.world.run_on_rank0(self._prepare_folder)
         if state is None:
-            announce_start(self.training)
+            if not self.plan.is_trial:
+                announce_start(self.training)
         elif is_new_branch:
             self._begin_branch(state)
         else:
@@ -233,6 +235,8 @@ class Run:
         engine.fit(pause.step if pause else engine.intervals.stop_at, self._on_stop)
         if not engine.finished:
             return self._result("stopped")
+        if self.plan.is_trial:  # the test set is for the final run alone
+            return self._result("finished")
         probe_loss = None
         if self.plan.objects:  # a run of `harness.fit`, whose script may have changed since
             probe_loss = self.verification.final_probe_loss(stored_result, self._result("finished"))
@@ -240,6 +244,11 @@ class Run:
             return self._result("finished", probe_loss=probe_loss)
         test, test_step = score_test_set(self.training, self.folder)
         return self._result("finished", test=test, test_step=test_step, probe_loss=probe_loss)
+
+    def _save(self) -> None:
+        """Write a checkpoint, unless a trial has finished: nothing will ever load its weights."""
+        if not (self.plan.is_trial and self.engine.finished):
+            self.checkpointer.save(self.training)
 
     def _on_stop(self, read_update: Callable[[], Update]) -> None:
         """When training stops before its end, record the next loss, to check a resume against.

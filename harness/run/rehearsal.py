@@ -132,7 +132,7 @@ def _rehearse_as_child(rehearsal: Rehearsal, environment: Mapping[str, str]) -> 
 def _train(rehearsal: Rehearsal, trace: Trace) -> None:
     from harness.checks.recorder import HoldStill, Recorder, SilentEvaluations
 
-    plan = rehearsal.subject.plan(rehearsal.trainer_changes, rehearsal.folder)
+    plan = rehearsal.subject.plan(rehearsal.trainer_changes, rehearsal.folder).at_some_pace()
     # Hooks run in this order, so an update is recorded before the silent evaluation that follows.
     observers: dict[str, Hook] = {}
     if rehearsal.intervention == "hold still":

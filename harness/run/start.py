@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from harness.store.folder import RunFolder
 from harness.store.origins import OriginCopy, origin_of
 from harness.store.schema import Launch, Result
 from harness.store.trust import require_trusted_base
-from harness.system.process import load_torch, redacting_logs, working_in
+from harness.system.process import is_first_rank, load_torch, redacting_logs, working_in
 
 
 class Outcome(NamedTuple):
@@ -28,6 +30,8 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     """Check the plan and the folder, build the run, and continue whatever the folder holds."""
     folder = RunFolder(path)
     context = context or RunContext()
+    began = time.perf_counter()
+    plan = _with_stored_pace(plan, folder)
     check_folder(folder, plan, launch.overrides)
     # The caller of `fit` expects a finished run's weights in its model, so that run is built too.
     result = None if plan.objects else earlier_result(folder, plan)
@@ -39,27 +43,36 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     base_folder = _base_folder(folder, plan)
     if base_folder:
         require_trusted_base(RunFolder(base_folder.parent), plan.config)
-    with working_in(launch.cwd):
+    with working_in(launch.cwd), ExitStack() as cleanup:
         check_plan(plan)
         if not plan.objects:  # a script's process is not ours to tune
             load_torch()
         from harness.run.components import build_components
         from harness.run.data import history_of_run
         from harness.run.lifecycle import Run
+        from harness.run.pace import Interrupted, with_measured_pace
         from harness.run.record import recorded_findings
 
-        with (
-            context.job,
-            redacting_logs(),
-            build_components(
-                plan,
-                context.slot,
-                context.scratch,
-                base_folder=base_folder,
-                recorded=recorded_findings(folder, plan),
-                history=history_of_run(folder, plan),
-            ) as components,
-        ):
+        cleanup.enter_context(context.job)
+        cleanup.enter_context(redacting_logs())
+        if plan.trainer.needs_pace:
+            try:
+                plan = with_measured_pace(plan, folder, context, began)
+            except Interrupted as interruption:
+                _store_config(folder, plan, launch)  # so that `resume` can begin the run
+                return Outcome(Result(status="stopped", signal=interruption.signal), False)
+            check_plan(plan)
+            if folder.exists():  # a sweep makes its jobs' folders before they run
+                _store_config(folder, plan, launch)
+
+        with build_components(
+            plan,
+            context.slot,
+            context.scratch,
+            base_folder=base_folder,
+            recorded=recorded_findings(folder, plan),
+            history=history_of_run(folder, plan),
+        ) as components:
             run = Run(components, folder, launch, context)
             with context.stop.listening():
                 return Outcome(run.train(), was_over=False)
@@ -79,6 +92,19 @@ def _check_data_of_finished_run(folder: RunFolder, plan: Plan, launch: Launch) -
 
     with working_in(launch.cwd):
         check_data_of_stored_run(folder, plan)
+
+
+def _with_stored_pace(plan: Plan, folder: RunFolder) -> Plan:
+    """Give a run that is started again the pace that it measured the first time."""
+    if not plan.trainer.needs_pace or folder.is_blank():
+        return plan
+    stored = folder.config()["trainer"].get("seconds_per_update")
+    return plan.with_pace(stored) if stored else plan
+
+
+def _store_config(folder: RunFolder, plan: Plan, launch: Launch) -> None:
+    if is_first_rank():
+        folder.create(plan.config, launch)
 
 
 def _base_folder(folder: RunFolder, plan: Plan) -> Path | None:

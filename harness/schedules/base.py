@@ -88,9 +88,20 @@ class Curve:
             self,
             at=retime(self.at),
             fields={name: retime(rule) for name, rule in self.fields.items()},
+            groups={name: retime(rule) for name, rule in self.groups.items()},
             warmup=max(0, step(self.warmup)),
             end=None if self.end is None else step(self.end),
             marks=tuple((step(k), label) for k, label in self.marks),
+        )
+
+    def shrunk(self, total: int, updates: int) -> Curve:
+        """Return a curve that goes through this one's first `total` updates in only `updates`.
+
+        Each of its updates stands for a stretch of this curve, and has the value at its middle.
+        """
+        return self.retimed(
+            tick=lambda k: (2 * k + 1) * total // (2 * updates),
+            step=lambda tick: round(tick * updates / total),
         )
 
 

@@ -125,6 +125,7 @@ _READING_STEPS_SINCE_FORMAT_2: dict[ReadingStep, str] = {
 _OPTIONAL_KEYS = {
     "trainer": (
         "stop_at",
+        "seconds_per_update",
         "monitor",
         "checkpoint_every",
         "micro_batch_size",

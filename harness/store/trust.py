@@ -72,6 +72,20 @@ def require_trusted_sweep(folder: SweepFolder, trust: bool = False) -> None:
         require_trusted_run(run, run.config(), trust)
 
 
+def sign_overrides(overrides: Sequence[str]) -> list[str]:
+    """Return this user's signatures for overrides that are stored apart from a launch's."""
+    return sign(code_in_overrides(Launch(overrides=list(overrides))))
+
+
+def require_trusted_overrides(
+    overrides: Sequence[str], signatures: Sequence[str], folder: Path, trust: bool = False
+) -> None:
+    """Refuse overrides that a folder holds with the signatures of `sign_overrides`, if unsafe."""
+    code = code_in_overrides(Launch(overrides=list(overrides)))
+    if not trust:
+        _refuse(unsigned(code, signatures, folder), folder)
+
+
 def _needs_its_working_directory(config: Config, launch: Launch) -> bool:
     """A tokenizer's folder is the one input whose path is stored as it was typed."""
     tokenizer = str(config["data"].get("tokenizer"))

@@ -64,7 +64,7 @@ def _check_search(sweep: HydraSweep) -> Monitor:
             raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
     if plan.config["sweep"].get("halving"):
         raise InputError("sweep.halving", "is for a grid, and this sweeper chooses its own jobs")
-    plan.scheduler()
+    plan.at_some_pace().scheduler()
     refuse_changed_data(sweep.folder, {"": base.config})
     return monitor
 

@@ -13,6 +13,7 @@ import mmap
 import os
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from functools import cache
@@ -38,6 +39,8 @@ _HUGE_PAGE_SPAN = 2**31 - 64 * _MIB
 
 _ALLOCATIONS_PER_COLLECTION = 20_000
 
+_is_guest = threading.Event()
+
 
 def collect_less_often() -> None:
     """Have the garbage collector run less often, which shortens start-up.
@@ -47,9 +50,16 @@ def collect_less_often() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
 
 
+def leave_process_as_it_is() -> None:
+    """Keep `load_torch` from tuning this process, which is a script's or a notebook's."""
+    _is_guest.set()
+
+
 @cache  # so that it runs once in a process
 def load_torch() -> None:
     """Import torch, with the allocator and the garbage collector set up for training."""
+    if _is_guest.is_set():
+        return
     if _may_tune_malloc():
         _keep_memory_in_the_heap()
     collect_less_often()
@@ -181,6 +191,18 @@ def printing_to_stderr() -> Iterator[None]:
         sys.stdout.flush()  # a logging handler may have kept hold of it
         os.dup2(original, _STDOUT)
         os.close(original)
+
+
+@contextmanager
+def messages_from(level: int, package: str = "harness") -> Iterator[None]:
+    """Drop what a package logs below `level`, for the length of a block."""
+    logger = logging.getLogger(package)
+    earlier_level = logger.level
+    logger.setLevel(max(level, earlier_level))
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier_level)
 
 
 @contextmanager

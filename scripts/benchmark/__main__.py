@@ -18,7 +18,7 @@ from pathlib import Path
 from scripts.benchmark.finetunes import finetunes, shards
 from scripts.benchmark.forecasts import forecasts
 from scripts.benchmark.sharding import sharding
-from scripts.benchmark.sweeps import halving, overhead, sweeps
+from scripts.benchmark.sweeps import halving, overhead, sweeps, tune
 from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
 from scripts.benchmark.updates import bf16, guard, mlp, resnet, scaling
 from scripts.benchmark.verifying import verifying
@@ -61,6 +61,7 @@ def parts(peers: Sequence[str]) -> dict[str, Callable[[Path, int], None]]:
         "verifying": verifying,
         "sweeps": sweeps,
         "halving": halving,
+        "tune": tune,
         "overhead": overhead,
         "startup": startup,
         "scaling": scaling,

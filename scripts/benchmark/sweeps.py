@@ -52,6 +52,16 @@ def halving(folder: Path, rounds: int) -> None:
     race("4 warmups, 4 peaks, 3 seeds", contenders, rounds, memory=False)
 
 
+def tune(folder: Path, rounds: int) -> None:
+    """Time `tune` with its final run, against a grid of 24 in Lightning."""
+    grid = ["warmup=0,12,60,120", "peak=0.00075,0.0015,0.003,0.006,0.012,0.024"]
+    contenders = {
+        "harness, `tune`": partial(measure, *HARNESS, "tune", "data.val_fraction=0"),
+        "lightning, the grid": partial(measure, *LIGHTNING, *grid),
+    }
+    race("A tuned run; 4 warmups, 6 peaks", contenders, rounds, memory=False)
+
+
 def overhead(folder: Path, rounds: int) -> None:
     """Time what a job costs besides its updates, in a small sweep and in a large one."""
     contenders = {f"of {jobs} jobs": partial(_time_between_jobs, jobs) for jobs in (40, 400)}

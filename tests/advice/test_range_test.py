@@ -1,6 +1,7 @@
 """The learning-rate range test, and the peak that it suggests."""
 
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -33,13 +34,15 @@ def test_a_curve_that_supports_no_suggestion_gets_none(losses, reason):
     ("overrides", "key"),
     [(["optimizer=sgd"], "optimizer.lr"), (["scheduler=noam"], "scheduler.peak")],
 )
-def test_the_range_test_suggests_a_rate_that_trains(cli, overrides, key):
+def test_the_range_test_gives_a_range_and_a_search_that_trains(cli, overrides, key):
     out = cli("find-lr", "model=mlp", *overrides, "hydra.run.dir=range").out
     rates = column("range", "lr", "find_lr.csv")
     assert rates == pytest.approx([1e-5 * 1e6 ** (k / 299) for k in range(len(rates))])
-    assert f"Suggested: {key}=" in out
+    low, high = map(float, re.search(rf"{key} between (\S+) and (\S+)\.\n", out).groups())
     assert Path("range/find_lr.png").exists()
 
     suggested_arguments = shlex.split(out.splitlines()[-1])[3:]  # after `python -m harness`
-    cli(*suggested_arguments, "hydra.run.dir=run")
-    assert result("run")["metrics"]["val_accuracy"] > 0.95
+    assert suggested_arguments[0] == "tune"
+    assert low < float(suggested_arguments[-1].removeprefix(f"{key}=")) < high
+    cli(*suggested_arguments, "trainer.duration=200", "hydra.sweep.dir=tuned")
+    assert result("tuned/final")["metrics"]["val_accuracy"] > 0.93

@@ -1,0 +1,1 @@
+"""The measurements of docs/tune.md. Start it with `python -m scripts.tune_study --help`."""
