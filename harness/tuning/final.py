@@ -15,7 +15,8 @@ from statistics import fmean
 
 from harness.config.plan import Plan
 from harness.store.folder import RunFolder
-from harness.store.tables import STEPS
+from harness.store.sweep import SweepFolder
+from harness.store.tables import STEPS, Row
 from harness.sweeps.sweep import Sweep
 from harness.tuning.settings import Setting, rounded
 from harness.tuning.subject import Subject, Variant, train_variants
@@ -27,7 +28,9 @@ MOST_FALLBACKS = 3
 _PEAK_DIVISOR = 2
 _STRETCHES = 20
 """The training loss is averaged over this many stretches of the run."""
-_BLOW_UP_FACTOR = 1.5
+_SHORTEST_STRETCH = 10
+_BLOW_UP_SHARE = 0.1
+"""A loss has blown up if it ends having given back this share of its fall."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def train_final(subject: Subject, sweep: Sweep, setting: Setting, trial_loss: fl
     diverged: list[RunFolder] = []
     fallbacks = []
     for number in count(1):
-        earlier = sweep.folder.run(f"diverged-{number}")
+        earlier = _diverged_attempt(sweep.folder, number)
         if not earlier.exists():
             (run,) = train_variants(subject, sweep, [variant])
             if number > MOST_FALLBACKS or not _has_diverged(run, trial_loss):
@@ -72,6 +75,15 @@ def train_final(subject: Subject, sweep: Sweep, setting: Setting, trial_loss: fl
     return FinalRun(run, variant.setting, fallbacks)
 
 
+def has_begun_final_run(folder: SweepFolder) -> bool:
+    """Return whether the folder holds any attempt at the chosen run."""
+    return folder.run(FINAL).exists() or _diverged_attempt(folder, 1).exists()
+
+
+def _diverged_attempt(folder: SweepFolder, number: int) -> RunFolder:
+    return folder.run(f"diverged-{number}")
+
+
 def _safe_points(plan: Plan) -> list[int]:
     """Return the updates to save at. The run's other checkpoints depend on the time of day."""
     total = plan.intervals.clock.total
@@ -86,16 +98,26 @@ def _has_diverged(run: RunFolder, trial_loss: float) -> bool:
     validation_loss = result.metrics.get("val_loss")
     if validation_loss is not None and validation_loss <= trial_loss:
         return False
-    # A run that has only overfitted has its lowest training loss at its end.
-    losses = list(_smoothed_losses(run).values())
-    lowest = min(losses)
-    return losses[-1] - lowest > (_BLOW_UP_FACTOR - 1) * abs(lowest)
+    # A run that has only overfitted ends with a low training loss. Noise does not lift every one
+    # of the last updates.
+    means = list(_smoothed_losses(run).values())
+    bar = min(means) + _BLOW_UP_SHARE * (means[0] - min(means))
+    last_rows = _applied_updates(run)[-_stretch_length(run) :]
+    return len(means) > 1 and all(row["loss"] > bar for row in last_rows)
+
+
+def _applied_updates(run: RunFolder) -> list[Row]:
+    return [row for row in STEPS.rows(run.path) if not row.get("skipped")]
+
+
+def _stretch_length(run: RunFolder) -> int:
+    return max(_SHORTEST_STRETCH, run.result().total_steps // _STRETCHES)
 
 
 def _smoothed_losses(run: RunFolder) -> dict[int, float]:
     """Return the mean training loss of each stretch of a run, by the stretch's first update."""
-    rows = [row for row in STEPS.rows(run.path) if not row.get("skipped")]
-    size = max(1, run.result().total_steps // _STRETCHES)
+    rows = _applied_updates(run)
+    size = _stretch_length(run)
     means = {}
     for start in range(0, len(rows) - size + 1, size):
         mean = fmean(row["loss"] for row in rows[start : start + size])

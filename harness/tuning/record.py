@@ -9,7 +9,7 @@ from harness.errors import InputError
 from harness.store.documents import read_json, write_json
 from harness.store.schema import Damaged
 from harness.store.sweep import SweepFolder
-from harness.tuning.final import FINAL
+from harness.tuning.final import has_begun_final_run
 
 FILE_NAME = "tune.json"
 
@@ -61,7 +61,7 @@ class Record:
         if earlier.run != self.run:
             raise InputError(folder.path, "holds the search for another run. Use another folder")
         is_other_search = (earlier.budget, earlier.proxy_run) != (self.budget, self.proxy_run)
-        if is_other_search and folder.run(FINAL).exists():
+        if is_other_search and has_begun_final_run(folder):
             cause = "holds the run that another budget or proxy chose. Use another folder"
             raise InputError(folder.path, cause)
         self.updates = earlier.updates

@@ -91,7 +91,8 @@ def train_variants(subject: Subject, sweep: Sweep, variants: Sequence[Variant]) 
     """Train variants, and raise unless each has ended or has reached its `trainer.stop_at`."""
     runs = subject.train(sweep, variants)
     results = [run.result() for run in runs]
-    signal = sweep.jobs.signals.marked_signal() or max(result.signal for result in results)
+    job_signals = [result.signal for result in results if not result.over]
+    signal = sweep.jobs.signals.marked_signal() or max(job_signals, default=0)
     if signal:
         raise Stopped(signal)
     for run, result in zip(runs, results, strict=True):

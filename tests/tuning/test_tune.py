@@ -162,6 +162,12 @@ def test_a_final_run_that_diverges_goes_on_from_before_at_half_the_peak(tune, cl
     assert column("again", "loss") == column("tuned/final", "loss")
 
 
+def test_a_run_that_only_overfits_is_kept_and_said_to_be_too_long(tune):
+    out = tune("data.limit=40", "trainer.duration=300", "optimizer.lr=0.03", "--budget=0.5").out
+    assert "may be too long for its data" in " ".join(out.split())
+    assert not list(Path("tuned").glob("diverged-*"))
+
+
 def test_a_run_that_diverges_at_every_peak_is_given_up(tune):
     Path("wrecks").write_text("12345")
     wreck = "+hooks.wreck={_target_:tests.tuning.user_code.Wreck,step:40,factor:'nan'}"
