@@ -195,7 +195,7 @@ def test_exports_of_tensorboard_and_wandb_give_the_same_forecast():
         (LOGS, ["optimizer.lr=0.02"], "no law foresees divergence", False),
         (LOGS, ["trainer.duration=1e5"], "50 times as long", False),
         (LOGS, ["scheduler.warmup_steps=0"], "warmup is far shorter", True),
-        (LOGS, ["data=digits"], "the same data 87 times", False),
+        (LOGS, ["data=digits", "data.val_fraction=0"], "the same data 87 times", False),
         ([*LOGS, "blown.csv"], [], "blown diverged at a rate of 0.002", False),
     ],
 )

@@ -163,7 +163,7 @@ def test_a_bad_batch_is_named_and_the_printed_branch_gets_past_it(cli, train, ti
     ],
 )
 def test_too_high_a_rate_is_named(train, overrides, cure):
-    train("run", "optimizer=sgd", *overrides, status=1)
+    train("run", "optimizer=sgd", "data.val_fraction=0", *overrides, status=1)
     assert "The rate is the likelier cause" in train.said.out
     assert suggested_arguments(train.said)[-1] == cure
 
