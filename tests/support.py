@@ -83,8 +83,13 @@ def hook(kind, **settings):
 
 def tiny(*overrides):
     """Return `TINY` with these overrides, which replace those of the same keys."""
+    return amended(TINY, *overrides)
+
+
+def amended(settings, *overrides):
+    """Return `settings` with these overrides, which replace those of the same keys."""
     keys = {override.partition("=")[0] for override in overrides}
-    defaults = [override for override in TINY if override.partition("=")[0] not in keys]
+    defaults = [override for override in settings if override.partition("=")[0] not in keys]
     return [*defaults, *overrides]
 
 

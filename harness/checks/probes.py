@@ -19,6 +19,7 @@ from harness.checks.auxiliary_loss import has_auxiliary_loss
 from harness.checks.label_shift import can_skip_unlabelled, labels_need_shift
 from harness.checks.loss_count import find_count
 from harness.checks.modes import restore_training_modes, set_training_modes
+from harness.checks.packing import keeps_packed_rows_apart
 from harness.checks.repeatability import check_repeatable
 from harness.checks.samples import Sample, Samples
 from harness.checks.target_source import find_target_source
@@ -59,7 +60,12 @@ def findings_from_data(task: Task, info: DataInfo, device: torch.device) -> Find
             weights = task.weights_for(info)
         if weights is not None:
             class_weights = to_device(torch.tensor(weights), device)
-    return Findings(class_weights=class_weights, data_is_tokens=info.targets == "tokens")
+    return Findings(
+        class_weights=class_weights,
+        data_is_tokens=info.targets == "tokens",
+        max_tokens=info.input_shape[0] if info.labels_are_inputs and info.input_shape else 0,
+        target_scale=info.target_scale,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +99,7 @@ class Probes:
             self._note(shift_labels=self._shift_labels(task))
             self._note(auxiliary_loss=self._auxiliary_loss(task))
             self._note(skip_unlabelled=self._skip_unlabelled(task))
+            self._note(pack_rows=self._pack_rows(task))
         if isinstance(task, Supervised):
             self._note(count=self._count(task))
         elif isinstance(task, OwnLoss):
@@ -158,6 +165,19 @@ class Probes:
             return bool(self._recorded("skip_unlabelled"))
         with self._trial() as samples:
             return can_skip_unlabelled(task, self.state.model, next(samples).batch)
+
+    def _pack_rows(self, task: NextToken) -> bool:
+        findings = task.engine_findings
+        is_ours = self.info.labels_are_inputs and not is_overridden(task, "predict")
+        if not (is_ours and findings.shift_labels) or findings.auxiliary_loss:
+            return False
+        if self.recorded is not None:  # packing changes the rounding, so a run never takes it up
+            return bool(self._recorded("pack_rows"))
+        if transformers_model(self.state.model) is None:
+            return False
+        with self._trial() as samples:
+            tokens = next(samples).batch["input_ids"]
+            return keeps_packed_rows_apart(self.state.model, tokens, findings.max_tokens)
 
     def _count(self, task: Supervised) -> str:
         known = task.count or self._recorded("count")
@@ -249,6 +269,8 @@ def describe_findings(task: Task) -> str:
         facts.append(f"labels are {shifted} (task.shift_labels)")
     if findings.auxiliary_loss:
         facts.append("the model's auxiliary loss is added to NextToken's cross-entropy")
+    if findings.pack_rows:
+        facts.append("rows are packed, in place of padding")
     if findings.head:
         modules = dict.fromkeys(name.rpartition(".")[0] or name for name in findings.head)
         facts.append(f"the head is {join_names(modules)} (optimizer.head)")

@@ -14,7 +14,12 @@ from harness.tasks.supervised import Supervised
 
 log = logging.getLogger(__name__)
 
-_TASK_FOR_TARGETS = {"classes": "classification", "values": "regression", "tokens": "next_token"}
+_TASK_FOR_TARGETS = {
+    "classes": "classification",
+    "values": "regression",
+    "tokens": "next_token",
+    "texts": "own_loss",
+}
 
 
 class NotSure(FullKeyError):

@@ -13,6 +13,7 @@ from harness.checks.python_state import Snapshot, is_users
 from harness.engine.modes import modules_in_eval, set_modes
 from harness.engine.train_state import TrainState
 from harness.errors import FullKeyError, describe_error
+from harness.system.tensors import is_out_of_memory
 
 _LONGEST_QUOTE = 300
 
@@ -78,6 +79,11 @@ def as_model_error() -> Iterator[None]:
         yield
     except RuntimeError as error:
         message = describe_error(error)
+        if is_out_of_memory(error):
+            cause = (
+                f"lower it, since the first batch runs out of memory. {message[:_LONGEST_QUOTE]}"
+            )
+            raise FullKeyError("trainer.micro_batch_size", cause) from error
         if "DTensor" in str(error):
             cause = (
                 "can't be used with a loss that reaches the weights other than by calling the "

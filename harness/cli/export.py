@@ -17,6 +17,9 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--best", action="store_true", help="the folder's best checkpoint, not its last"
     )
+    parser.add_argument(
+        "--merge", action="store_true", help="a whole model, in place of a LoRA adapter"
+    )
     parser.add_trust_flag()
     args = parser.parse_args(arguments)
 
@@ -26,6 +29,6 @@ def run(arguments: list[str]) -> int:
 
     saved = SavedCheckpoint.find(args.source, args.best)
     saved.require_trust(args.trust)
-    files = export(saved, args.out)
+    files = export(saved, args.out, args.merge)
     print(f"wrote step {saved.checkpoint.step:,} to {short_path(args.out)}: {', '.join(files)}")
     return 0

@@ -140,7 +140,11 @@ class Clock:
         samples = amount
         if unit == "tokens":
             if self.tokens_per_example is None:
-                raise NeedsData(key, "this data has no tokens: see data.tokens_per_example")
+                raise NeedsData(
+                    key,
+                    "this data has no tokens, or no fixed number in an example. Count in samples "
+                    "or, with data=jsonl or dataset, set data.tokens_per_example",
+                )
             samples = amount / self.tokens_per_example
         if self.examples is None:
             return samples / self.batch_size

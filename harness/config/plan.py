@@ -26,7 +26,7 @@ from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
 from harness.schedules import Curve, Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import peaks
-from harness.store.origins import origin_of
+from harness.store.origins import adapter_file, origin_of
 from harness.store.schema import Config, DataInfo
 from harness.store.secrets import without_secrets
 from harness.store.settings import flatten, is_location
@@ -47,6 +47,8 @@ _OMITTED_WHEN_NULL = (
     "task.shift_labels",
     "task.scores",
     "task.class_weights",
+    "data.columns",
+    "data.tokens_per_example",
     "data.val_limit",
     "data.val_path",
     "data.extra_val",
@@ -232,6 +234,9 @@ class Plan:
             return None
         option = instantiate_as(Pretrained, section, "model")
         option.base_folder = base_folder
+        init_from = self.config.get("init_from")
+        adapter = adapter_file(Path(init_from)) if init_from else None
+        option.starting_adapter = adapter.parent if adapter else None
         return with_old_defaults("model", option, self.config)
 
     def model(self, info: DataInfo, pretrained: Pretrained | None) -> nn.Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from harness.config.limits import check_interpolations
 from harness.config.overrides import escape_interpolations
 from harness.config.secrets import hide_in_config, mention
 from harness.config.suggestions import unknown_key
+from harness.data.rows.locations import is_hub_name
 from harness.errors import InputError
 from harness.store.schema import Config
 from harness.store.secrets import unresolved_keys
@@ -32,6 +34,8 @@ _TOP_LEVEL_KEYS = (
     "hooks",
     "sweep",
 )
+_SOURCES_OF_ROWS = ("harness.data.Jsonl", "harness.data.Table", "harness.data.TextTable")
+"""These also take the name of a data set on the hub as a path."""
 
 
 def resolve_config(
@@ -66,7 +70,8 @@ def resolve_config(
     config = hide_in_config(config)  # an interpolation may have brought in a URL with a password
     if to_run:
         mark_reporting_hooks(config)
-    return cast(Config, map_leaves(config, _make_path_absolute))
+    reads_rows = dict(flatten(config)).get("data._target_") in _SOURCES_OF_ROWS
+    return cast(Config, map_leaves(config, partial(_make_path_absolute, reads_rows)))
 
 
 def to_omegaconf(config: Config) -> DictConfig:
@@ -95,8 +100,10 @@ def _refuse_unused_keys(unresolved: Config, allowed: set[str]) -> None:
             raise unknown_key(str(key), valid_keys)
 
 
-def _make_path_absolute(key: str, value: Any) -> Any:
+def _make_path_absolute(reads_rows: bool, key: str, value: Any) -> Any:
     """With absolute paths, a run that is resumed from another directory finds the same files."""
+    if reads_rows and key.startswith("data.") and is_hub_name(str(value)):
+        return value
     if is_location(key) and value is not None:
         return str(Path(str(value)).expanduser().absolute())
     return value

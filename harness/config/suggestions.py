@@ -87,7 +87,9 @@ _MAX_HINT_LENGTH = 300
 def unknown_key(key: str, known: Collection[str]) -> InputError:
     """Return the refusal of a dotted key, which offers the nearest of the `known` dotted keys."""
     if key == "data.path":
-        cause = "this data takes none. Choose data=image_folder, arrays, text, jsonl or tokens"
+        cause = (
+            "this data takes none. Choose data=image_folder, arrays, table, text, jsonl or tokens"
+        )
         return InputError(key, cause)
     section, _, name = key.lower().rpartition(".")
     equivalent = _equivalent_key(name, known)

@@ -9,8 +9,21 @@ from harness.data.datasets import Datasets
 from harness.data.images.arrays import Arrays, Digits
 from harness.data.images.downloads import Download
 from harness.data.images.image_folder import ImageFolder
+from harness.data.rows.table import Table
 from harness.data.text.byte_text import Text
 from harness.data.text.jsonl import Jsonl
+from harness.data.text.text_table import TextTable
 from harness.data.text.tokens import Tokens
 
-__all__ = ["Arrays", "Datasets", "Digits", "Download", "ImageFolder", "Jsonl", "Text", "Tokens"]
+__all__ = [
+    "Arrays",
+    "Datasets",
+    "Digits",
+    "Download",
+    "ImageFolder",
+    "Jsonl",
+    "Table",
+    "Text",
+    "TextTable",
+    "Tokens",
+]

@@ -92,3 +92,5 @@ class History:
     ranks_by_val: bool = True
     """Whether the monitored metric is of the `val` split. If it is of another set, a `val` that
     can only be had from trained rows decides nothing, and so gets a warning and no refusal."""
+    preparation: Mapping[str, Any] | None = None
+    """The `DataInfo.preparation` of the data that the weights were trained on."""

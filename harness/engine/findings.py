@@ -51,6 +51,8 @@ class Findings:
     """For a model that computes its own loss: where its targets come from."""
 
     # Of the model.
+    pack_rows: bool = False
+    """Whether a language model keeps apart rows that share a line, and so needs no padding."""
     eval_modules: tuple[str, ...] = ()
     """The outermost modules that their owner left in eval mode, and that train in it."""
     head: tuple[str, ...] | None = None
@@ -65,6 +67,10 @@ class Findings:
     """The weights that `task.class_weights` gives to this data's classes."""
     data_is_tokens: bool = False
     """Whether the data is one of our own token formats."""
+    max_tokens: int = 0
+    """The most tokens that a row of such data may have."""
+    target_scale: float | None = None
+    """The factor that brings an error back to the units of targets that the data has scaled."""
 
     def summary(self) -> dict[str, Any]:
         """Return the facts that a user may want to look up, as result.json holds them."""
@@ -82,6 +88,7 @@ class Findings:
         return {
             **self.summary(),
             "skip_unlabelled": self.skip_unlabelled,
+            "pack_rows": self.pack_rows,
             "auxiliary_loss": self.auxiliary_loss,
             "layers": self.layers and [list(layer) for layer in self.layers],
             "target_source": source

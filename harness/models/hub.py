@@ -59,6 +59,8 @@ def quiet_hub_access(name: str) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno:  # a disk's error, not the hub's
             raise

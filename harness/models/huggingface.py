@@ -16,7 +16,6 @@ from torch import nn
 
 from harness.engine.randomness import reseed
 from harness.errors import (
-    FullKeyError,
     InputError,
     check_bool,
     check_choice,
@@ -24,6 +23,7 @@ from harness.errors import (
     require_extra,
     suggest,
 )
+from harness.models.adapters import CONFIG_FILE, load_adapter_weights, read_adapter_config
 from harness.models.comparison import ExportMismatch
 from harness.models.hub import (
     ACCESS_ARGUMENTS,
@@ -33,8 +33,25 @@ from harness.models.hub import (
     quiet_transformers,
     select_arguments,
 )
+from harness.models.huggingface_data import (
+    add_end_tokens,
+    are_numbered,
+    check_length,
+    check_token_data,
+    has_other_labels,
+    head_for,
+    published_labels,
+    reset_classifier,
+    sees_later_tokens,
+    tokens_to_add,
+)
 from harness.models.huggingface_export import Exporter, PublishedModel
-from harness.models.lora import add_lora, check_lora_settings, keep_trained_layers_in_float32
+from harness.models.lora import (
+    add_lora,
+    add_stored_adapter,
+    check_lora_settings,
+    keep_trained_layers_in_float32,
+)
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
 from harness.system.tokenizers import load_tokenizer
@@ -66,14 +83,22 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 _ORIGIN_FILE = "origin.txt"
 """A file in a run's `base/`. Its lines are the model's name, and then its untrained weights."""
 
+_ADAPTER_FOLDER = "adapter"
+"""A folder in a run's `base/`, with the config of the adapter that the run began with."""
+
+_FILE_ARGUMENTS = ("token", "cache_dir", "local_files_only", "revision", "subfolder")
+_LABEL_KEYS = {"num_labels", "id2label"}
 _MAX_DEFAULT_LENGTH = 1024
+_ENCODER_LENGTH = 512  # RoBERTa states 514 positions, of which it reserves two
 _TENSOR_ALIGNMENT_BYTES = 64
 
 
 class HuggingFace(Pretrained):
-    """A pretrained model of Hugging Face's transformers. `name` is a hub repository or a folder.
+    """A pretrained model of Hugging Face's transformers. `name` is a hub repository or a folder,
+    which may hold a LoRA adapter to go on training.
 
-    `head` is `causal`, `masked`, `seq2seq`, `classification` or `token_classification`. If `lora`
+    `head` is `causal`, `masked`, `seq2seq`, `classification` or `token_classification`. It defaults
+    to what `TextTable` needs, and for other data to `causal`. If `lora`
     gives a rank `r`, only a LoRA adapter is trained: it may also give `alpha`, `dropout` and peft's
     other settings. `dtype` is that of the weights that LoRA keeps frozen. `options` are the hub's
     arguments, such as `revision`, `subfolder`, `token`, `cache_dir` and `trust_remote_code`, or
@@ -83,7 +108,7 @@ class HuggingFace(Pretrained):
     def __init__(
         self,
         name: str,
-        head: str = "causal",
+        head: str | None = None,
         dtype: str = "float32",
         lora: Mapping[str, Any] | None = None,
         activation_checkpointing: bool = False,
@@ -92,7 +117,7 @@ class HuggingFace(Pretrained):
         require_extra("model", "transformers", "huggingface")
         folder = Path(str(name)).expanduser()
         self.name = str(folder.absolute() if folder.is_dir() else name)
-        self._head = check_choice("head", head, _HEADS)
+        self._stated_head = None if head is None else check_choice("head", head, _HEADS)
         self._dtype = _DTYPES[check_choice("dtype", dtype, _DTYPES)]
         self._activation_checkpointing = check_bool(
             "activation_checkpointing", activation_checkpointing
@@ -107,32 +132,42 @@ class HuggingFace(Pretrained):
         self._weights_arguments = select_arguments(options, WEIGHTS_ARGUMENTS)
         hub_keys = (*ACCESS_ARGUMENTS, *VERSION_ARGUMENTS, *WEIGHTS_ARGUMENTS)
         self._config_overrides = {key: options[key] for key in options if key not in hub_keys}
-        self.stores_frozen_once = bool(self._lora)
 
         # `build` learns these from the model, for `describe` and `export`.
+        self._head = self._stated_head or "causal"
+        self._new_tokens = range(0)
         self._published_use_cache = True
-        self._untrained_weights: list[str] = []
         self._generation_config: Any = None
         self._model_with_own_code: Any = None
 
+    @property
+    def stores_frozen_once(self) -> bool:
+        """Whether only an adapter is trained."""
+        return bool(self._lora or self._adapter_source)
+
     def data_defaults(self) -> dict[str, Any]:
-        """Return the model's tokenizer, the size of its vocabulary, and a length that it takes."""
+        """Return the model's tokenizer, a length that it takes, and what its outputs are."""
         text_config = self._config.get_text_config()
         max_positions = getattr(text_config, "max_position_embeddings", None)
+        usual_length = _ENCODER_LENGTH if sees_later_tokens(self._config) else _MAX_DEFAULT_LENGTH
+        generates_text = self._stated_head == "seq2seq"
+        if self._stated_head is None:
+            is_classifier = "Classification" in str(self._config.architectures)
+            generates_text = self._config.is_encoder_decoder and not is_classifier
         return {
-            "tokenizer": self._source,
+            "tokenizer": self._tokenizer_source,
+            "pad_token": getattr(text_config, "pad_token_id", None),
+            "generates_text": generates_text,
+            "model_labels": published_labels(self._config),
             "tokenizer_loader": self._load_tokenizer,
             "vocab_size": getattr(text_config, "vocab_size", None),
-            "max_length": min(_MAX_DEFAULT_LENGTH, max_positions or _MAX_DEFAULT_LENGTH),
+            "max_length": min(usual_length, max_positions or usual_length),
         }
 
     def build(self, info: DataInfo) -> nn.Module:
         """Return the model in train mode, or refuse data that it could not learn from."""
         config = copy.deepcopy(self._config)
-        if info.targets == "tokens":
-            self._check_token_data(config, info)
-        elif self._classifies:
-            self._fit_labels(config, info)
+        self._fit_config(config, info)
         # The cache of keys and values only serves generation. `export` puts the setting back.
         self._published_use_cache = getattr(config, "use_cache", True)
         config.use_cache = False
@@ -140,9 +175,12 @@ class HuggingFace(Pretrained):
         seed = torch.initial_seed()
         with quiet_hub_access(self.name):
             if self._builds_from_run:
-                model, self._untrained_weights = self._build_from_run(config)
+                model, self.untrained_weights = self._build_from_run(config)
             else:
-                model, self._untrained_weights = self._load_published(config)
+                model, self.untrained_weights = self._load_published(config, info)
+            if self._new_tokens:
+                model.resize_token_embeddings(self._new_tokens.stop)
+                log.info("the model gains embeddings for %d added tokens", len(self._new_tokens))
         self._generation_config = getattr(model, "generation_config", None)
         if model.is_remote_code():
             self._model_with_own_code = model
@@ -151,11 +189,8 @@ class HuggingFace(Pretrained):
 
         # The two ways to build draw differently, and the adapter must start the same after both.
         reseed(seed, "lora")
-        if self._lora:
-            task_type = _HEADS[self._head].peft_task_type
-            model = add_lora(model, self._lora, task_type, self._untrained_weights)
-            if not self.trains_in_model_dtype:
-                keep_trained_layers_in_float32(model)
+        if self.stores_frozen_once:
+            model = self._add_adapter(model)
         return model.train()  # type: ignore[no-any-return]
 
     def describe(self, folder: Path) -> None:
@@ -170,8 +205,10 @@ class HuggingFace(Pretrained):
             if self._model_with_own_code is not None:
                 custom_object_save(self._model_with_own_code, folder)
             with suppress(InputError):  # a model for token shards may have no tokenizer
-                self._load_tokenizer(self._source).save_pretrained(folder)
-        lines = [self._original_name(), *self._untrained_weights]
+                self._load_tokenizer(self._tokenizer_source).save_pretrained(folder)
+            if self._adapter_config:
+                self._adapter_config.save_pretrained(folder / _ADAPTER_FOLDER)
+        lines = [self._original_name(), *self.untrained_weights]
         (folder / _ORIGIN_FILE).write_text("\n".join(lines), "utf-8")
 
     def export(
@@ -179,6 +216,7 @@ class HuggingFace(Pretrained):
     ) -> bool:
         """Write the tokenizer and the model, or only its adapter if that gives the same model."""
         model.config.use_cache = self._published_use_cache
+        ends_otherwise = add_end_tokens(model, info)
         with quiet_transformers():
             exporter = Exporter(
                 folder=out,
@@ -187,11 +225,14 @@ class HuggingFace(Pretrained):
                 peft_auto_class=_HEADS[self._head].peft_auto_class,
                 access=self._access,
             )
-            if not self._lora:
+            if not self.stores_frozen_once:
                 exporter.write_whole(model)
                 return True
+            if self.merges_adapter:
+                exporter.write_merged(model)
+                return True
             try:
-                self._check_adapter_can_hold(model, base_is_intact)
+                self._check_adapter_can_hold(model, base_is_intact, ends_otherwise)
                 exporter.write_adapter(model, self._published_model(config))
                 return True
             except ExportMismatch as mismatch:
@@ -220,26 +261,85 @@ class HuggingFace(Pretrained):
         if self.base_folder is None:
             return False
         needed_files = ["config.json", _ORIGIN_FILE]
-        if self.stores_frozen_once:
+        if self._lora or (self.base_folder / _ADAPTER_FOLDER).is_dir():
             needed_files.append("frozen.safetensors")
         return all((self.base_folder / name).is_file() for name in needed_files)
 
+    @cached_property
+    def _name_is_adapter(self) -> bool:
+        """Whether `name` holds an adapter, and no model of its own."""
+        return (
+            not self._builds_from_run
+            and self._has_file(CONFIG_FILE)
+            and not self._has_file("config.json")
+        )
+
+    def _has_file(self, file: str) -> bool:
+        """Return whether the folder or repository `name` has a file."""
+        from transformers.utils import cached_file
+
+        with suppress(OSError, ValueError):  # loading the model will say what is wrong
+            return cached_file(self.name, file, **self._file_arguments) is not None
+        return False
+
+    @property
+    def _file_arguments(self) -> dict[str, Any]:
+        return select_arguments(self._access | self._version, _FILE_ARGUMENTS)
+
+    @property
+    def _adapter_source(self) -> str | None:
+        """The folder or repository of the adapter that the run began with, if there is one."""
+        if self._builds_from_run:
+            folder = Path(self._source, _ADAPTER_FOLDER)
+            return str(folder) if folder.is_dir() else None
+        if self.starting_adapter:
+            return str(self.starting_adapter)
+        return self.name if self._name_is_adapter else None
+
+    @cached_property
+    def _adapter_config(self) -> Any:
+        source = self._adapter_source
+        if source is None:
+            return None
+        require_extra("model", "peft", "huggingface")
+        arguments = self._file_arguments if source == self.name else {}
+        with quiet_hub_access(source):
+            return read_adapter_config(source, self._lora, **arguments)
+
     @property
     def _source(self) -> str:
-        """The folder or repository that the configs and the tokenizer are read from."""
-        return str(self.base_folder) if self._builds_from_run else self.name
+        """The folder or repository that the configs and the published weights are read from."""
+        if self._builds_from_run:
+            return str(self.base_folder)
+        return self._adapter_config.base_model_name_or_path if self._name_is_adapter else self.name
+
+    @property
+    def _tokenizer_source(self) -> str:
+        if self._name_is_adapter and self._has_file("tokenizer_config.json"):
+            return self.name
+        return self._source
 
     @property
     def _source_arguments(self) -> dict[str, Any]:
         """The hub's arguments for `_source`. A run's folder holds just the version that it used."""
-        return self._access if self._builds_from_run else self._access | self._version
+        if self._builds_from_run:
+            return self._access
+        return self._access | self._base_version
+
+    @property
+    def _base_version(self) -> dict[str, Any]:
+        """Which files of the published model are meant. An adapter names its base's revision."""
+        is_adapters_own = self._adapter_config and self._original_name() != self.name
+        if is_adapters_own:
+            return select_arguments(vars(self._adapter_config), ["revision"])
+        return self._version
 
     @cached_property
     def _config(self) -> Any:
         """The model's config, with the user's overrides."""
         from transformers import AutoConfig
 
-        with quiet_hub_access(self.name):
+        with quiet_hub_access(self._original_name()):
             config, unused = AutoConfig.from_pretrained(
                 self._source,
                 **self._source_arguments,
@@ -259,6 +359,47 @@ class HuggingFace(Pretrained):
             return load_tokenizer(name, **self._access, **self._version)
         return load_tokenizer(name, **self._access)
 
+    def _fit_config(self, config: Any, info: DataInfo) -> None:
+        """Choose the head and its outputs, and refuse data that the model could not learn from."""
+        self._head = self._stated_head or head_for(info)
+        is_text_table = info.pad_token is not None
+        if is_text_table and self._head != head_for(info):
+            raise InputError("head", f"must be {head_for(info)} or null, for this data and task")
+        if info.targets == "tokens":
+            check_token_data(config, info, self._head)
+        elif self._classifies:
+            self._fit_labels(config, info)
+        if is_text_table or info.targets == "tokens":
+            check_length(config, info)
+            self._new_tokens = tokens_to_add(config, info)
+        if is_text_table:  # a decoder classifies at the last token that is not padding
+            config.get_text_config().pad_token_id = info.pad_token
+
+    def _add_adapter(self, model: Any) -> Any:
+        """Return the model under a new adapter, or under the one that the run goes on with."""
+        if self._adapter_config:
+            model = add_stored_adapter(model, self._adapter_config)
+            # The adapter has its own copy of any new head.
+            trained = tuple(f"{name}." for name in self._adapter_config.modules_to_save or ())
+            self.untrained_weights = [
+                n for n in self.untrained_weights if not n.startswith(trained)
+            ]
+        else:
+            task_type = _HEADS[self._head].peft_task_type
+            model = add_lora(model, self._lora, task_type, self.untrained_weights, self._new_tokens)
+        if not self.trains_in_model_dtype:
+            keep_trained_layers_in_float32(model)
+        if self._name_is_adapter:
+            try:
+                load_adapter_weights(model, self.name, **self._file_arguments)
+            except InputError as error:
+                raise InputError("name", str(error)) from error
+        elif self.starting_adapter and not self._builds_from_run:
+            base = self._adapter_config.base_model_name_or_path
+            if base != self.name:
+                log.warning("init_from: the adapter was trained on %s, not on %s", base, self.name)
+        return model
+
     def _fit_labels(self, config: Any, info: DataInfo) -> None:
         """Give a classifier's config the data's classes, unless the user has set its labels."""
         if "num_labels" in self._config_overrides:
@@ -266,6 +407,13 @@ class HuggingFace(Pretrained):
         if info.class_count:
             config.num_labels = info.class_count
         has_names = info.classes and len(info.classes) == config.num_labels
+        if info.targets == "values":
+            config.problem_type = "regression"  # or `pipeline` would apply a sigmoid
+        elif info.pad_token is not None:
+            config.problem_type = "single_label_classification"
+        # Data that only numbers its classes leaves a published classifier its names.
+        if has_names and are_numbered(info.classes or ()) and published_labels(config):
+            return
         if has_names and "id2label" not in self._config_overrides:
             config.id2label = dict(enumerate(info.classes or ()))
             config.label2id = {name: index for index, name in config.id2label.items()}
@@ -274,7 +422,7 @@ class HuggingFace(Pretrained):
         """Return the model's name, as it was resolved where the run began."""
         if self._builds_from_run:
             return self._read_origin_file()[0]
-        return self.name
+        return self._source
 
     def _read_origin_file(self) -> list[str]:
         return Path(self._source, _ORIGIN_FILE).read_text("utf-8").splitlines()
@@ -292,10 +440,10 @@ class HuggingFace(Pretrained):
         _, *untrained_weights = self._read_origin_file()
         return model, untrained_weights
 
-    def _load_published(self, config: Any) -> tuple[Any, list[str]]:
+    def _load_published(self, config: Any, info: DataInfo) -> tuple[Any, list[str]]:
         """Return the model with its published weights, and the names of those that they lack."""
         model, loading_info = self._auto_class.from_pretrained(
-            self.name,
+            self._source,
             config=config,
             dtype=self._dtype,
             output_loading_info=True,
@@ -305,38 +453,13 @@ class HuggingFace(Pretrained):
         )
         _align_tensors(model)
         resized = {name for name, *_shapes in loading_info["mismatched_keys"]}
+        is_for_other_classes = self._classifies and has_other_labels(self._config, info)
+        if is_for_other_classes and not (resized or self._config_overrides.keys() & _LABEL_KEYS):
+            resized.update(reset_classifier(model))
         untrained_weights = sorted(resized.union(loading_info["missing_keys"]))
         if untrained_weights:
             log.info("not in %s, and so untrained: %s", self.name, join_names(untrained_weights))
         return model, untrained_weights
-
-    def _check_token_data(self, config: Any, info: DataInfo) -> None:
-        """Refuse next-token data that this model could cheat on, or could not read."""
-        if self._head != "causal" or _sees_later_tokens(config):
-            raise InputError(
-                "head" if self._head != "causal" else "name",
-                "this data is for a causal language model, and any other sees the tokens that it "
-                "should predict. Give it its own batches, with data=dataset task=own_loss",
-            )
-        if info.tokens_are_bytes:
-            raise FullKeyError(
-                "data",
-                "gives bytes, and this model reads its tokenizer's tokens. "
-                "Use data=jsonl or tokens",
-            )
-        text_config = config.get_text_config()
-        if info.class_count > text_config.vocab_size:
-            raise FullKeyError(
-                "data",
-                f"has tokens up to {info.class_count - 1}, and the model knows "
-                f"{text_config.vocab_size}",
-            )
-        max_positions = getattr(text_config, "max_position_embeddings", None)
-        if max_positions and info.input_shape and info.input_shape[0] > max_positions:
-            raise FullKeyError(
-                "data",
-                f"has {info.input_shape[0]} tokens an example, and the model takes {max_positions}",
-            )
 
     def _tokenizer_to_export(self, config: Config) -> Any:
         """Return the tokenizer that the run used. A model for token shards may have none."""
@@ -345,20 +468,28 @@ class HuggingFace(Pretrained):
         if name and name != config["model"]["name"]:
             return self._load_tokenizer(str(name))
         with suppress(InputError):
-            return self._load_tokenizer(self._source)
+            return self._load_tokenizer(self._tokenizer_source)
         return None
 
-    def _check_adapter_can_hold(self, model: Any, base_is_intact: bool) -> None:
+    def _check_adapter_can_hold(
+        self, model: Any, base_is_intact: bool, ends_otherwise: bool
+    ) -> None:
         """Raise an `ExportMismatch` for whatever an adapter's folder has no place for.
 
         A comparison would miss some of it, such as a window of attention that is longer than the
         made-up input, or the names of the classes.
         """
+        if self._new_tokens:
+            raise ExportMismatch("it can't hold the embeddings of the added tokens")
+        if ends_otherwise:
+            raise ExportMismatch(
+                "it can't hold the token that ends an answer, so it would not stop"
+            )
         if not base_is_intact:
             raise ExportMismatch("the base weights were trained too")
         # Dropout, whatever a config calls it, is off in a model that is being used.
         keys = [key for key in self._config_overrides if "drop" not in key]
-        keys += [key for key in self._version if key != "revision"]
+        keys += [key for key in self._base_version if key != "revision"]
         keys += [key for key in self._weights_arguments if key == "variant"]
         if keys:
             names = join_names(f"model.{key}" for key in keys)
@@ -369,19 +500,9 @@ class HuggingFace(Pretrained):
     def _published_model(self, config: Config) -> PublishedModel:
         return PublishedModel(
             name=self._original_name(),
-            revision=self._version.get("revision"),
+            revision=self._base_version.get("revision"),
             is_known_to_be_runs=not config.get("init_from"),
         )
-
-
-def _sees_later_tokens(config: Any) -> bool:
-    """Return whether the model has an encoder, such as BERT's, that attends in both directions."""
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING
-
-    is_masked_model = type(config) in MODEL_FOR_MASKED_LM_MAPPING
-    if is_masked_model and not getattr(config, "is_decoder", False):
-        return True
-    return bool(config.is_encoder_decoder)
 
 
 def _align_tensors(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -38,15 +39,17 @@ def check_lora_settings(section: Any) -> dict[str, Any]:
 
 
 def add_lora(
-    model: nn.Module,
+    model: Any,
     settings: Mapping[str, Any],
     task_type: str | None,
     untrained_weights: Iterable[str],
+    new_tokens: range,
 ) -> Any:
     """Return the model frozen, and wrapped in an adapter that trains.
 
     `settings` has `r`, and may have `alpha`, `dropout` and any argument of peft's `LoraConfig`.
-    `untrained_weights` names the model's weights that the published ones lack.
+    `untrained_weights` names the model's weights that the published ones lack, and
+    `new_tokens` are the ids whose embeddings they lack. Both are trained whole.
     """
     import peft
 
@@ -59,6 +62,14 @@ def add_lora(
     untrained_layers = sorted({name.rpartition(".")[0] for name in untrained_weights})
     peft_options.setdefault("modules_to_save", untrained_layers or None)
     peft_options.setdefault("task_type", task_type)
+    if "target_parameters" not in peft_options:
+        # peft's own choice is stated too, since it loses that for a mixture of experts.
+        choices = peft.LoraModel.target_module_mapping
+        peft_options.setdefault(
+            "target_modules", choices.get(model.config.model_type, "all-linear")
+        )
+    if new_tokens:
+        peft_options.setdefault("trainable_token_indices", _token_layers(model, new_tokens))
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
@@ -67,6 +78,28 @@ def add_lora(
             return peft.get_peft_model(model, config)
         except (TypeError, ValueError) as error:
             raise InputError("lora", describe_error(error)[:_MAX_CAUSE_LENGTH]) from error
+
+
+def add_stored_adapter(model: nn.Module, config: Any) -> Any:
+    """Return the model frozen, and wrapped in an adapter with a stored config and new weights."""
+    import peft
+
+    with warnings.catch_warnings(action="ignore"):  # of the base's name, which is checked apart
+        try:
+            return peft.get_peft_model(model, copy.deepcopy(config))
+        except (TypeError, ValueError) as error:
+            cause = describe_error(error)[:_MAX_CAUSE_LENGTH]
+            raise InputError("name", f"is not the base of the adapter ({cause})") from error
+
+
+def _token_layers(model: Any, tokens: range) -> dict[str, list[int]]:
+    """Return the tokens for each layer that has a row for them. peft follows a tied weight."""
+    embeddings = model.get_input_embeddings()
+    output_layer = model.get_output_embeddings()
+    layers = [embeddings]
+    if output_layer is not None and output_layer.weight is not embeddings.weight:
+        layers.append(output_layer)
+    return {name: list(tokens) for name, module in model.named_modules() if module in layers}
 
 
 def keep_trained_layers_in_float32(model: nn.Module) -> None:

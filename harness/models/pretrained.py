@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,25 @@ class Pretrained(ABC):
     lost since.
     """
 
+    starting_adapter: Path | None = None
+    """The folder of an adapter that `init_from` names. The model is built to take its weights."""
+
+    untrained_weights: Sequence[str] = ()
+    """The names of the weights that `build` has drawn at random, such as a new head's."""
+
+    merges_adapter = False
+    """Whether `export` writes a whole model even where an adapter would do."""
+
     has_weights = True
     """Whether the model starts from the published weights, and not from random ones."""
 
-    stores_frozen_once = False
-    """Whether checkpoints refer to one stored copy of the frozen weights."""
-
     trains_in_model_dtype: bool | None = None
     """True if trained weights may be in half precision, as only an older folder's are."""
+
+    @property
+    def stores_frozen_once(self) -> bool:
+        """Whether checkpoints refer to one stored copy of the frozen weights, as under LoRA."""
+        return False
 
     @abstractmethod
     def data_defaults(self) -> dict[str, Any]:

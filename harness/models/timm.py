@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -22,6 +24,9 @@ from harness.errors import (
 from harness.models.comparison import ExpectedOutputs, ExportMismatch, check_weights
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
+from harness.store.settings import as_list
+
+log = logging.getLogger(__name__)
 
 _EXPORTED_SETTINGS = ("first_conv", "classifier", "fixed_input_size", "input_size", "mean", "std")
 """The keys of timm's `pretrained_cfg` that an export keeps, unless the data sets them."""
@@ -63,10 +68,23 @@ class Timm(Pretrained):
 
         self._build_arguments = self._arguments_for_data(info) | self._options
         needs_published_weights = self.has_weights and self.base_folder is None
-        model: nn.Module = timm.create_model(
+        model: Any = timm.create_model(
             self._source, pretrained=needs_published_weights, **self._build_arguments
         )
-        return model
+        # timm keeps a head that has the right number of outputs, whatever they stood for.
+        labels = tuple(self._config["pretrained_cfg"].get("label_names") or ())
+        has_kept_head = needs_published_weights and len(labels) == info.class_count
+        if has_kept_head and info.has_other_classes(replace(info, classes=labels)):
+            self._reset_head(model)
+        _check_patches_fit(model, info)
+        return cast(nn.Module, model)
+
+    def _reset_head(self, model: nn.Module) -> None:
+        heads = as_list(self._config["pretrained_cfg"]["classifier"])
+        for name in heads:
+            cast(nn.Linear, model.get_submodule(name)).reset_parameters()
+        self.untrained_weights = heads
+        log.info("%s has other classes than the data, so it gets a new head", self.name)
 
     def describe(self, folder: Path) -> None:
         """Write the published model's config.json, so that the run needs no hub."""
@@ -175,6 +193,19 @@ class Timm(Pretrained):
         except Exception as error:
             cause = describe_error(error)
             raise InputError("name", f"could not load {self.name} ({cause})") from error
+
+
+def _check_patches_fit(model: Any, info: DataInfo) -> None:
+    """Refuse a size of image that a vision transformer's patches don't divide, unless it pads."""
+    embedding = getattr(model, "patch_embed", None)
+    patch_size = getattr(embedding, "patch_size", None)
+    shape = info.input_shape or ()
+    if not isinstance(patch_size, tuple) or len(shape) != 3:
+        return
+    is_divided = not any(side % patch for side, patch in zip(shape[1:], patch_size, strict=False))
+    if not (is_divided or getattr(embedding, "dynamic_img_pad", False)):
+        cause = f"is {shape[1]} by {shape[2]}, and must be a multiple of the model's patch size"
+        raise FullKeyError("data.image_size", f"{cause}, {patch_size[0]}")
 
 
 def _config_from_folder(folder: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.config.plan import Plan
 from harness.errors import InputError
-from harness.store.changes import can_branch, differences
+from harness.store.changes import MEMORY_KEYS, can_branch, differences
 from harness.store.folder import RunFolder
 from harness.store.schema import Config, Result
 from harness.store.settings import format_value
@@ -51,6 +51,8 @@ def refuse_changes(
 ) -> None:
     """Refuse any setting that would change the result of the run in `folder`."""
     changes = differences(stored, config)
+    for key in MEMORY_KEYS:
+        changes.pop(key, None)
     if not changes:
         return
     # When a whole option was swapped, its keys differ too, and only the swap is news.

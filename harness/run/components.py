@@ -28,6 +28,7 @@ from harness.engine.randomness import preserve_generators, reseed
 from harness.engine.task import set_findings
 from harness.engine.train_state import TrainState
 from harness.engine.world import World
+from harness.errors import prefix_keys
 from harness.models.pretrained import Pretrained
 from harness.run.data import load_data
 from harness.run.placement import place_model
@@ -35,6 +36,7 @@ from harness.run.saved import init_from
 from harness.run.torch_settings import torch_settings, warn_of_ineffective_settings
 from harness.store.schema import DataInfo
 from harness.system.process import hand_memory_back
+from harness.tasks import Automatic
 
 LoadWeights = Callable[[nn.Module], None]
 
@@ -108,6 +110,9 @@ def _build(
     pretrained = plan.pretrained(base_folder)
     feed = load_data(plan, pretrained, world.device, scratch, task, history)
     info = _with_parents_shapes(feed.info, plan)
+    if isinstance(task, Automatic):
+        with prefix_keys("task"):
+            task = task.for_targets(info.targets)
     check_task(task, info)
     set_findings(task, findings_from_data(task, trained_on or info, world.device))
     samples = Samples(feed, trainer, plan.source.batch_size)

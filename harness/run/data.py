@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness.checks.python_state import is_users
 from harness.config.plan import Plan
 from harness.data.seen_rows import History, Purpose, SeenRows
 from harness.engine.feed import Feed
@@ -21,6 +22,7 @@ from harness.store import checkpoint, migrate
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights
 from harness.store.schema import FORMAT, Checkpoint, Config, defaults_format, with_defaults_format
+from harness.store.settings import as_list
 from harness.store.trust import require_trusted_base, require_trusted_run
 
 log = logging.getLogger(__name__)
@@ -38,8 +40,10 @@ def load_data(
 ) -> Feed:
     """Load the plan's data. Its keys that are null take the task's and the model's values."""
     source = plan.source
+    task = task or plan.task()
     defaults: dict[str, Any] = {
-        "task_targets": (task or plan.task()).targets,
+        "task_targets": task.targets,
+        "loss_is_a_mean": bool(pretrained) and not is_users(task),
         "model_classes": (plan.parent.get("shape") or {}).get("num_classes"),
         "history": history,
     }
@@ -77,7 +81,8 @@ def history_to_resume(state: Checkpoint) -> History | None:
     """Return the record that gives a checkpoint's own splits again, and refuses nothing."""
     if state.data.seen_rows is None:
         return None
-    return History(SeenRows.from_stored(state.data.seen_rows), "resume", ranks_by_val=False)
+    seen = SeenRows.from_stored(state.data.seen_rows)
+    return History(seen, "resume", ranks_by_val=False, preparation=state.data.preparation)
 
 
 def history_of_weights(
@@ -90,7 +95,8 @@ def history_of_weights(
     """
     ranks_by_val = _ranks_by_val(plan)
     if state.data.seen_rows is not None:
-        return History(SeenRows.from_stored(state.data.seen_rows), purpose, ranks_by_val)
+        seen = SeenRows.from_stored(state.data.seen_rows)
+        return History(seen, purpose, ranks_by_val, state.data.preparation)
 
     if folder:  # a stored branch may name any checkpoint as its parent
         require_trusted_run(folder, state.config, signatures=state.signatures)
@@ -129,7 +135,7 @@ def check_data_of_stored_run(folder: RunFolder, plan: Plan) -> None:
     """
     path = plan.config["data"].get("path")
     is_at_its_place = path == folder.config()["data"].get("path")
-    if path and is_at_its_place and not Path(path).exists() and not _is_pattern(path):
+    if path and is_at_its_place and any(map(_is_gone, as_list(path))):
         return
 
     require_trusted_base(folder, plan.config)
@@ -149,8 +155,9 @@ def _ranks_by_val(plan: Plan) -> bool:
     return not str(plan.trainer.monitor).startswith(further_sets)
 
 
-def _is_pattern(path: str) -> bool:
-    return any(character in path for character in "*?[")
+def _is_gone(path: str) -> bool:
+    is_pattern = any(character in path for character in "*?[")
+    return not (is_pattern or Path(path).exists())
 
 
 def _peek(path: Path) -> Checkpoint | None:

@@ -1,4 +1,4 @@
-"""Score saved weights, on the run's data or on other data."""
+"""Score saved weights on the run's data or on other data, or a model that has no run."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.engine.feed import validation_sets
 from harness.engine.task import set_engine_step
-from harness.errors import InputError
+from harness.errors import InputError, join_names
 from harness.run.components import Components, build_components
-from harness.run.data import history_of_weights
+from harness.run.data import history_of_run, history_of_weights
 from harness.run.normalisation import SCALE_MISMATCH, has_scale_mismatch, keep_normalisation
 from harness.run.record import findings_for, is_other_task
 from harness.run.saved import SavedCheckpoint
@@ -23,6 +23,8 @@ from harness.store.secrets import unresolved_keys
 from harness.system.process import working_in
 
 log = logging.getLogger(__name__)
+
+_KEYS_OF_A_NEW_MODEL = ("model", "init_from", "seed", "experiment", "data.val_fraction")
 
 
 def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict[str, float]:
@@ -48,6 +50,23 @@ def evaluate(app: App, saved: SavedCheckpoint, overrides: Sequence[str]) -> dict
         return _score(components, state)
 
 
+def evaluate_untrained(app: App, overrides: Sequence[str]) -> dict[str, float]:
+    """Return the metrics of the model that the overrides describe, before any training.
+
+    It is scored on the rows that a run with the same overrides would validate and test on.
+    """
+    keys = [key_of(override) for override in overrides]
+    _refuse_ineffective_keys([key for key in keys if not key.startswith(_KEYS_OF_A_NEW_MODEL)])
+    plan = app.job(app.compose(overrides)).plan()
+    with build_components(plan, history=history_of_run(None, plan)) as components:
+        pretrained = components.pretrained
+        if pretrained and pretrained.untrained_weights and not plan.origin:
+            names = join_names(pretrained.untrained_weights)
+            cause = f"has no trained {names} for this data, so its scores would be chance"
+            raise InputError("model.name", cause)
+        return _score_splits(components)
+
+
 def _score(components: Components, state: Checkpoint) -> dict[str, float]:
     config = components.plan.config
     info = components.info
@@ -60,14 +79,17 @@ def _score(components: Components, state: Checkpoint) -> dict[str, float]:
     set_engine_step(train_state.task, state.step)
     if not is_other_task(state.config, config):
         train_state.load_task(state.task)
+    return _score_splits(components)
 
+
+def _score_splits(components: Components) -> dict[str, float]:
     splits = validation_sets(components.feed)
-    if info.has_test:
+    if components.info.has_test:
         splits.append("test")
     metrics: dict[str, float] = {}
     for split in splits:
         with as_model_error():
-            metrics.update(components.evaluator.score_split(train_state.model, split))
+            metrics.update(components.evaluator.score_split(components.train_state.model, split))
     return metrics
 
 

@@ -25,12 +25,12 @@ _STAGING_FOLDER = "export"
 _LEFT_BY_A_KILL = f".{_STAGING_FOLDER}.partial"
 
 
-def export(saved: SavedCheckpoint, out: Path) -> list[str]:
+def export(saved: SavedCheckpoint, out: Path, merge: bool = False) -> list[str]:
     """Write the checkpoint's model into the folder `out`, and return the names of the files.
 
     A timm or Hugging Face model is written in its library's format, and is refused if the library
     opens that as another model. Any other is written as a state dict, for which it need not be
-    built.
+    built. With `merge`, a LoRA adapter is added to its base, and the whole model is written.
     """
     if out.exists() and not _is_empty_folder(out):
         raise InputError("--out", f"{out} is not an empty folder, and nothing is overwritten")
@@ -40,6 +40,10 @@ def export(saved: SavedCheckpoint, out: Path) -> list[str]:
     pretrained = None
     if "_target_" in state.config["model"] and Plan(state.config).pretrained(None):
         model, pretrained = saved.build_model()
+    if merge:
+        if not (pretrained and pretrained.stores_frozen_once):
+            raise InputError("--merge", "has no effect: the run has no LoRA adapter of model.lora")
+        pretrained.merges_adapter = True
 
     with _staged(out) as folder:
         has_weights = False
@@ -120,6 +124,9 @@ def _write_preprocessing(state: Checkpoint, file: Path) -> None:
         "std": info.std,
         "step": state.step,
     }
+    for key in ("features", "text", "target"):  # the columns of a table
+        if key in (info.preparation or {}):
+            description[key] = (info.preparation or {})[key]
     text = json.dumps(description, indent=2, ensure_ascii=False)
     # A class is named after a folder, whose name need not be valid UTF-8.
     file.write_text(text + "\n", "utf-8", "backslashreplace")

@@ -6,12 +6,14 @@ import logging
 import platform
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.checks.resume import ResumeCheck, ResumeMismatch
+from harness.clock.batches import BatchSchedule
 from harness.engine.feed import Update
 from harness.engine.hook import BuiltIn
 from harness.engine.loop import Diverged
@@ -25,6 +27,7 @@ from harness.run.components import Components
 from harness.run.context import Pause, RunContext
 from harness.run.divergence import diagnose
 from harness.run.final_score import score_test_set
+from harness.run.out_of_memory import explain_out_of_memory
 from harness.run.starting_point import find_starting_state
 from harness.run.training import build_training
 from harness.run.verification import Verification
@@ -35,6 +38,7 @@ from harness.store.folder import RunFolder, locked
 from harness.store.frozen_weights import FrozenWeights
 from harness.store.schema import Checkpoint, Launch, Result
 from harness.store.tables import EVALS, FROZEN_COLUMN, ROUNDS, STEPS, TableWriter, missing_rows
+from harness.system.tensors import is_out_of_memory
 from harness.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -90,6 +94,8 @@ class Run:
             except Exception as error:
                 if self.world.rank == 0:
                     self._record_failure(error)
+                if is_out_of_memory(error):
+                    raise self._explain_out_of_memory(error) from error
                 raise
             # Neither a sweep's round nor a trial is worth a picture.
             if (result.over or not self.context.pause) and not self.plan.is_trial:
@@ -290,6 +296,16 @@ class Run:
         with suppress(Exception):
             self.engine.emit("on_result", self._result("failed", error=describe_error(error)))
 
+    def _explain_out_of_memory(self, error: Exception) -> RunError:
+        step = self.engine.step
+        batch_size = (
+            BatchSchedule(self.engine.clock.segments).before(step + 1).segments[-1].batch_size
+        )
+        batch_size = min(batch_size, self.components.feed.sizes.get("train", batch_size))
+        first_rank = replace(self.components.batch_split, rank=0)  # it has the most examples
+        largest_pass = max(rows.stop - rows.start for rows in first_rank.micro_batches(batch_size))
+        return explain_out_of_memory(error, self.plan, self.folder.path, step, largest_pass)
+
     def _draw_curves(self) -> None:
         self.checkpointer.check_folder_is_there(self.engine.step)
         try:
@@ -316,6 +332,7 @@ class Run:
             threads=self.checkpointer.threads,
             device=self.world.device.type,
             ranks=self.world.size,
+            micro_batch_size=self.plan.trainer.micro_batch_size or 0,
             findings=engine.task.engine_findings.summary(),
             data={
                 "input_shape": info.input_shape,

@@ -15,10 +15,12 @@ from harness.checks.model_attributes import ModelAttributeTracker
 from harness.config.plan import Plan
 from harness.engine.modes import modules_in_eval, set_modes
 from harness.errors import InputError
+from harness.models.adapters import load_adapter_weights
 from harness.models.pretrained import Pretrained
 from harness.store import checkpoint, migrate
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights, is_placeholder
+from harness.store.origins import adapter_file
 from harness.store.schema import Checkpoint, Config
 from harness.store.trust import require_trusted_run
 
@@ -111,9 +113,12 @@ class SavedCheckpoint:
 
 
 def init_from(source: str, model: nn.Module) -> None:
-    """Give a model the weights of a run, of a checkpoint, or of a file with a bare state dict."""
+    """Give a model the weights of a run, a checkpoint, an adapter, or a bare state dict."""
     path = Path(source)
     try:
+        if adapter_file(path):
+            load_adapter_weights(model, path)
+            return
         content = {} if path.is_dir() else checkpoint.load(path)
         if path.is_dir() or checkpoint.is_run_checkpoint(content):
             SavedCheckpoint.find(path).load_into(model)

@@ -25,6 +25,7 @@ _WHAT_CHANGED = {
     "device": "the device was {old} and is now {new}",
     "ranks": "the number of ranks was {old} and is now {new}",
     "torch": "torch was {old} and is now {new}",
+    "micro_batch_size": "the micro-batches have another size",
 }
 
 

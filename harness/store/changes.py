@@ -79,6 +79,9 @@ MAY_CHANGE = {
     DEFAULTS_FORMAT: _ANY_TRAINING,  # the values that it decides are compared
 }
 
+MEMORY_KEYS = ("trainer.micro_batch_size", "model.activation_checkpointing")
+"""These tell one job from another, and yet a run that is short of memory may change them."""
+
 
 @cache  # a sweep asks about every key of every job
 def may_change(key: str, when: When) -> bool:

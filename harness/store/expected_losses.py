@@ -37,7 +37,12 @@ class ExpectedLosses:
 
 def conditions_of(result: Result) -> dict[str, Any]:
     """Return what decides a loss's bits besides the run's settings. None means unknown."""
-    return {"device": result.device, "ranks": result.ranks, "torch": result.versions.get("torch")}
+    return {
+        "device": result.device,
+        "ranks": result.ranks,
+        "torch": result.versions.get("torch"),
+        "micro_batch_size": result.micro_batch_size,
+    }
 
 
 def find_expected_losses(folder: RunFolder, step: int) -> ExpectedLosses | None:

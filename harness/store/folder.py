@@ -25,7 +25,7 @@ from harness.store.schema import (
     with_defaults_format,
 )
 from harness.store.secrets import withhold_secrets
-from harness.store.settings import flatten, is_location
+from harness.store.settings import as_list, flatten, is_location
 from harness.store.signatures import sign_launch, without_foreign_places
 from harness.system.files import atomic_write, set_aside
 
@@ -255,5 +255,6 @@ def check_output(flag: str, path: Path, configs: Iterable[Config] = ()) -> None:
         raise InputError(flag, f"{path} is one of a run's own files. Choose another name")
     for config in configs:
         for key, value in flatten(config):
-            if is_location(key) and value is not None and Path(value).resolve() == resolved:
+            inputs = as_list(value) if is_location(key) and value is not None else []
+            if any(Path(file).resolve() == resolved for file in inputs):
                 raise InputError(flag, f"{path} is read as {key}. Choose another name")

@@ -16,6 +16,7 @@ Format 2 differs from format 3 in these:
 - Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
 - A fine-tune met the faults that `corrections_of_fine_tunes` lists.
+- A row of text got its special tokens, and any space before its completion, whatever it held.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
 - Nothing was signed, secrets were stored, and a job's hash took them in.
 - A shipped option came before the user's of the same name.
@@ -108,6 +109,8 @@ CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
     ChangedDefault(
         format=3, options=(), key="model.trains_in_model_dtype", old=True, in_classes=True
     ),
+    ChangedDefault(format=3, options=("model/huggingface",), key="model.head", old="causal"),
+    ChangedDefault(format=3, options=(), key="data.takes_text_as_plain", old=True, in_classes=True),
 )
 """Every default that has changed since format 1, oldest change first."""
 

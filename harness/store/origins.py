@@ -17,6 +17,7 @@ from harness.store.schema import Config
 from harness.system.files import atomic_dir
 
 ORIGINS_FOLDER = ".origins"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _NAME_LENGTH = 12
 
 
@@ -25,6 +26,12 @@ def origin_of(config: Config) -> str | None:
     parent = config.get("parent") or {}
     origin: str | None = parent.get("checkpoint") or config.get("init_from")
     return origin
+
+
+def adapter_file(origin: Path) -> Path | None:
+    """Return the file of weights, if `origin` is an adapter's folder or that file itself."""
+    file = origin / ADAPTER_WEIGHTS if origin.is_dir() else origin
+    return file if file.name == ADAPTER_WEIGHTS and file.is_file() else None
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class OriginCopy:
 
     def latest_original(self) -> Path | None:
         """Return the file that `origin` stands for today, or None if there is none."""
-        path = Path(self.origin)
+        path = adapter_file(Path(self.origin)) or Path(self.origin)
         if not path.is_dir():
             return path if path.is_file() else None
         checkpoints = path if path.name == "checkpoints" else path / "checkpoints"

@@ -69,7 +69,7 @@ class DataInfo:
     num_classes: int | None = None
     """How many outputs a model needs."""
     targets: str | None = None
-    """`classes`, `values` or `tokens`, where known."""
+    """`classes`, `values`, `tokens` or `texts` (for a decoder to generate), where known."""
     validated_on: str = "val"
     """`test` when there is no validation set and the test set stands in."""
     has_test: bool = False
@@ -86,6 +86,18 @@ class DataInfo:
     """The training examples of each class."""
     seen_rows: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """Which rows the weights are trained on: see `harness.data.seen_rows`."""
+    end_tokens: tuple[int, ...] = ()
+    """The tokens with which a language model learns to end an answer."""
+    added_tokens: tuple[int, int] | None = None
+    """The range of ids that were added to the tokenizer's vocabulary."""
+    largest_token: int | None = None
+    """For a table of texts: the highest id in it."""
+    pad_token: int | None = None
+    """For a table of texts: the id that its batches are padded with."""
+    target_scale: float | None = None
+    """What targets that were standardised were divided by."""
+    preparation: dict[str, Any] | None = None
+    """How rows became inputs, such as a table's scales. The same weights need the same again."""
 
     def has_other_classes(self, other: DataInfo) -> bool:
         """Return whether both name their classes, and the names or their order differ."""
@@ -266,6 +278,8 @@ class Result:
     device: str | None = None
     """The kind of device, such as `cuda`."""
     ranks: int | None = None
+    micro_batch_size: int | None = None
+    """0 stands for whole batches."""
     findings: dict[str, Any] = field(default_factory=dict)
     """What was found out about the model and the loss."""
     probe_loss: float | None = None

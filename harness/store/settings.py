@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-_LOCATION_KEY = re.compile(r"init_from|data\.(path|val_path|extra_val\.\w+)|scheduler\.(.+\.)?file")
+_LOCATION_KEY = re.compile(
+    r"init_from|data\.(path|val_path|extra_val\.\w+)(\.\d+)?|scheduler\.(.+\.)?file"
+)
 
 
 def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -51,6 +53,11 @@ def map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -
 def is_location(key: str) -> bool:
     """Return whether a dotted key holds the path of an input: data, weights or a rates file."""
     return _LOCATION_KEY.fullmatch(key) is not None
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return the items of a setting that may be one value or a list, such as `data.path`."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def format_value(value: Any) -> str:

@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.store.changes import config_hash, identity_keys
 from harness.store.folder import RunFolder
 from harness.store.schema import Config
-from harness.store.settings import is_location
+from harness.store.settings import as_list, is_location
 from harness.system.process import load_torch
 
 
@@ -44,7 +44,8 @@ class UnclaimedRuns:
         if not checksums:
             # The run never began, so only the loss of its old inputs shows that they have moved.
             keys = identity_keys(stored_config)
-            return not all(Path(keys[key]).exists() for key in keys if is_location(key))
+            paths = [path for key in keys if is_location(key) for path in as_list(keys[key])]
+            return not all(Path(path).exists() for path in paths)
         if any(checksums.get(key) != checksum for key, checksum in plan.files().items()):
             return False
         if stored_config["data"] == plan.config["data"]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.errors import InputError
 from harness.store.folder import RunFolder
-from harness.store.origins import ORIGINS_FOLDER, OriginCopy, origin_of
+from harness.store.origins import ORIGINS_FOLDER, OriginCopy, adapter_file, origin_of
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
 from harness.system.process import load_torch
@@ -83,6 +83,10 @@ def _write_copy(copy: OriginCopy) -> None:
     from harness.store import checkpoint
 
     path = Path(copy.origin)
+    adapter = adapter_file(path)
+    if adapter:
+        copy.write(adapter, is_of_a_run=False)
+        return
     if not path.is_dir() and not checkpoint.is_run_checkpoint(checkpoint.load(path)):
         copy.write(path, is_of_a_run=False)
         return

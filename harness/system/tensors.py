@@ -84,3 +84,11 @@ def _has_doubles(device: torch.device) -> bool:
     except TypeError:
         return False
     return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed. Only CUDA's failure has a class of its own."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

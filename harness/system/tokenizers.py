@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -33,3 +34,19 @@ def load_tokenizer(name: str, **hub_arguments: Any) -> Any:
         if has_vocabulary:
             return tokenizer
     raise FullKeyError("data.tokenizer", f"could not load {name} ({cause})")
+
+
+def describe_tokenizer(tokenizer: Any) -> str:
+    """Return a digest of all that decides which ids a tokenizer gives."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)  # only a fast tokenizer has one
+    sample_ids = tokenizer("a").input_ids  # shows which special tokens it adds
+    rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    special_tokens = sorted(tokenizer.special_tokens_map.items())
+    identity = [
+        type(tokenizer).__name__,
+        rules,
+        special_tokens,
+        sample_ids,
+        tokenizer.chat_template,
+    ]
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()

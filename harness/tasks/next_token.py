@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from harness.engine.task import Count
 from harness.tasks.auxiliary_loss import mask_of_right_padding, outputs_with_auxiliary_loss
+from harness.tasks.packing import Packed, pack
 from harness.tasks.supervised import Supervised, at_least_float32
 from harness.tasks.targets import IGNORE_INDEX, count_targets, shift_left
 
@@ -39,7 +41,15 @@ class NextToken(Supervised):
             cross_entropy, auxiliary_loss = self._loss_terms(model, batch)
             return cross_entropy + auxiliary_loss
         # The number of labelled positions varies, and each new shape would be compiled again.
-        if self.engine_findings.skip_unlabelled and not hasattr(model, "_orig_mod"):
+        if hasattr(model, "_orig_mod"):
+            return self._cross_entropy(model, batch)
+        findings = self.engine_findings
+        if findings.pack_rows:
+            targets = shift_left(batch[self.target_key])
+            packed = pack(batch["input_ids"], targets, findings.max_tokens)
+            if packed:
+                return self._packed_loss(model, packed)
+        if findings.skip_unlabelled:
             return self.loss_skipping_unlabelled(model, batch)
         return self._cross_entropy(model, batch)
 
@@ -58,11 +68,7 @@ class NextToken(Supervised):
         """
         labels = shift_left(batch[self.target_key])
         is_labelled = labels != IGNORE_INDEX
-
-        def keep_labelled(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            return inputs[0][is_labelled].unsqueeze(0)
-
-        with model.get_output_embeddings().register_forward_pre_hook(keep_labelled):
+        with _logits_only_at(model, is_labelled):
             logits, _ = self.predict(model, batch)
         return F.cross_entropy(self._flat_logits(logits), labels[is_labelled])
 
@@ -84,6 +90,17 @@ class NextToken(Supervised):
             loss = means.get("cross_entropy", loss)
         perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
         return {**means, "perplexity": perplexity}
+
+    def _packed_loss(self, model: nn.Module, packed: Packed) -> Tensor:
+        targets = packed.targets
+        with ExitStack() as hooks:
+            if self.engine_findings.skip_unlabelled:
+                is_labelled = targets != IGNORE_INDEX
+                hooks.enter_context(_logits_only_at(model, is_labelled))
+                targets = targets[is_labelled]
+            # With a cache, transformers would take a line for one text.
+            output = model(packed.input_ids, position_ids=packed.position_ids, use_cache=False)
+        return F.cross_entropy(self._flat_logits(output.logits), targets.flatten())
 
     def _cross_entropy(self, model: nn.Module, batch: Any) -> Tensor:
         if isinstance(batch, Tensor):
@@ -108,3 +125,13 @@ class NextToken(Supervised):
         if self.engine_findings.data_is_tokens:
             logits = at_least_float32(logits)
         return logits.flatten(0, 1)
+
+
+def _logits_only_at(model: Any, is_labelled: Tensor) -> AbstractContextManager[Any]:
+    """Return a context in which the model's output layer is given only these positions."""
+
+    def keep_labelled(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        return inputs[0][is_labelled].unsqueeze(0)
+
+    output_layer: nn.Module = model.get_output_embeddings()
+    return output_layer.register_forward_pre_hook(keep_labelled)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +19,15 @@ _CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "l1": F.l1_loss,
     "huber": F.huber_loss,
 }
+_SCALED_SQUARE = "scaled_squared_error"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regression(Supervised):
     """Trains on the mean squared (`mse`), absolute (`l1`) or `huber` error, as `criterion` says.
 
-    It also reports the mean absolute error.
+    It also reports the mean absolute error. Where the data has scaled its targets, that is in
+    their own units, and comes with the root of the mean squared error.
     """
 
     criterion: str = "mse"
@@ -58,7 +61,20 @@ class Regression(Supervised):
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
         """Return the loss and the mean absolute error."""
         output, target = self.predict(model, batch)
-        return {
+        metrics = {
             "loss": _CRITERIA[self.criterion](output, target),
             "absolute_error": F.l1_loss(output, target),
         }
+        if self.engine_findings.target_scale:
+            metrics[_SCALED_SQUARE] = F.mse_loss(output, target)
+        return metrics
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """Bring the errors back to the target's units, if the data has scaled it."""
+        scale = self.engine_findings.target_scale
+        if not scale or _SCALED_SQUARE not in means:
+            return means
+        summary = dict(means)
+        summary["absolute_error"] *= scale
+        summary["rms_error"] = scale * math.sqrt(summary.pop(_SCALED_SQUARE))
+        return summary

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from scripts.benchmark.finetunes import finetunes, shards
 from scripts.benchmark.forecasts import forecasts
+from scripts.benchmark.instructions import instructions
 from scripts.benchmark.sharding import sharding
 from scripts.benchmark.sweeps import halving, overhead, sweeps, tune
 from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
@@ -51,7 +52,9 @@ def describe_machine(peers: Sequence[str]) -> str:
     )
 
 
-def parts(peers: Sequence[str]) -> dict[str, Callable[[Path, int], None]]:
+def parts(
+    peers: Sequence[str], alpaca: Path | None = None
+) -> dict[str, Callable[[Path, int], None]]:
     """Return the benchmark's parts by name. Each takes a scratch folder and a number of rounds."""
     return {
         "resnet": partial(resnet, peers=peers),
@@ -67,6 +70,7 @@ def parts(peers: Sequence[str]) -> dict[str, Callable[[Path, int], None]]:
         "scaling": scaling,
         "sharding": sharding,
         "finetunes": finetunes,
+        "instructions": partial(instructions, rows=alpaca),
         "shards": shards,
         "forecasts": forecasts,
     }
@@ -79,13 +83,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="one round, against Lightning alone")
+    parser.add_argument("--alpaca", type=Path, help="a JSON file of rows, for `instructions`")
     args = parser.parse_args()
     rounds = 1 if args.quick else args.rounds
     peers = ["lightning"] if args.quick else PEERS
     print(f"{describe_machine(peers)}\n\n{TABLE_HEADER}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only:
-            parts(peers)[name](Path(scratch), rounds)
+            parts(peers, args.alpaca)[name](Path(scratch), rounds)
 
 
 if __name__ == "__main__":

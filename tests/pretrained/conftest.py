@@ -117,6 +117,7 @@ TINY_DECODER = {
     "num_key_value_heads": 2,
     "initializer_range": 0.2,
     "tie_word_embeddings": True,
+    "eos_token_id": 1,
 }
 """The config of a tiny Llama, or of one of its relatives."""
 

@@ -162,23 +162,8 @@ def test_rows_are_read_as_people_save_them_and_tokenised_once(cli, tiny_gpt, mon
     Path("rows.jsonl").write_bytes(("\r\n\r\n".join(lines)).encode("utf-8-sig"))
     cli(*tiny_gpt, "hydra.run.dir=saved")
     assert_same_run("saved", "clean")
-    monkeypatch.setattr("harness.data.text.jsonl_reader._parse_row", None)
+    monkeypatch.setattr("harness.data.rows.reader.read_file", None)
     cli(*tiny_gpt, "hydra.run.dir=cached")
-
-
-@pytest.mark.parametrize(
-    ("row", "cause"),
-    [
-        (b'{"text": "a"', "is not a whole JSON object"),
-        (b'{"prompt": "a"}', 'needs either "text", or "prompt" and "completion", and has prompt'),
-        (b'{"prompt": "a", "completion": 4}', 'its "completion" must be a string'),
-        (b'["a"]', "is not an object"),
-        (b'{"text": "caf\xe9"}', "is not UTF-8"),
-    ],
-)
-def test_a_bad_row_is_named(cli, tiny_gpt, row, cause):
-    Path("val.jsonl").write_bytes(b'{"text": "fine"}\n\n' + row)
-    assert f"data.val_path: {Path.cwd()}/val.jsonl, line 3: {cause}" in cli(*tiny_gpt, status=2).err
 
 
 def test_what_would_train_on_nonsense_is_refused(cli, tiny_gpt):

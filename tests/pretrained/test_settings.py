@@ -64,6 +64,7 @@ def write_second_version(folder):
 
     model = transformers.AutoModelForCausalLM.from_pretrained("gpt")
     model.transformer.wpe.weight.data.normal_()
+    model.generation_config.eos_token_id = model.config.eos_token_id = 2
     model.save_pretrained(folder)
     tokenizer = transformers.ByT5Tokenizer()
     tokenizer.eos_token = tokenizer.unk_token

@@ -13,7 +13,7 @@ from sklearn import metrics
 from torch.nn import functional as F
 
 import harness
-from tests.support import assert_same_run, column, last, result, table
+from tests.support import amended, assert_same_run, column, last, result, table
 
 TIMM = ["model=timm", "model.name=vit"]
 SCORES = "task.scores=[f1,precision,recall,balanced_accuracy,auroc]"
@@ -254,3 +254,19 @@ def test_an_option_without_its_library_gives_the_pip_line(cli, monkeypatch):
     extras = {"model=timm": "timm", "task.scores=[f1]": "scores", "hooks=wandb": "wandb"}
     for override, extra in extras.items():
         assert f"pip install 'lr-harness[{extra}]'" in cli(override, status=2).err
+
+
+def test_an_export_gets_a_new_head_for_as_many_other_classes(cli, photos, published):
+    settings = amended(photos, "model=timm", "trainer.duration=1", "optimizer.lr=1e-30")
+    refusal = cli(*settings, "model.name=vit", "data.image_size=20", status=2).err
+    assert "data.image_size: is 20 by 20, and must be a multiple" in refusal
+    cli(*settings, "model.name=vit", "hydra.run.dir=first")
+    cli("export", "first", "--out", "out")
+    cli(*settings, "model.name=out", "seed=1", "hydra.run.dir=same")
+    for root in ("photos", "more"):
+        Path(root, "cat").rename(Path(root, "zebra"))
+    cli(*settings, "model.name=out", "seed=1", "hydra.run.dir=other")
+    first, same, other = map(harness.load_model, ["first", "same", "other"])
+    assert torch.allclose(first.head.weight, same.head.weight)
+    assert not torch.allclose(first.head.weight, other.head.weight)
+    assert torch.allclose(first.pos_embed, other.pos_embed)

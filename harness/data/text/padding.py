@@ -39,6 +39,7 @@ class PaddedReader:
         input_ids = np.zeros(is_token.shape, np.int64)
         input_ids[is_token] = part.tokens[token_indices[is_token]]
 
-        is_after_prompt = positions >= part.prompt_lengths[stored_rows, None]
-        labels = np.where(is_token & is_after_prompt, input_ids, _IGNORED_LABEL)
+        is_learned = np.zeros(is_token.shape, bool)
+        is_learned[is_token] = part.is_learned[token_indices[is_token]]
+        labels = np.where(is_learned, input_ids, _IGNORED_LABEL)
         return {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}

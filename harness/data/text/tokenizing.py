@@ -1,28 +1,22 @@
-"""Turn rows of text into token ids, and keep the result in the user's cache."""
+"""Turn a file's rows into flat arrays of token ids, and keep those in the user's cache."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable
-from itertools import islice
-from pathlib import Path
+from array import array
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from harness.data.cache import cached
+from harness.data.rows.formats import is_blank
+from harness.data.rows.reader import Row, RowReader
 from harness.data.seen_rows import content_key, key_array
+from harness.data.text.encoding import Encoder
+from harness.data.text.examples import Chat, content_of, parse_example
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_ROWS_PER_TOKENIZER_CALL = 1000
-_CACHE_VERSION = 2  # raise it with any change that turns the same file into other tokens
-
-
-class TextRow(NamedTuple):
-    """One example: a prompt, which may be empty, and the completion that is to be learned."""
-
-    prompt: str
-    completion: str
+_MOST_CHARACTERS_SHOWN = 240  # of each part of a row
 
 
 class TokenizedRows(NamedTuple):
@@ -32,12 +26,21 @@ class TokenizedRows(NamedTuple):
     """Of all rows, end to end."""
     offsets: NDArray[Any]
     """Row i is `tokens[offsets[i] : offsets[i + 1]]`."""
+    is_learned: NDArray[Any]
+    """For each token, whether it is a target."""
     prompt_lengths: NDArray[Any]
-    """How many tokens at the start of each row are not learned."""
+    """How many tokens at the start of each row are not learned, before it is cut."""
+    target_counts: NDArray[Any]
+    """How many of each row's tokens are learned. The first never is: nothing comes before it."""
     truncated_count: int
     """How many rows were cut short."""
     keys: NDArray[Any]
     """The key of each row's text, which no tokenizer or length changes."""
+    has_chats: bool
+    """Whether any row is in the form of the tokenizer's chat template."""
+    has_turns: bool
+    """Whether any row has more to leave unlearned than its prompt."""
+    unused_columns: list[str]
 
     @property
     def row_count(self) -> int:
@@ -45,98 +48,107 @@ class TokenizedRows(NamedTuple):
         return len(self.prompt_lengths)
 
     @property
-    def arrays(self) -> tuple[NDArray[Any], ...]:
-        """The three arrays, in the order in which checksums take them."""
-        return self.tokens, self.offsets, self.prompt_lengths
+    def arrays(self) -> list[NDArray[Any]]:
+        """The arrays that decide the batches, in the order in which checksums take them."""
+        arrays = [self.tokens, self.offsets, self.prompt_lengths]
+        if self.has_turns:
+            arrays.append(self.is_learned)
+        return arrays
 
-    def count_rows_without_targets(self) -> int:
-        """Return how many rows have no token to learn."""
-        import numpy as np
-
-        # Even without a prompt, the first token is no target, since nothing comes before it.
-        unlearned_lengths = np.maximum(self.prompt_lengths, 1)
-        return int((np.diff(self.offsets) <= unlearned_lengths).sum())
+    def show(self, row: int, tokenizer: Any) -> str:
+        """Return a row's decoded text on one line, with what is learned between [[ and ]]."""
+        span = slice(self.offsets[row], self.offsets[row + 1])
+        tokens = self.tokens[span].tolist()
+        shown = ""
+        end = 0
+        for is_learned, group in groupby(self.is_learned[span].tolist()):
+            # A part that is decoded alone may lose the space before it.
+            start = len(tokenizer.decode(tokens[:end]))
+            end += len(list(group))
+            text = tokenizer.decode(tokens[:end])[start:]
+            if len(text) > _MOST_CHARACTERS_SHOWN:
+                half = _MOST_CHARACTERS_SHOWN // 2
+                text = f"{text[:half]} ... {text[-half:]}"
+            text = repr(text)[1:-1]
+            shown += f"[[{text}]]" if is_learned else text
+        return shown
 
 
 def tokenize_with_cache(
-    file: Path, rows: Iterable[TextRow], tokenizer: Any, max_length: int, add_eos: bool
+    reader: RowReader, encoder: Encoder, max_length: int, columns: Mapping[str, str] | None
 ) -> TokenizedRows:
-    """Return `tokenize_rows` of the `rows` that come from `file`, from the cache if it has them.
+    """Return the tokens of the reader's rows, each cut to `max_length`.
 
-    An entry is filed under a hash of all that made it. `rows` is only read if there is no entry.
+    `columns` gives the column for each field, such as `prompt`. Without it they go by their names.
     """
-    from platformdirs import user_cache_path
-
-    def tokenize() -> tuple[Any, ...]:
-        # A plain tuple, so that the stored entry names none of our classes.
-        return tuple(tokenize_rows(rows, tokenizer, max_length, add_eos))
-
-    digest = _hash_file_and_tokenizer(file, tokenizer, [max_length, add_eos])
-    entry = user_cache_path("lr-harness") / "tokens" / f"{digest[:32]}.joblib"
-    return TokenizedRows(*cached(entry, tokenize))
+    settings = ["language", encoder.identity(), max_length, columns]
+    stored: tuple[Any, ...] = reader.derive(
+        settings, lambda rows: tuple(_tokenize(rows, encoder, max_length, columns))
+    )
+    return TokenizedRows(*stored)
 
 
-def tokenize_rows(
-    rows: Iterable[TextRow], tokenizer: Any, max_length: int, add_eos: bool
+def _tokenize(
+    rows: Iterable[Row], encoder: Encoder, max_length: int, columns: Mapping[str, str] | None
 ) -> TokenizedRows:
-    """Tokenise `rows`, and cut each to `max_length` tokens. With `add_eos`, each ends in EOS."""
+    """One row is tokenised at a time, since a tokenizer's results take far more room than ids."""
     import numpy as np
 
-    token_chunks = [np.empty(0, np.int32)]  # so that there is one even for no rows
-    lengths = []
+    tokens = array("i")
+    is_learned = array("b")
+    offsets = [0]
     prompt_lengths = []
-    keys: list[int] = []
+    target_counts = []
+    keys = []
     truncated_count = 0
-    remaining_rows = iter(rows)
-    while chunk := list(islice(remaining_rows, _ROWS_PER_TOKENIZER_CALL)):
-        keys += [content_key((row.prompt + row.completion).encode()) for row in chunk]
-        chunk_tokens = []
-        for ids, prompt_length in _tokenize_chunk(chunk, tokenizer, add_eos):
-            if len(ids) > max_length:
-                truncated_count += 1
-                ids = ids[:max_length]
-            chunk_tokens += ids
-            lengths.append(len(ids))
-            prompt_lengths.append(prompt_length)
-        token_chunks.append(np.array(chunk_tokens, np.int32))
+    has_chats = False
+    has_turns = False
+    unused_columns: dict[str, None] = {}
+    for row in rows:
+        field_columns = _columns_of_fields(row, columns)
+        try:
+            fields = {field: row.cells[column] for field, column in field_columns.items()}
+            example, used_fields = parse_example(fields)
+            ids, flags = encoder.encode(example)
+        except ValueError as error:
+            raise row.refusal(str(error)) from None
+        used_columns = {field_columns.get(field) for field in used_fields}
+        for column, cell in row.cells.items():
+            if column not in used_columns and not is_blank(cell):
+                unused_columns[column] = None
+
+        tokens.extend(ids[:max_length])
+        is_learned.extend(flags[:max_length])
+        offsets.append(len(tokens))
+        prompt_lengths.append([*flags, True].index(True))
+        target_counts.append(sum(flags[1:max_length]))
+        keys.append(content_key(content_of(example).encode()))
+        truncated_count += len(ids) > max_length
+        has_chats = has_chats or encoder.is_chat(example)
+        has_turns = has_turns or isinstance(example, Chat)
     return TokenizedRows(
-        tokens=np.concatenate(token_chunks),
-        offsets=np.cumsum([0, *lengths]),
+        tokens=np.array(tokens, np.int32),
+        offsets=np.array(offsets, np.int64),
+        is_learned=np.array(is_learned, bool),
         prompt_lengths=np.array(prompt_lengths, np.int64),
+        target_counts=np.array(target_counts, np.int64),
         truncated_count=truncated_count,
         keys=key_array(keys),
+        has_chats=has_chats,
+        has_turns=has_turns,
+        unused_columns=list(unused_columns),
     )
 
 
-def _tokenize_chunk(
-    rows: list[TextRow], tokenizer: Any, add_eos: bool
-) -> list[tuple[list[int], int]]:
-    """Return the ids of each row, with the number of them that are its prompt's."""
-    ids_of_rows = _encode(tokenizer, [row.prompt + row.completion for row in rows])
-    ids_of_prompts = _encode(tokenizer, [row.prompt for row in rows])
-    tokenized = []
-    for row, ids, prompt_ids in zip(rows, ids_of_rows, ids_of_prompts, strict=True):
-        if ids[: len(prompt_ids)] != prompt_ids:
-            # A token spans the end of the prompt, as none will when the model generates.
-            ids = prompt_ids + _encode(tokenizer, [row.completion], add_special_tokens=False)[0]
-        text_ends_in_eos = tokenizer.eos_token and row.completion.endswith(tokenizer.eos_token)
-        if add_eos or text_ends_in_eos:
-            ids = [*ids, tokenizer.eos_token_id]
-        tokenized.append((ids, len(prompt_ids)))
-    return tokenized
-
-
-def _encode(tokenizer: Any, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-    """Return the ids of each text, without a final EOS, which only some tokenizers add."""
-    encoded = tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False).input_ids
-    return [ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids for ids in encoded]
-
-
-def _hash_file_and_tokenizer(file: Path, tokenizer: Any, settings: list[object]) -> str:
-    backend = getattr(tokenizer, "backend_tokenizer", None)  # only a fast tokenizer has one
-    rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    sample_ids = tokenizer("a").input_ids  # shows which special tokens it adds
-    identity = [_CACHE_VERSION, type(tokenizer).__name__, rules, tokenizer.eos_token_id, sample_ids]
-    digest = hashlib.sha256(ascii(identity + settings).encode())
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: digest).hexdigest()
+def _columns_of_fields(row: Row, columns: Mapping[str, str] | None) -> dict[str, str]:
+    """Return the column that holds each field of a row. Letter case does not matter."""
+    present = {name.lower(): name for name, cell in row.cells.items() if cell is not None}
+    if not columns:
+        return present
+    chosen = {}
+    for field, column in columns.items():
+        if str(column).lower() not in map(str.lower, row.cells):
+            raise row.refusal(f"has no column {column}, but {', '.join(row.cells)}")
+        if str(column).lower() in present:
+            chosen[field] = present[str(column).lower()]
+    return chosen
