@@ -79,6 +79,7 @@ def check_command(monkeypatch):
         for job in app.jobs(composed, covering_points(app.grid(composed))):
             plan = job.plan()
             monkeypatch.setattr(type(plan.source), "stored_size", lambda _: STAND_IN_EXAMPLES)
+            monkeypatch.setattr(type(plan.source), "holds_out_by_default", lambda _: True)
             check_plan(plan)
             plan.monitor(plan.task())
 

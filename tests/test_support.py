@@ -14,7 +14,7 @@ def test_runs_differ_if_any_checkpoint_key_does_but_those_that_describe_the_laun
     state = last(run)
     for key in [*state, "a_key_of_a_later_version"]:
         torch.save(state | {key: "changed"}, checkpoints(copy)[-1])
-        if key in ("config", "started_hooks", "cost"):
+        if key in ("config", "started_hooks", "signatures", "cost"):
             assert_same_run(run, copy)
         else:
             with pytest.raises(AssertionError, match=f"last checkpoint.{key}"):
