@@ -64,7 +64,7 @@ def fit(
         )
         if is_srun_task():
             join_srun_tasks(path)
-        with noting_changes(model, task):
+        with noting_changes(plan.objects):
             outcome = train(plan, path, Launch(), context)
     if context.stop.number:
         signal.raise_signal(context.stop.number)

@@ -1,6 +1,8 @@
 """`fit` leaves its caller's process as it found it, and knows when its arguments have changed."""
 
 import random
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,10 +18,10 @@ from harness.tasks import Classification
 ROWS = [(torch.tensor([index / 9, 1 - index / 4]), index % 2) for index in range(9)]
 
 
-def fit(model, task=None, folder="run", hooks=None, **trainer):
+def fit(model, task=None, folder="run", hooks=None, parameters=None, **trainer):
     return harness.fit(
         model=model,
-        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        optimizer=torch.optim.SGD(parameters or model.parameters(), 0.1),
         schedule=Constant(),
         data=Datasets(train=ROWS, val=ROWS, batch_size=3),
         task=task or Classification(),
@@ -122,3 +124,123 @@ def test_report_tells_models_of_two_widths_apart(cli):
     said = cli("report", "runs/narrow", "runs/wide").out
     assert "12 parameters" in said
     assert "322 parameters" in said
+
+
+def test_other_frozen_parameters_are_refused():
+    fit(network())
+    model = network()
+    model[0].requires_grad_(False)
+    with pytest.raises(harness.InputError, match=r"model\.frozen_parameters.*0\.weight"):
+        fit(model)
+
+
+def test_an_optimizer_of_other_parameters_is_refused():
+    def in_groups(*layers):
+        model = network()
+        fit(model, parameters=[{"params": model[layer].parameters()} for layer in layers])
+
+    in_groups(0, 3)
+    in_groups(0, 3)
+    with pytest.raises(harness.InputError, match=r"optimizer\.in_later_groups"):
+        in_groups(3, 0)
+
+    fit(network(), folder="whole")
+    model = network()
+    with pytest.raises(harness.InputError, match=r"optimizer\.left_out.*0\.weight"):
+        fit(model, folder="whole", parameters=model[3].parameters())
+
+
+class Thaw(harness.Hook):
+    def __init__(self, wait, log):
+        self.wait = wait
+        self.log = log
+
+    def on_step_end(self, engine):
+        self.log.append(engine.step)
+        engine.model.requires_grad_(True)
+
+
+def test_a_hook_with_another_argument_is_refused_but_not_for_what_it_did():
+    model = network()
+    model[0].requires_grad_(False)
+    log = []
+    fit(model, hooks={"thaw": Thaw(1, log)}, stop_at=2)
+    with pytest.raises(harness.InputError, match=r"hooks\.thaw\.wait"):
+        fit(model, hooks={"thaw": Thaw(2, log)})
+    assert fit(model, hooks={"thaw": Thaw(1, log)}).status == "finished"
+
+
+@dataclass
+class Settings:
+    temperature: float
+    seed: int
+    api_key: str
+
+
+class Configured(nn.Linear):
+    def __init__(self, config):
+        super().__init__(2, 2)
+        self.config = config
+
+
+@pytest.mark.parametrize("kind", [Settings, dict, SimpleNamespace])
+def test_the_fields_of_a_config_object_are_settings(kind, cli, tmp_path):
+    def train(temperature, seed, folder):
+        config = kind(temperature=temperature, seed=seed, api_key=f"made-up-{seed}")
+        fit(Configured(config), folder=folder)
+
+    train(1.5, 0, "runs/a")
+    train(1.5, 1, "runs/a")
+    with pytest.raises(harness.InputError, match=r"model\.config\.temperature"):
+        train(2.5, 0, "runs/a")
+    train(2.5, 0, "runs/b")
+    assert "temperature" in cli("report", "runs/a", "runs/b").out
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert files
+    assert not any(b"made-up" in path.read_bytes() for path in files)
+
+
+class WarmsUpBesideACache(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.length = 0
+        self.table = None
+        self.passes = 0
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length = len(x)
+            self.table = torch.ones(len(x), 1)
+        self.passes += self.training
+        return super().forward(x) * self.table[: len(x)] * (3 if self.passes > 3 else 1)
+
+
+def test_a_counter_beside_a_cache_lasts_through_a_resume():
+    def build():
+        torch.manual_seed(0)
+        return WarmsUpBesideACache()
+
+    straight = build()
+    fit(straight, folder="straight")
+    fit(build(), stop_at=1)
+    resumed = build()
+    fit(resumed)
+    assert resumed.passes == straight.passes == 4
+    assert torch.equal(resumed.weight, straight.weight)
+
+
+def test_a_resume_names_a_lost_tensor_that_no_loss_is_checked_for(caplog):
+    class Centred(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.centre = torch.zeros(2)
+
+        def forward(self, x):
+            if self.training:
+                self.centre = (self.centre + x.mean(0)) / 2
+            return super().forward(x - self.centre)
+
+    fit(Centred(), stop_at=2)
+    caplog.clear()
+    fit(Centred())
+    assert "model.centre had changed" in caplog.text

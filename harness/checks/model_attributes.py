@@ -24,6 +24,7 @@ class ModelAttributeTracker:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._restored: set[str] = set()
+        self._counters: set[str] = set()
         self.mark_unchanged()
 
     def mark_unchanged(self) -> None:
@@ -35,17 +36,37 @@ class ModelAttributeTracker:
     def changed(self) -> dict[str, Any]:
         """Return the attributes that have changed, or were restored, by their places.
 
-        A module that has built a cache is left out. Its numbers may describe that cache, such as
-        the length of a table, and the cache is not saved.
+        Of a module that has built a cache, only the counters are returned. Its other numbers may
+        describe that cache, such as the length of a table, and the cache is not saved.
         """
         changed = {}
         for name, module in self._modules.items():
             for key, value in _scalars(module).items():
                 place = f"{name}:{key}"
                 differs = self._initial[name].get(key) != value
-                if place in self._restored or (differs and not self._has_built_cache(name)):
+                if place in self._restored or (differs and not self._may_describe_cache(place)):
                     changed[place] = value
         return changed
+
+    @contextmanager
+    def noting_counters(self) -> Iterator[None]:
+        """Take each number that changes meanwhile for a counter, unless a cache grows beside it.
+
+        Use it around a forward pass on the same batch as the pass before, which built the caches.
+        """
+        before = {name: (_scalars(m), _outline(m)) for name, m in self._modules.items()}
+        yield
+        for name, (scalars, outline) in before.items():
+            module = self._modules[name]
+            if _outline(module) != outline:
+                continue
+            for key, value in _scalars(module).items():
+                if scalars.get(key) != value:
+                    self._counters.add(f"{name}:{key}")
+
+    def could_count(self) -> bool:
+        """Return whether any module of the user's has a number, which might be a counter."""
+        return any(_scalars(module) for module in _users_modules(self._model))
 
     def restore(self, changed: Mapping[str, Any]) -> None:
         """Set the numbers in `changed`, and put any others back to their initial values.
@@ -68,12 +89,19 @@ class ModelAttributeTracker:
     def preserve_numbers(self) -> Iterator[None]:
         """On exit, restore the number and boolean attributes of the user's modules.
 
-        A module that built a cache meanwhile is left as it is, as a checkpoint leaves it out.
+        A module that built a cache meanwhile gets back only its counters, as from a checkpoint.
         """
         before = [(m, _scalars(m), _outline(m)) for m in _users_modules(self._model)]
+        counts = []
+        for name, key in map(split_place, self._counters):
+            if name in self._modules and key in vars(self._modules[name]):
+                attributes = vars(self._modules[name])
+                counts.append((attributes, key, attributes[key]))
         try:
             yield
         finally:
+            for attributes, key, count in counts:
+                attributes[key] = count
             for module, scalars, outline in before:
                 if _outline(module) == outline:
                     for new_key in _scalars(module).keys() - scalars.keys():
@@ -94,6 +122,9 @@ class ModelAttributeTracker:
             for module, scalars, snapshot in before:
                 if _scalars(module) != scalars:
                     snapshot.restore()
+
+    def _may_describe_cache(self, place: str) -> bool:
+        return place not in self._counters and self._has_built_cache(split_place(place)[0])
 
     def _has_built_cache(self, name: str) -> bool:
         return _outline(self._modules[name]) != self._outlines[name]

@@ -20,7 +20,7 @@ from harness.checks.label_shift import can_skip_unlabelled, labels_need_shift
 from harness.checks.loss_count import find_count
 from harness.checks.modes import restore_training_modes, set_training_modes
 from harness.checks.packing import keeps_packed_rows_apart
-from harness.checks.repeatability import check_repeatable
+from harness.checks.repeatability import check_repeatable, find_counters
 from harness.checks.samples import Sample, Samples
 from harness.checks.target_source import find_target_source
 from harness.checks.task import NotSure, is_overridden
@@ -129,6 +129,7 @@ class Probes:
 
     def settle_repeatability(self) -> None:
         """Settle whether the run's losses repeat. Call it once the model is in its modes."""
+        find_counters(self.state, self.samples, self.trainer)
         repeatable = self._recorded("repeatable")
         if repeatable is None:
             repeatable = check_repeatable(self.state, self.samples, self.trainer, self.world)

@@ -21,9 +21,10 @@ from harness.checks.unsaved_state import UnsavedState
 from harness.clock import Clock
 from harness.engine.hook import Hook
 from harness.engine.loop import Engine
-from harness.engine.modes import modules_in_eval
+from harness.engine.modes import modules_in_eval, persistent_buffers
 from harness.hooks import EarlyStop
 from harness.hooks.scheduler import Scheduler
+from harness.system.tensors import tensors_equal
 
 
 class Recorder(Hook):
@@ -32,6 +33,7 @@ class Recorder(Hook):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._generators: object = None
+        self._buffers: dict[str, Tensor] = {}
 
     def on_fit_start(self, engine: Engine) -> None:
         trace = self._trace
@@ -46,6 +48,7 @@ class Recorder(Hook):
 
     def on_step_start(self, engine: Engine) -> None:
         self._generators = _generator_states(engine.world.device)
+        self._buffers = {name: b.detach().clone() for name, b in _saved_buffers(engine).items()}
 
     def on_step_end(self, engine: Engine) -> None:
         state = engine.train_state
@@ -55,6 +58,11 @@ class Recorder(Hook):
         modules = [*state.model.modules(), *state.task_modules.modules()]
         if any(isinstance(module, _BatchNorm) and module.training for module in modules):
             trace.has_batch_norm = True
+        for name, buffer in _saved_buffers(engine).items():
+            before = self._buffers.get(name, buffer)
+            has_moved = before.shape != buffer.shape or not tensors_equal(before, buffer)
+            if has_moved and name not in trace.moving_buffers:
+                trace.moving_buffers.append(name)
 
         trained = [p for p in state.parameters().values() if p.requires_grad]
         figures = {
@@ -99,6 +107,16 @@ class HoldStill(Hook):
 
     def on_gradients(self, engine: Engine) -> None:
         engine.skip_update()
+
+
+def _saved_buffers(engine: Engine) -> dict[str, Tensor]:
+    """Return the buffers of the model and the task by their places, without batch norm's."""
+    buffers = {}
+    for root, container in (("model", engine.model), ("task", engine.train_state.task_modules)):
+        for name, buffer in persistent_buffers(container).items():
+            if not isinstance(container.get_submodule(name.rpartition(".")[0]), _BatchNorm):
+                buffers[f"{root}.{name}"] = buffer
+    return buffers
 
 
 def _first_batch_size(clock: Clock) -> int:

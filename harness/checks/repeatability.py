@@ -8,12 +8,13 @@ random generator in the model, the task or the dataset.
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 
 import torch
 
 from harness.checks.rounding import agree, rounding_tolerance
 from harness.checks.samples import Samples
-from harness.checks.trial import preserve_checkpoint_state, preserve_python_state
+from harness.checks.trial import preserve_checkpoint_state, preserve_python_state, trial
 from harness.checks.unsaved_state import UnsavedState
 from harness.engine.losses import named_losses
 from harness.engine.precision import autocast
@@ -33,6 +34,25 @@ def probe_loss(state: TrainState, samples: Samples, trainer: Trainer) -> float |
     """
     with preserve_generators(state.device), preserve_python_state(state):
         return _first_batch_loss(state, samples, trainer)
+
+
+def find_counters(state: TrainState, samples: Samples, trainer: Trainer) -> None:
+    """Tell the model's counters from the numbers that describe a cache, so that they are saved.
+
+    A second pass over the same batch finds every cache built, and still moves a counter.
+    """
+    if not state.model_attributes.could_count():
+        return
+    sample = (samples.training() or [samples.validation()])[0]
+    with (
+        suppress(Exception),  # training itself will report it, if it fails on a real batch too
+        preserve_generators(state.device),
+        trial(state, train_mode=True),
+        autocast(trainer, state.device),
+    ):
+        state.task.loss(state.model, sample.batch)
+        with state.model_attributes.noting_counters():
+            state.task.loss(state.model, sample.batch)
 
 
 def check_repeatable(state: TrainState, samples: Samples, trainer: Trainer, world: World) -> bool:

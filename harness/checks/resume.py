@@ -86,7 +86,8 @@ class ResumeCheck(BuiltIn):
         self._find_lost = None
         # A hook often keeps what no resume needs, such as a time, so its attributes get no warning.
         state = [place for place in self.lost if not place.startswith("hooks.")]
-        state = without_caches(state, self._saved_digests)
+        if engine.task.engine_findings.repeatable:  # otherwise no loss will show a lost tensor
+            state = without_caches(state, self._saved_digests)
         if state:
             log.warning(
                 "%s had changed, and starts again as it was built. If it must last through a "

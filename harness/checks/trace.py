@@ -32,6 +32,8 @@ class Trace:
     is_on_cpu: bool = True
     draws_random_numbers: bool = False
     has_batch_norm: bool = False
+    moving_buffers: list[str] = field(default_factory=list)
+    """The saved buffers, other than batch norm's, that training changes, such as a codebook."""
     acting_on_evaluations: list[str] = field(default_factory=list)
     """The schedule and the hooks that may steer the run by what an evaluation finds."""
     reporters: list[str] = field(default_factory=list)

@@ -157,6 +157,9 @@ def _why_splitting_matters(whole: Trace, counters: list[str]) -> str:
         reasons.append("batch norm takes its statistics from each micro-batch")
     if whole.draws_random_numbers:
         reasons.append("dropout or other noise is drawn anew for each micro-batch")
+    if whole.moving_buffers:
+        places = join_names(whole.moving_buffers, _MOST_PLACES_SHOWN)
+        reasons.append(f"each micro-batch moves {places}")
     if counters:
         places = join_names(counters)
         reasons.append(f"each pass changes {places} (a task's `engine_step` counts updates)")

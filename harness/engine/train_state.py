@@ -33,6 +33,12 @@ class ModelAttributes(Protocol):
     def undo_counting(self, model: nn.Module) -> AbstractContextManager[None]:
         """Return a context that restores each module of `model` whose numbers change in it."""
 
+    def could_count(self) -> bool:
+        """Return whether any module of the user's has a number, which might be a counter."""
+
+    def noting_counters(self) -> AbstractContextManager[None]:
+        """Take the numbers that a repeated forward pass changes for counters."""
+
 
 class TaskState(Protocol):
     """What a task keeps besides modules and parameters. It may differ from rank to rank."""

@@ -8,7 +8,12 @@ import torch
 from torch import nn
 
 from harness.checks.describe import describe_arguments
-from harness.checks.describe_code import describe_model, describe_task
+from harness.checks.describe_code import (
+    describe_hook,
+    describe_model,
+    describe_optimizer,
+    describe_task,
+)
 from harness.config.old_defaults import with_old_defaults
 from harness.config.plan import Plan
 from harness.data.source import Source
@@ -57,12 +62,17 @@ def plan_from_objects(
     with prefix_keys("scheduler"):
         scheduler.attach(optimizer)
 
-    # Each object is described by its class and arguments, and the model and task in more detail.
+    # Each object is described by its class and arguments, and the user's own in more detail.
     # A folder whose stored config lacks that detail is compared by class alone.
     by_class = describe_arguments({**config, "seed": plan.seed, **objects})
     by_class["optimizer"]["head"] = describe_arguments(head)
+    hook_settings = {}
+    for name, hook in all_hooks.items():
+        hook_settings[name] = describe_hook(hook) | by_class["hooks"][name]
     plan.config = {
         **by_class,
+        "hooks": hook_settings,
+        "optimizer": by_class["optimizer"] | describe_optimizer(optimizer, model),
         "model": describe_model(model) | by_class["model"],
         "task": by_class["task"] | describe_task(task),
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from harness.errors import InputError
 from harness.run.branch_data import BATCH_SIZE_KEYS
 from harness.run.compatibility import refuse_changes
 from harness.run.components import Components
@@ -74,11 +75,23 @@ def _choose(
         file = plan.parent_checkpoint
         state = checkpoint.read(file, mapped=components.is_sharded)
         if data_changes(state.config, plan.config) <= BATCH_SIZE_KEYS:  # meant to be the same data
-            refuse_changed_data(state, components.feed, {"data": inputs["data"]})
+            _refuse_data_changed_in_place(state, components, inputs["data"])
         state = _inherited(state, components)
     else:
         return None
     return state, file
+
+
+def _refuse_data_changed_in_place(
+    parent: Checkpoint, components: Components, checksum: str
+) -> None:
+    try:
+        refuse_changed_data(parent, components.feed, {"data": checksum})
+    except InputError as error:
+        if not components.plan.config["data"].get("path"):
+            raise
+        advice = "To branch onto the changed data, give it another name, and pass that as data.path"
+        raise InputError(error.key, f"{error.cause}. {advice}") from error
 
 
 def _inherited(state: Checkpoint, components: Components) -> Checkpoint:

@@ -45,7 +45,7 @@ class Verification:
         """
         world = self._engine.world
         if not self._engine.task.engine_findings.repeatable:
-            log.warning("this run's losses don't repeat, so it goes on with other random draws")
+            log.warning("this run's losses don't repeat, so it won't end as a straight run would")
             return
         if corrections_since(state, self._training):  # the user has been told what differs
             return

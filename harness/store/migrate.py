@@ -262,7 +262,7 @@ def halving_rules(version: int) -> HalvingRules:
 def as_fit_described(config: Config, by_class: Config, stored: Config) -> Config:
     """Return the description of `fit`'s arguments that can be compared with the `stored` one.
 
-    `by_class` is `config` without the model's and the task's details, as before format 3.
+    `by_class` is `config` without the details of the user's own objects, as before format 3.
     """
     return config if "architecture" in stored["model"] else by_class
 

@@ -87,7 +87,7 @@ class ScriptedSubject:
         if plan.is_trial and run.result().over:  # it has no weights to load
             return run
         context = RunContext()
-        with noting_changes(arguments["model"], arguments["task"]):
+        with noting_changes(plan.objects):
             train(plan, run.path, Launch(), context)
         if context.stop.number:
             raise Stopped(context.stop.number)

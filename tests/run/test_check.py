@@ -4,11 +4,12 @@ import time
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import harness
 from harness.run.check import check_run
 from harness.run.rehearsal import ScriptedRun, rehearse
-from tests.checks.planted import FAULTS, Fault
+from tests.checks.planted import FAULTS, MICRO_BATCHES, Fault, SummedLoss
 from tests.support import NOISY, TINY, tiny
 from tests.zoo.cases import CASES
 from tests.zoo.loops import fit_arguments
@@ -106,3 +107,14 @@ def test_state_in_a_global_variable_is_found_by_a_new_process(cli, monkeypatch):
     assert "ok      with evaluations and saves: the same bits" in said
     assert "FAILED  paused and resumed: update 3 has a loss of" in said
     assert "global variable" in " ".join(said.split())
+
+
+def test_buffers_that_each_pass_moves_are_explained_and_hide_no_summed_loss():
+    def normed():
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 8)), nn.Linear(8, 3))
+
+    verdicts = verdicts_on(Fault("", "", model=normed).arguments)
+    assert failures(verdicts) == {}
+    assert "moves model.0.weight_u" in verdicts[MICRO_BATCHES].detail
+    summed = verdicts_on(Fault("", "", model=normed, task=SummedLoss).arguments)
+    assert "no mean" in failures(summed)[MICRO_BATCHES]

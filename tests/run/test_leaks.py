@@ -206,6 +206,17 @@ def test_finished_scores_are_not_handed_back_for_other_data(cli, start, all_done
     assert all_done in cli("resume", "out").out
 
 
+def test_a_branch_onto_a_file_that_grew_in_place_is_told_a_way_that_works(cli, train):
+    save_random_rows("rows", 30)
+    train("trunk", "data=arrays", "data.path=rows.npz", "data.limit=null", "trainer.duration=2")
+    save_random_rows("rows", 40)
+    branch = ["branch", "trunk", "trainer.duration=3"]
+    assert "another name" in cli(*branch, "hydra.run.dir=same", status=2).err
+    Path("rows.npz").rename("grown.npz")
+    cli(*branch, "data.path=grown.npz", "hydra.run.dir=grown")
+    assert result("grown")["status"] == "finished"
+
+
 def test_a_grid_is_not_widened_on_other_data(cli):
     sweep = ["-m", *tiny("data=arrays", "data.path=rows.npz"), "hydra.sweep.dir=out"]
     save_random_rows("rows", 30)

@@ -126,7 +126,7 @@ def test_after_a_crash_the_logged_losses_are_what_a_resume_must_give():
         )
     with pytest.raises(harness.InputError, match=r"model\.history"):
         fit(
-            Fault("", "", LateState, hook=lambda: Crash(9)),
+            Fault("", "", LateState, hook=lambda: Crash(7)),
             "run",
             checkpoint_every=4,
             eval_every=None,
