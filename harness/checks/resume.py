@@ -84,8 +84,9 @@ class ResumeCheck(BuiltIn):
             return
         self.lost = self._find_lost()
         self._find_lost = None
-        # A hook often keeps what no resume needs, such as a time, so its attributes get no warning.
-        state = [place for place in self.lost if not place.startswith("hooks.")]
+        # A hook that has a state dict has chosen what it keeps, and may leave out a time or a file.
+        declaring = tuple(f"hooks.{n}." for n, hook in engine.hooks.items() if hook.state_dict())
+        state = [place for place in self.lost if not place.startswith(declaring)]
         if engine.task.engine_findings.repeatable:  # otherwise no loss will show a lost tensor
             state = without_caches(state, self._saved_digests)
         if state:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import harness
-from tests.checks.planted import LOST_STATE, Fault, StateInAList
+from tests.checks.planted import FAULTS, LOST_STATE, Fault, StateInAList
 from tests.commands import all_on_two_ranks
 from tests.support import NOISY, TINY, assert_same_run, checkpoints, column, last, result, tiny
 
@@ -64,6 +64,13 @@ def test_a_planted_fault_resumes_exactly_or_is_stopped_or_told_of(name, caplog):
         assert last("paused")["step"] == 4
     else:
         assert column("paused", "loss") == column("straight", "loss")
+
+
+def test_a_resume_names_what_a_hook_with_no_state_dict_has_lost(caplog):
+    fault = FAULTS["a hook with no state_dict"]
+    fit(fault, "run", stop_at=4)
+    fit(fault, "run")
+    assert "hooks.mine.updates had changed" in caplog.text
 
 
 class Table(nn.Module):
