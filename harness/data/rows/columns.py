@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from harness.data.seen_rows import Keys
 
 _MOST_COLUMNS_SHOWN = 20
+_FEWEST_ROWS_TO_SUM = 4
 
 
 class Columns:
@@ -78,6 +80,19 @@ class Columns:
         """Return the key of each row, which is made of its cells in these columns."""
         columns = [self.words(name) for name in sorted(names, key=str.lower)]
         return key_array(content_key(ascii(row).encode()) for row in zip(*columns, strict=True))
+
+    def refuse_row_of_totals(self) -> None:
+        """Refuse a last row that a spreadsheet's user has filled with the sums of the others."""
+        if len(self.rows) < _FEWEST_ROWS_TO_SUM:
+            return
+        sums = 0
+        for name in self.names:
+            *others, last = [to_number(cell) or 0.0 for cell in self.cells(name)]
+            summands = [number for number in others if number and not math.isnan(number)]
+            sums += len(summands) > 2 and math.isclose(sum(summands), last, rel_tol=1e-6)
+        says_total = "total" in str(list(self.rows[-1].cells.values())).lower()
+        if sums >= (1 if says_total else 2):  # one column could add up by chance
+            raise self.refusal(-1, "holds the sums of the other rows, and is no example. Remove it")
 
     def refusal(self, index: int, cause: str) -> InputError:
         """Return the error that refuses one of the rows."""

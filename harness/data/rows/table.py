@@ -51,6 +51,8 @@ class Table(LabelledRows):
         from harness.data.transfer import array_to_device
 
         self.warn_of_rows_without_target()
+        for rows in self.parts.values():
+            rows.refuse_row_of_totals()
         names = self._choose_features()
         keys = {part: rows.keys([*names, rows.target]) for part, rows in self.parts.items()}
         sizes = {part: len(part_keys) for part, part_keys in keys.items()}

@@ -102,6 +102,7 @@ def test_words_and_a_few_whole_numbers_are_classes(targets, classes):
         ("x;y\n1,5;1\n2,5;2\n", "t.csv, row 2: x is '1,5', in a column of numbers"),
         ("x,y\n1,1\n2,2\nbig,3\n", "t.csv, row 4: x is 'big', in a column of numbers"),
         ("x,y\n1,$5\n2,$6\n", r"t.csv, row 2: y is '\$5'"),
+        ("x,y\n1,.5\n2,2\n4,3\nTotal,5.5\n", "t.csv, row 5: holds the sums of the other rows"),
         ("x,z\n1,1\n", "target: t.csv has no column y. Its header gives: x, z"),
     ],
 )
