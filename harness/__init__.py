@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from harness.api import fit, load_model
     from harness.commands import SweepTable, TrainResult, check, sweep, train, tune
     from harness.engine.loop import Engine
+    from harness.optim.extra import ExtraOptimizer
     from harness.run.check import CheckResult
     from harness.scheduled_lr import ScheduledLR
     from harness.store.schema import Result
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckResult",
     "Engine",
+    "ExtraOptimizer",
     "Forecast",
     "Forecaster",
     "Hook",
@@ -46,6 +48,7 @@ __all__ = [
 _MODULE_OF = {
     "CheckResult": "harness.run.check",
     "Engine": "harness.engine.loop",
+    "ExtraOptimizer": "harness.optim.extra",
     "Forecast": "harness.advice.forecast.forecaster",
     "Forecaster": "harness.advice.forecast.forecaster",
     "Result": "harness.store.schema",

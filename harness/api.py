@@ -18,6 +18,7 @@ from harness.engine.randomness import preserve_generators
 from harness.engine.task import Task
 from harness.engine.trainer import Trainer
 from harness.errors import InputError
+from harness.optim.extra import ExtraOptimizer
 from harness.run.context import RunContext
 from harness.run.from_objects import plan_from_objects
 from harness.run.saved import SavedCheckpoint
@@ -39,13 +40,15 @@ def fit(
     hooks: Mapping[str, Hook | None] | None = None,
     seed: int = 0,
     head: str | Sequence[str] | None = None,
+    optimizers: Mapping[str, ExtraOptimizer] | None = None,
 ) -> Result:
     """Train `model` in place, and return how the run ended.
 
     Logs and checkpoints go into `folder`. If that holds this run already, training goes on from
     its last checkpoint. `hooks` adds to `progress` and `tensorboard`; None under either name
-    removes it. `head` is `optimizer.head`. After a signal the state is saved and the signal is
-    raised again. The caller's random generators and torch's settings are left as they were.
+    removes it. `head` is `optimizer.head`, and `optimizers` are further ones, by name. After a
+    signal the state is saved and the signal is raised again. The caller's random generators and
+    torch's settings are left as they were.
     """
     path = Path(folder).expanduser().absolute()
     context = RunContext()
@@ -61,6 +64,7 @@ def fit(
             hooks=hooks,
             seed=seed,
             head=head,
+            optimizers=optimizers,
         )
         if is_srun_task():
             join_srun_tasks(path)

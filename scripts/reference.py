@@ -38,7 +38,7 @@ NOT_BUILT_BY_USERS = (
 
 # The methods that are listed under a class. Under `Hook`, all are.
 MEMBERS = {
-    "Engine": ("stop_early", "gradient_norm", "skip_update"),
+    "Engine": ("stop_early", "gradient_norm", "skip_update", "evaluating", "log_image", "log_text"),
     "Forecast": ("is_apart_from",),
     "Forecaster": ("predict", "optimize"),
     "Schedule": ("define", "bind"),

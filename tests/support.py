@@ -164,7 +164,8 @@ def essence(folder, ignoring=()):
     `ignoring` names keys to leave out of the result and the checkpoints.
     """
     outcome = result(folder)
-    best = Path(folder, "checkpoints", f"step-{outcome['best']['step']:08d}.pt")
+    best_step = (outcome["best"] or outcome)["step"]  # with no validation set there is no best
+    best = Path(folder, "checkpoints", f"step-{best_step:08d}.pt")
     uncompared = {*UNCOMPARED_CHECKPOINT_KEYS, *ignoring}
     return {
         "steps": [_without(row, ["elapsed"]) for row in table(Path(folder, "steps.csv"))],

@@ -46,6 +46,38 @@ def test_the_same_run_without_hydra():
     assert result("outputs/waves")["metrics"]["val_loss"] < 0.01
 
 
+def test_a_script_with_loaders_moves_to_fit():
+    run_example("regression/with_loaders.py")
+    assert result("outputs/loaders")["step"] == 40 * 512 // 32
+    assert result("outputs/loaders")["metrics"]["val_loss"] < 0.01
+
+
+def experiment(name, monkeypatch):
+    """Return the arguments that choose the experiment of an example's folder."""
+    monkeypatch.syspath_prepend(ROOT / "examples" / name)
+    return [f"--config-dir={ROOT}/examples/{name}/conf", f"experiment={name}"]
+
+
+def test_the_autoencoder_trains_as_its_preview_shows(cli, monkeypatch):
+    arguments = experiment("autoencoder", monkeypatch)
+    said = cli("preview", *arguments, "--csv=preview.csv", "--plot=preview.png")
+    assert "lr_discriminator" in said.out and "discriminator starts" in said.out
+    cli(*arguments, "hydra.run.dir=run")
+    cooldown = [0.001 * (600 - k) / 120 for k in range(480, 600)]
+    assert column("run", "lr_discriminator") == pytest.approx([0] * 200 + [0.001] * 280 + cooldown)
+    for name in ("lr", "lr_discriminator"):
+        assert column("run", name) == column(".", name, "preview.csv")
+    errors = column("run", "val_error", "evals.csv")
+    assert errors[-1] < errors[0]
+    assert len(list(Path("run/samples").glob("decoded-*.png"))) == 6
+
+
+def test_the_token_budget_trains_for_whole_epochs(cli, monkeypatch):
+    cli(*experiment("token_budget", monkeypatch), "hydra.run.dir=run")
+    assert column("run", "epoch", "evals.csv") == [1, 2, 3, 4, 5, 6]
+    assert result("run")["metrics"]["val_loss"] < 0.2  # a guess has 2.77
+
+
 def test_fine_tuning_a_hugging_face_model(cli, monkeypatch):
     """With a tiny model saved in a folder, so that it needs no network."""
     import transformers

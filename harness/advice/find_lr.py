@@ -46,7 +46,7 @@ def _range_test_config(config: Config, rates: list[float]) -> Config:
     never_reached = len(rates) + 1
     trainer = config["trainer"] | {
         "duration": never_reached,
-        "eval_every": never_reached,
+        "eval_every": never_reached if Plan(config).has_validation else None,
         "seconds_per_update": None,
         "stop_at": None,
         "checkpoint_every": None,

@@ -109,23 +109,23 @@ def write_csv(outlines: Mapping[str, Outline], file: Path) -> None:
 
 
 def draw(outlines: Mapping[str, Outline], file: Path) -> None:
-    """Draw a panel for each value. A lone outline's derived rates go in the panel of its rate."""
+    """Draw a panel for each value. A lone outline's other rates go in the panel of its rate."""
     tables = {label: sample_columns(outline, _PLOT_POINTS) for label, outline in outlines.items()}
     first_label = next(iter(outlines))
-    derived = list(outlines[first_label].derived) if len(outlines) == 1 else []
+    other_rates = outlines[first_label].other_rates if len(outlines) == 1 else []
     names: list[str] = []
     for table in tables.values():
-        names += [name for name in table if name not in ("step", *derived, *names)]
+        names += [name for name in table if name not in ("step", *other_rates, *names)]
 
     with picture(file, 7, 1 + 2 * len(names)) as figure:
         panels = figure.subplots(len(names), 1, sharex=True, squeeze=False)[:, 0]
         for panel, name in zip(panels, names, strict=True):
             _draw_panel(panel, name, tables)
         rate_panel = panels[0]
-        for name in derived:
+        for name in other_rates:
             table = tables[first_label]
             rate_panel.plot(table["step"], table[name], "--", label=name)
-        if derived:
+        if other_rates:
             rate_panel.legend(loc="upper right")
         rate_panel.set_ylim(bottom=0)
         panels[-1].set_xlabel("update")
@@ -138,6 +138,6 @@ def _draw_panel(panel: Axes, name: str, tables: Mapping[str, Columns]) -> None:
     for label, table in tables.items():
         # A schedule that lacks this value gets an empty line, so that each keeps its colour.
         steps: Sequence[float] = table["step"] if name in table else []
-        panel.plot(steps, table.get(name, []), label=label)
+        panel.plot(steps, table.get(name, []), label=label or name)
     panel.set_ylabel(name)
     panel.set_ylim(bottom=0 if name == "batch_size" else None)

@@ -16,28 +16,30 @@ from harness.errors import FullKeyError
 
 
 @contextmanager
-def find_norms_over_examples(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Yield a list that collects each batch norm that gets one value a channel from an example.
+def count_norm_values(model: nn.Module) -> Iterator[list[int]]:
+    """Yield a list that collects how many values a channel each call of a batch norm gets.
 
-    Such a norm can't train on one example. One that follows a convolution can, since it has a
-    value for each pixel.
+    A norm that gets no more than one from each example can't train on one example. One that has a
+    value for each pixel, or for each node of a graph, can.
     """
-    norms: list[nn.Module] = []
+    counts: list[int] = []
 
     def note_input(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if inputs and inputs[0].shape[2:].numel() == 1:
-            norms.append(norm)
+        if inputs:
+            counts.append(len(inputs[0]) * inputs[0].shape[2:].numel())
 
     with ExitStack() as hooks:
         for norm in training_batch_norms(model):
             if not isinstance(norm, nn.SyncBatchNorm):  # it sees the other ranks' examples
                 hooks.enter_context(norm.register_forward_pre_hook(note_input))
-        yield norms
+        yield counts
 
 
 def refuse_lone_example(clock: Clock, batch_split: BatchSplit, first_step: int) -> None:
     """Refuse a run in which, from `first_step` on, some forward pass would have one example."""
     if not (clock.examples and clock.batch_size):  # a stream's batches are not known ahead
+        return
+    if clock.counts_batches:  # nor are a batch sampler's
         return
     for size, which_batch in _batch_sizes(clock, clock.examples, first_step).items():
         if not _has_lone_example(batch_split, size):

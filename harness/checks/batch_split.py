@@ -65,14 +65,24 @@ def loss_survives_split(state: TrainState, sample: Sample) -> bool | None:
     return math.isclose(together, apart, rel_tol=_tolerance(state), abs_tol=1e-6)
 
 
-def warn_if_loss_depends_on_split(state: TrainState, samples: Sequence[Sample]) -> None:
-    """Warn if micro-batches or ranks would change the update. Call this in a trial."""
-    difference = _first_loss_difference(state, samples)
+def warn_if_loss_depends_on_split(
+    state: TrainState,
+    samples: Sequence[Sample],
+    key: str = "task",
+    loss: Callable[[Any], Any] | None = None,
+) -> None:
+    """Warn if micro-batches or ranks would change the update. Call this in a trial.
+
+    `loss` takes a batch, and stands in for the task's. `key` is the setting that names it.
+    """
+    compute = (lambda batch: named_losses(loss(batch))) if loss else partial(_losses, state)
+    difference = _first_difference(state, samples, compute)
     if difference:
         log.warning(
-            "task: %s, so micro-batches and ranks change the update. If it is a mean over "
+            "%s: %s, so micro-batches and ranks change the update. If it is a mean over "
             "something other than examples, return their number from the task's "
             "loss_count(batch). A loss that compares examples always depends on the cut",
+            key,
             difference,
         )
 
@@ -93,9 +103,11 @@ def _losses(state: TrainState, batch: Any) -> dict[str, Tensor]:
     return named_losses(state.task.loss(state.model, batch))
 
 
-def _first_loss_difference(state: TrainState, samples: Sequence[Sample]) -> str | None:
+def _first_difference(
+    state: TrainState, samples: Sequence[Sample], compute: _Compute
+) -> str | None:
     for sample in samples:
-        differences = _differences(state, sample, partial(_losses, state))
+        differences = _differences(state, sample, compute)
         if differences:
             return next(iter(differences.values()))
     return None

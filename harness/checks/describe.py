@@ -5,7 +5,7 @@ A later call is compared with it, so that a changed setting is noticed on resume
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Any
 from torch.optim import Optimizer
 
 from harness.checks.optimizer import argument_names
+from harness.data import Datasets, Loaders
 from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
 from harness.engine.trainer import Trainer
+from harness.optim.extra import ExtraOptimizer
 from harness.redaction import is_secret, remember
 from harness.schedules import Schedule
 from harness.schedules.fields import numeric_fields
@@ -25,6 +27,8 @@ from harness.store.schema import REPORTS_ONLY
 
 _DATASET_FIELDS = ("train", "val", "test")
 """These are compared by their fingerprint instead."""
+_SAMPLER_FIELDS = ("sampler", "batch_sampler")
+"""One that is a list of indices is in the fingerprint too."""
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 """These may change with the device, and don't change the update."""
 
@@ -54,6 +58,9 @@ def _settings(value: Any) -> Mapping[str, Any]:
     """Return an object's settings, where they can be told from its state, and otherwise none."""
     if isinstance(value, Schedule | Trainer | Source | Task) and is_dataclass(value):
         return _dataclass_settings(value)
+    if isinstance(value, ExtraOptimizer):
+        loss = getattr(value.loss, "__name__", value.loss)  # a method, or its name
+        return {**vars(value), "loss": loss}
     if isinstance(value, Hook) and value.reports_only:
         return {REPORTS_ONLY: True}
     if isinstance(value, Hook) and type(value).__module__.startswith("harness."):
@@ -64,9 +71,14 @@ def _settings(value: Any) -> Mapping[str, Any]:
 
 
 def _dataclass_settings(value: Any) -> dict[str, Any]:
-    settings = {}
+    if isinstance(value, Loaders):
+        return _dataclass_settings(value.datasets)
+    settings: dict[str, Any] = {}
     for field in fields(value):
-        if field.name not in _DATASET_FIELDS:
+        is_internal = isinstance(value, Datasets) and field.name.startswith("_") and not field.init
+        if field.name in _SAMPLER_FIELDS and isinstance(getattr(value, field.name), Sequence):
+            settings[field.name] = "a list"
+        elif field.name not in _DATASET_FIELDS and not is_internal:
             settings[field.name] = getattr(value, field.name)
     if isinstance(value, Source) and value.extra_val:
         settings["extra_val"] = list(value.extra_val)  # the names of the sets

@@ -66,6 +66,11 @@ def find_listeners(hooks: Mapping[str, Hook], rank: int) -> Listeners:
                 listeners["after_eval_end"][name] = method
             else:
                 listeners[event][name] = method
+
+    # A hook that draws samples must see an update's whole effect, as on an average of the weights.
+    after_update = listeners["on_step_end"]
+    for name in [name for name in after_update if hooks[name].reports_only]:
+        after_update[name] = after_update.pop(name)
     return listeners
 
 

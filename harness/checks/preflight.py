@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.checks.batch_norm import find_norms_over_examples, refuse_lone_example
+from harness.checks.batch_norm import count_norm_values, refuse_lone_example
 from harness.checks.batch_split import (
     select_rows,
     warn_if_loss_depends_on_split,
@@ -20,7 +20,7 @@ from harness.checks.batch_split import (
 from harness.checks.hooks import may_add_metrics
 from harness.checks.samples import Sample, Samples
 from harness.checks.trial import trial
-from harness.engine.feed import validation_sets
+from harness.engine.feed import scored_sets, validation_sets
 from harness.engine.loop import Engine
 from harness.engine.losses import named_losses
 from harness.engine.precision import autocast
@@ -44,21 +44,38 @@ def preflight(
     _check_loss(engine, samples)
     with (
         _warn_of_wrong_output_width(engine, info),
-        find_norms_over_examples(engine.model) as norms,
+        count_norm_values(engine.model) as norm_values,
     ):
-        metrics = _score_one_batch(engine, samples)
-    _check_monitored_metrics(engine, monitored, metrics)
-    if engine.world.any(bool(norms)):
+        metrics, examples = _score_one_batch(engine, samples)
+    if validation_sets(engine.feed):
+        _check_monitored_metrics(engine, monitored, metrics)
+    if engine.world.any(any(values <= examples for values in norm_values)):
         refuse_lone_example(engine.clock, engine.batch_split, engine.step)
 
 
-def _score_one_batch(engine: Engine, samples: Samples) -> dict[str, float]:
+def _score_one_batch(engine: Engine, samples: Samples) -> tuple[dict[str, float], int]:
+    """Return the metrics of this rank's first batch to be scored, and its size.
+
+    A run that scores nothing needs no metrics, so its loss is computed in their place.
+    """
+    splits = scored_sets(engine.feed)
+    if not splits:
+        sample = samples.validation()
+        with (
+            suppress(Exception),  # a loss may need gradients or train mode
+            trial(engine.train_state),
+            autocast(engine.trainer, engine.world.device),
+        ):
+            engine.task.loss(engine.model, select_rows(sample, slice(None)))
+        return {}, sample.size
     try:
         with (
             trial(engine.train_state),
-            closing(engine.feed.evaluate("val", engine.batch_split)) as batches,
+            closing(engine.feed.evaluate(splits[0], engine.batch_split)) as batches,
         ):
-            return engine.evaluator.score_batches(engine.model, islice(batches, 1))
+            first = list(islice(batches, 1))
+            metrics = engine.evaluator.score_batches(engine.model, first)
+            return metrics, sum(size for _, size in first)
     except FullKeyError as error:
         if error.key == "model" and _metrics_work_with_gradients(engine, samples):
             raise FullKeyError(
@@ -97,7 +114,8 @@ def _check_loss(engine: Engine, samples: Samples) -> None:
         _check_what_loss_returns(engine, validation)
         if is_split:
             warn_if_loss_depends_on_split(state, [*training, validation])
-        warn_if_metrics_depend_on_split(state, validation)
+        if scored_sets(engine.feed):
+            warn_if_metrics_depend_on_split(state, validation)
 
 
 def _check_what_loss_returns(engine: Engine, sample: Sample) -> None:

@@ -23,6 +23,7 @@ from harness.engine.hook import Hook
 from harness.engine.loop import Engine
 from harness.engine.modes import modules_in_eval, persistent_buffers
 from harness.hooks import EarlyStop
+from harness.hooks.extra_scheduler import ExtraScheduler
 from harness.hooks.scheduler import Scheduler
 from harness.system.tensors import tensors_equal
 
@@ -76,6 +77,15 @@ class Recorder(Hook):
         trace.updates[engine.step - 1] = UpdateTrace(figures, digests, list(in_eval))
 
 
+class EarlyStarts(Hook):
+    """Has each further optimizer start with the run, since a rehearsal would end before it did."""
+
+    def on_fit_start(self, engine: Engine) -> None:
+        for hook in engine.hooks.values():
+            if isinstance(hook, ExtraScheduler):
+                hook.start = 0
+
+
 class SilentEvaluations(Hook):
     """Evaluates and saves after each update, and tells no hook or schedule of the metrics."""
 
@@ -120,9 +130,9 @@ def _saved_buffers(engine: Engine) -> dict[str, Tensor]:
 
 
 def _first_batch_size(clock: Clock) -> int:
-    if clock.batch_schedule:
+    if clock.batch_schedule and not clock.sampled:
         return clock.batch_schedule.segment(0).batch_size
-    return clock.batch_size or 1
+    return clock.typical_batch_size or 1
 
 
 def _acting_on_evaluations(engine: Engine) -> list[str]:
@@ -131,6 +141,8 @@ def _acting_on_evaluations(engine: Engine) -> list[str]:
         listens = name in engine.listeners["on_eval_end"] or name in engine.listeners["on_save"]
         if isinstance(hook, Scheduler) and hook.plateau:
             names.append("the schedule")
+        elif isinstance(hook, ExtraScheduler) and hook.scheduler.plateau:
+            names.append(f"{name}.scheduler")
         elif isinstance(hook, EarlyStop) or (listens and is_users(hook) and not hook.reports_only):
             names.append(f"hooks.{name}")
     return names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from harness.engine.feed import BatchSplit, Feed
+from harness.engine.feed import BatchSplit, Feed, scored_sets
 from harness.engine.losses import named_losses
 from harness.engine.precision import autocast
 from harness.engine.train_state import TrainState
@@ -35,33 +36,28 @@ class Samples:
         self._feed = feed
         self._trainer = trainer
         self._batch_size = batch_size
+        self._from_stream: list[Sample] = []
         micro_batch_size = trainer.micro_batch_size or _USUAL_SIZE
         self._size = min(_USUAL_SIZE, max(_SMALLEST_SIZE, micro_batch_size))
         # `loss` may keep gradients, so its batch is no larger than a micro-batch.
         self._batch_for_loss = self._first_validation_batch(micro_batch_size).batch
 
     def validation(self) -> Sample:
-        """Return the first few validation examples."""
+        """Return the first few validation examples or, if nothing is scored, training examples."""
         return self._first_validation_batch(self._size)
 
     def training(self) -> list[Sample]:
         """Return the first update's examples, a few at a time. A stream, which may not rewind,
         gives none."""
-        size = min(self._feed.sizes.get("train", 0), self._batch_size)
-        if not size:
+        if "train" not in self._feed.sizes:
             return []
-        batch_split = BatchSplit(micro_batch_size=self._size)
-        with closing(self._feed.train(0, None, batch_split)) as updates:
-            micro_batches = next(updates).micro_batches
-        return [Sample(batch, round(share * size)) for batch, share in micro_batches]
+        return self._first_update(self._size)
 
     def batches(self) -> Generator[Sample, None, None]:
         """Yield some training batches and then some validation batches, as they are asked for."""
         yield from self.training()[:_BATCHES_FOR_PROBES]
-        batch_split = BatchSplit(micro_batch_size=self._size)
-        with closing(self._feed.evaluate("val", batch_split)) as batches:
-            for batch, size in islice(batches, _BATCHES_FOR_PROBES):
-                yield Sample(batch, size)
+        with closing(self._scored_batches(self._size)) as batches:
+            yield from islice(batches, _BATCHES_FOR_PROBES)
 
     def loss(self, state: TrainState) -> Tensor:
         """Return the task's loss on a few examples.
@@ -80,5 +76,31 @@ class Samples:
             return named_losses(state.task.loss(state.model, training[0].batch))["loss"]
 
     def _first_validation_batch(self, size: int) -> Sample:
-        with closing(self._feed.evaluate("val", BatchSplit(micro_batch_size=size))) as batches:
-            return Sample(*next(batches))
+        with closing(self._scored_batches(size)) as batches:
+            return next(batches)
+
+    def _scored_batches(self, micro_batch_size: int) -> Generator[Sample, None, None]:
+        splits = scored_sets(self._feed)
+        if not splits:
+            yield from self._stand_ins(micro_batch_size)
+            return
+        batch_split = BatchSplit(micro_batch_size=micro_batch_size)
+        with closing(self._feed.evaluate(splits[0], batch_split)) as batches:
+            for batch, size in batches:
+                yield Sample(batch, size)
+
+    def _stand_ins(self, micro_batch_size: int) -> list[Sample]:
+        """Return training examples in the place of validation examples. A stream's are read once,
+        since it may be slow to start."""
+        if "train" in self._feed.sizes:
+            return self._first_update(micro_batch_size)
+        if not self._from_stream:
+            self._from_stream = self._first_update(min(micro_batch_size, self._size))
+        return copy.deepcopy(self._from_stream)
+
+    def _first_update(self, micro_batch_size: int) -> list[Sample]:
+        size = min(self._feed.sizes.get("train", self._batch_size), self._batch_size)
+        batch_split = BatchSplit(micro_batch_size=micro_batch_size)
+        with closing(self._feed.train(0, None, batch_split)) as updates:
+            micro_batches = next(updates).micro_batches
+        return [Sample(batch, round(share * size)) for batch, share in micro_batches]

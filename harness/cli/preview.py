@@ -78,14 +78,14 @@ def _parser() -> Parser:
 
 
 def _chart_curves(outlines: Mapping[str, Outline]) -> dict[str, Points]:
-    """Return the rate of each schedule, or of a lone one with the rates that derive from it."""
+    """Return the rate of each schedule, or of a lone one with its other rates."""
     curves: dict[str, Points] = {}
     for label, outline in outlines.items():
         columns = preview.sample_columns(outline, _CHART_POINTS)
         if len(outlines) > 1:
             curves[label] = list(zip(columns["step"], columns["lr"], strict=True))
             continue
-        for name in [*outline.derived, "lr"]:
+        for name in [*outline.other_rates, "lr"]:
             curves[name] = list(zip(columns["step"], columns[name], strict=True))
     return curves
 

@@ -12,6 +12,7 @@ from itertools import accumulate
 from harness.clock.batches import Amount, BatchSchedule, Segment
 from harness.clock.durations import HALF, UPDATES, Duration, NeedsData, nearest_step, parse
 from harness.clock.ramp import FittedRamp, fit_ramp
+from harness.clock.sampled import SampledEpochs, fit_epochs
 from harness.errors import InputError
 
 MAX_UPDATES = 10**11
@@ -51,8 +52,24 @@ class Clock:
     """The unit of the run's length. With a `batch_schedule`, a percentage is a share in it."""
     origin: int = 0
     """Where in the run this clock's update 0 lies. It is 0 except on the clock of a `phase`."""
+    sampled: SampledEpochs | None = None
+    """The epochs, if a sampler decides them. `steps_per_epoch` is then that of the first."""
+    is_estimate: bool = False
+    """Whether each of a sampler's epochs is taken to be as long as the first, and not counted."""
 
     # Clocks made from this one.
+
+    def with_sampler(self, sampled: SampledEpochs) -> Clock:
+        """Return this clock for the epochs that a sampler gives."""
+        batch_size = 1 if sampled.counts_batches else self.batch_size or 1
+        examples = sampled.length(0)
+        return replace(
+            self,
+            sampled=sampled,
+            batch_size=batch_size,
+            examples=examples,
+            steps_per_epoch=math.ceil(examples / batch_size),
+        )
 
     def with_duration(self, key: str, duration: Duration) -> Clock:
         """Return this clock for a run of the given length."""
@@ -60,8 +77,14 @@ class Clock:
         if unit == "%":
             raise InputError(key, "a run's length can't be a share of itself: use updates or ep")
         clock = self
-        if self.ramp or self.past:
+        self._check_unit(key, unit)
+        varying = None
+        if self.sampled and self.sampled.may_vary and not self.is_estimate:
+            varying = self.sampled
+        if self.ramp or self.past or varying:
             batches = self._fit_ramp(key, duration).batch_schedule
+            if varying:
+                batches = fit_epochs(key, batches, varying, parse(key, duration), self.since)
             changes = len(batches.segments) > 1
             clock = replace(self, batch_schedule=batches if changes else None, unit=unit)
         return replace(clock, total=clock.steps(key, duration, at_least=1))
@@ -87,6 +110,7 @@ class Clock:
     def exact_steps(self, key: str, duration: Duration, start: Amount = 0) -> Fraction:
         """Convert a duration that begins after `start` updates to updates, without rounding."""
         amount, unit = parse(key, duration)
+        self._check_unit(key, unit)
         is_whole_epochs = unit in (UPDATES, "ep") and amount.denominator == 1
         if self.counts_epochs and unit != "%" and not is_whole_epochs:
             raise InputError(key, f"with interval=epoch lengths are whole epochs, not {duration}")
@@ -103,6 +127,7 @@ class Clock:
         if not self._depends_on_start(duration):
             return self.exact_steps(key, duration)
         amount, unit = parse(key, duration)
+        self._check_unit(key, unit)
         return -self.steps_to_read(key, -amount, unit, start=self.total)
 
     def phase_ends(self, key: str, durations: Sequence[Duration], stretch: bool) -> list[Fraction]:
@@ -127,6 +152,21 @@ class Clock:
             return [self.steps_to_read(key, amount * scale, unit) for amount in accumulate(amounts)]
         scale = self.total / ends[-1]
         return [end * scale for end in ends]
+
+    @property
+    def counts_batches(self) -> bool:
+        """Whether a batch sampler decides the batches, so that their sizes are unknown."""
+        return self.sampled is not None and self.sampled.counts_batches
+
+    @property
+    def typical_batch_size(self) -> int | None:
+        """`batch_size` or, under a batch sampler, the size of the first batch."""
+        return self.sampled.first_batch_size() if self.sampled else self.batch_size
+
+    def _check_unit(self, key: str, unit: str) -> None:
+        if self.counts_batches and unit in ("samples", "tokens"):
+            cause = f"counts {unit}, and a batch sampler's batches have no fixed size"
+            raise InputError(key, f"{cause}. Count in updates or ep")
 
     def _steps_at_fixed_batch_size(self, key: str, amount: Fraction, unit: str) -> Fraction:
         if unit == UPDATES:
@@ -160,7 +200,8 @@ class Clock:
             raise InputError(
                 key,
                 f"{duration} is no fixed number of updates, since the batch size or the data "
-                "changes during this run. Count in updates, or use interval=epoch",
+                "changes during this run, or its epochs differ in length. Count in updates, or "
+                "use interval=epoch",
             )
         return self.first_period(key, duration)
 

@@ -166,7 +166,9 @@ class App:
         choices = _chosen_options(composed)
         user_keys = {key_of(override) for override in overrides}
         user_keys |= self._changed_optimizer_keys(config, choices.get("optimizer"))
-        optimizer_keys = sorted(key for key in user_keys if key.startswith("optimizer."))
+        optimizer_keys = sorted(
+            key for key in user_keys if key.startswith(("optimizer.", "optimizers."))
+        )
 
         # An experiment that is a sweep needs --run to train one of its points alone.
         command = [*overrides, "--run"] if composed.hydra.sweeper.get("params") else None

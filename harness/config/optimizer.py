@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,13 +31,18 @@ class BuiltOptimizer(NamedTuple):
 
 
 def build_optimizer(
-    section: Mapping[str, Any], state: TrainState, decays_by_default: bool
+    section: Mapping[str, Any],
+    state: TrainState,
+    decays_by_default: bool,
+    foreign: Container[Tensor] = (),
 ) -> BuiltOptimizer:
     """Return the optimizer that `section` describes, over the model's and the task's parameters.
 
-    `decays_by_default` stands for `decay_norms_and_biases` where that is null.
+    `decays_by_default` stands for `decay_norms_and_biases` where that is null. The `foreign`
+    parameters are left to other optimizers.
     """
-    named = _parameters_to_train(state)
+    named = {name: p for name, p in parameters_to_train(state).items() if p not in foreign}
+    _log_parameters_of_the_task(state, named)
     factory = locate_target(section, "optimizer")
     arguments = signature_parameters(factory)
     for key, value in section.items():
@@ -80,7 +85,7 @@ def build_optimizer(
     return BuiltOptimizer(optimizer, pending_groups)
 
 
-def _parameters_to_train(state: TrainState) -> dict[str, Tensor]:
+def parameters_to_train(state: TrainState) -> dict[str, Tensor]:
     """Return the model's parameters and the task's, but not a teacher's: a module in eval mode."""
     in_model = set(state.model.parameters())
     teachers: set[Tensor] = set()
@@ -89,11 +94,14 @@ def _parameters_to_train(state: TrainState) -> dict[str, Tensor]:
             teachers.update(module.parameters(recurse=False))
     teachers -= in_model
 
-    named = {name: p for name, p in state.parameters(aliases=True).items() if p not in teachers}
+    return {name: p for name, p in state.parameters(aliases=True).items() if p not in teachers}
+
+
+def _log_parameters_of_the_task(state: TrainState, named: Mapping[str, Tensor]) -> None:
+    in_model = set(state.model.parameters())
     of_the_task = [name for name, p in named.items() if p not in in_model and p.requires_grad]
     if of_the_task:
         log.info("training the task's parameters too: %s", join_names(of_the_task))
-    return named
 
 
 def _layer_depths(state: TrainState) -> dict[Tensor, int]:

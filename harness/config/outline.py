@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from harness.config.extra_optimizers import extra_schedulers
 from harness.config.instantiate import instantiate_as
 from harness.config.plan import Plan
 from harness.errors import check_float, prefix_keys
 from harness.hooks import Thaw
+from harness.hooks.extra_scheduler import ExtraScheduler
 from harness.schedules.survey import Survey
 
 # With layer decay, the rates are shown at these numbers of layers below the head.
@@ -44,6 +46,9 @@ class Outline:
             self._add_groups(optimizer["groups"])
         if optimizer.get("layer_decay"):
             self._add_layer_decay(optimizer["layer_decay"])
+        self.extra_schedulers = extra_schedulers(plan)
+        for extra in self.extra_schedulers:
+            self._add_extra_optimizer(extra)
         for name, node in plan.config["hooks"].items():
             if isinstance(node, Mapping) and node.get("_target_") == "harness.hooks.Thaw":
                 self._add_thaw(name, instantiate_as(Thaw, node, f"hooks.{name}"))
@@ -55,7 +60,14 @@ class Outline:
         for name, rate in self.derived.items():
             has_begun = step >= rate.first_step
             values[name] = scheduled[rate.source] * rate.scale if has_begun else 0.0
+        for extra in self.extra_schedulers:
+            values.update(extra.values(step))
         return values
+
+    @property
+    def other_rates(self) -> list[str]:
+        """The names of the rates that are drawn together with `lr`."""
+        return [*self.derived, *(f"lr_{extra.name}" for extra in self.extra_schedulers)]
 
     def landmarks(self) -> list[tuple[int, str]]:
         """Return the updates at which something changes, in order, each with a label."""
@@ -84,6 +96,15 @@ class Outline:
         frozen = ", ".join(map(str, patterns)) or "all but the head"
         self.notes.append(f"{name}: {frozen} is frozen until update {step:,}.")
         self._add_landmark(step, name)
+
+    def _add_extra_optimizer(self, extra: ExtraScheduler) -> None:
+        period = "each update" if extra.every == 1 else f"one update in {extra.every:,}"
+        self.notes.append(f"{extra.name}: steps in {period}, from update {extra.start:,} on.")
+        if extra.start:
+            self._add_landmark(extra.start, f"{extra.name} starts")
+        for step, label in Survey.of(extra.scheduler.curve, self.clock.total).landmarks():
+            if step > extra.start and step not in self._landmarks:
+                self._add_landmark(step, f"{extra.name}: {label}")
 
     def _add_landmark(self, step: int, label: str) -> None:
         if step >= self.clock.total:

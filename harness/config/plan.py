@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -32,7 +32,7 @@ from harness.store.secrets import without_secrets
 from harness.store.settings import flatten, is_location
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from harness.config.optimizer import BuiltOptimizer
     from harness.engine.train_state import TrainState
@@ -53,6 +53,10 @@ _OMITTED_WHEN_NULL = (
     "data.val_path",
     "data.extra_val",
     "data.batch_ramp",
+    "data.val_collate",
+    "data.sampler",
+    "data.batch_sampler",
+    "data.drop_last",
     "scheduler.cooldown_start",
     "scheduler.interpolate",
 )
@@ -118,6 +122,9 @@ class Plan:
             source = self.source
             with as_input_error("data"):
                 units = source.units()
+                sampled = source.sampled_epochs(self.seed)
+                if sampled:
+                    units = units.with_sampler(sampled)
         inherited = tuple(Segment(*fields) for fields in self.parent.get("legs") or ())
         if not inherited:
             return dataclasses.replace(units, since=0, past=None)
@@ -150,10 +157,20 @@ class Plan:
         units = self.units
         shrinking = self._shrinking()
         keeps_evaluations = self.is_trial and self._acts_on_evaluations()
+        trainer = self.trainer
+        if not self.has_validation:
+            trainer = dataclasses.replace(trainer, eval_every=None)
         with prefix_keys("trainer"):
             if shrinking:
                 return shrinking.intervals(units, keeps_evaluations)
-            return self.trainer.intervals(units)
+            return trainer.intervals(units)
+
+    @cached_property
+    def has_validation(self) -> bool:
+        """Whether the run is evaluated. A config that names a set need not be built to tell."""
+        if not self.objects and self.config["data"].get("val") is not None:
+            return True
+        return self.source.has_validation
 
     @cached_property
     def frame(self) -> Frame:
@@ -184,7 +201,16 @@ class Plan:
         """Return a plan that has a length in updates, for a caller to whom any length will do."""
         if not self.trainer.needs_pace:
             return self
-        return self.with_pace(_STAND_IN_PACE)
+        return self.with_pace(_STAND_IN_PACE).estimated()
+
+    def estimated(self) -> Plan:
+        """Return a plan that counts none of a sampler's epochs, for a run that will not finish."""
+        if not self.units.sampled:
+            return self
+        units = dataclasses.replace(self.units, is_estimate=True)
+        estimate = Plan(self.config, units, self.set_by_user, self.objects)
+        estimate.origin = self.origin
+        return estimate
 
     def scheduler(self) -> Scheduler:
         """Return a new hook that assigns the schedule's values, if that fits the optimizer."""
@@ -250,15 +276,20 @@ class Plan:
             "model", nn.Module, input_shape=info.input_shape, num_classes=info.num_classes
         )
 
-    def optimizer(self, state: TrainState, is_pretrained: bool) -> BuiltOptimizer:
-        """Return the optimizer. Nothing is ever added to one that was passed to `fit`."""
+    def optimizer(
+        self, state: TrainState, is_pretrained: bool, foreign: Container[Tensor] = ()
+    ) -> BuiltOptimizer:
+        """Return the optimizer of all parameters but the `foreign` ones.
+
+        Nothing is ever added to one that was passed to `fit`.
+        """
         from harness.config.optimizer import BuiltOptimizer, build_optimizer
 
         if self.objects:
             return BuiltOptimizer(self.objects["optimizer"], pending_groups={})
         decays_by_default = old_default("optimizer.decay_norms_and_biases", self.config)
         return build_optimizer(
-            self._section("optimizer"), state, decays_by_default or not is_pretrained
+            self._section("optimizer"), state, decays_by_default or not is_pretrained, foreign
         )
 
     def monitor(self, task: Task) -> Monitor:
@@ -271,7 +302,8 @@ class Plan:
     def files(self) -> dict[str, str]:
         """Return a checksum for each key that names a rates file."""
         checksums = {}
-        for key, value in flatten(self.config["scheduler"], "scheduler"):
+        sections = {key: self.config.get(key) for key in ("scheduler", "optimizers")}
+        for key, value in flatten(sections):
             if is_location(key) and value is not None and Path(value).is_file():
                 checksums[key] = hashlib.sha256(Path(value).read_bytes()).hexdigest()[:8]
         return checksums
@@ -306,6 +338,8 @@ class Plan:
     def _acts_on_evaluations(self) -> bool:
         """Return whether the evaluations before the last can change the run's score."""
         if isinstance(self.schedule, Plateau):
+            return True
+        if self.config.get("optimizers"):  # one of their schedules may be a plateau
             return True
         if self.config.get("sweep", {}).get("rank_by") == "best":
             return True

@@ -28,6 +28,7 @@ _TOP_LEVEL_KEYS = (
     "trainer",
     "scheduler",
     "optimizer",
+    "optimizers",
     "model",
     "data",
     "task",

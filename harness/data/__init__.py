@@ -14,6 +14,7 @@ from harness.data.text.byte_text import Text
 from harness.data.text.jsonl import Jsonl
 from harness.data.text.text_table import TextTable
 from harness.data.text.tokens import Tokens
+from harness.data.user_loaders import Loaders
 
 __all__ = [
     "Arrays",
@@ -22,6 +23,7 @@ __all__ = [
     "Download",
     "ImageFolder",
     "Jsonl",
+    "Loaders",
     "Table",
     "Text",
     "TextTable",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,10 +30,13 @@ class ExampleReader:
     splits: Splits
     collate: Callable[[list[Any]], Any]
     seed: int
+    other_collates: Mapping[str, Callable[[list[Any]], Any]] = field(default_factory=dict)
+    """For each split that does not go through `collate`, the function that it goes through."""
 
     def read_batch(self, split: str, epoch: int, rows: Rows) -> Any:
         """Return the examples at these rows of `split`, collated."""
-        return self.collate([self.read_example(split, epoch, row) for row in rows.tolist()])
+        collate = self.other_collates.get(split, self.collate)
+        return collate([self.read_example(split, epoch, row) for row in rows.tolist()])
 
     def read_example(self, split: str, epoch: int, row: int) -> Any:
         """Return the example at this row of `split`.

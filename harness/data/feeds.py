@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,12 +19,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from harness.clock.batches import BatchSchedule, Segment
-from harness.data.loaders import iterate_loader, no_collate
+from harness.data.loaders import iterate_loader, no_collate, start_worker
 from harness.data.order import Order, stored_order
 from harness.engine.feed import BatchSplit, Update
 from harness.errors import FullKeyError, InputError
 from harness.store.schema import DataInfo, ReadingStep
-from harness.system.signals import ignore_stopping_signals
 
 if TYPE_CHECKING:
     from harness.data.splits import Rows
@@ -33,7 +32,7 @@ FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
 """See `Feed.fingerprints_without`."""
 
 _VALUES_PER_FETCH = 2**18
-_ORDER_STREAM = 0  # ends the seed of an epoch's order; the seeds of augmentations end in 1
+ORDER_STREAM = 0  # ends the seed of an epoch's order; the seeds of augmentations end in 1
 
 
 class BatchRequest(NamedTuple):
@@ -59,6 +58,8 @@ class IndexedFeed:
     make_order: Callable[[list[int], int], Order] = stored_order
     """Takes a seed and the size of the training set, and gives the order of one epoch."""
     fingerprints_without: FingerprintsWithout = field(default_factory=dict)
+    eval_batches: Mapping[str, list[Rows]] = field(default_factory=dict)
+    """The rows of each batch, for any split that is not simply cut by `batch_size`."""
 
     def constant_batch_schedule(self) -> BatchSchedule:
         """Return the batch schedule in which every update has `batch_size` examples."""
@@ -71,7 +72,7 @@ class IndexedFeed:
         # This is called for every update, with one of very few sizes.
         weighted_micro_batches = cache(batch_split.weighted_micro_batches)
         for epoch, batches in groupby(batch_schedule.batches(step), lambda batch: batch.epoch):
-            order = self.make_order([self.seed, epoch, _ORDER_STREAM], self.sizes["train"])
+            order = self.make_order([self.seed, epoch, ORDER_STREAM], self.sizes["train"])
             for batch in batches:
                 rows = order[batch.places]
                 micro_batch_rows = []
@@ -83,13 +84,19 @@ class IndexedFeed:
 
     def _eval_requests(self, split: str, batch_split: BatchSplit) -> Iterator[BatchRequest]:
         """Yield the requests that go through `split` once, in its stored order."""
-        size = self.sizes[split]
-        for number, start in enumerate(range(0, size, self.batch_size)):
-            rows = np.arange(start, min(start + self.batch_size, size))
+        for number, rows in enumerate(self._eval_rows(split)):
             micro_batch_rows = [rows[span] for span in batch_split.micro_batches(len(rows))]
             if micro_batch_rows:  # a small batch leaves some ranks with nothing
                 sizes = [len(micro_batch) for micro_batch in micro_batch_rows]
                 yield BatchRequest(split, 0, number, micro_batch_rows, sizes)
+
+    def _eval_rows(self, split: str) -> Iterator[Rows]:
+        if split in self.eval_batches:
+            yield from self.eval_batches[split]
+            return
+        size = self.sizes[split]
+        for start in range(0, size, self.batch_size):
+            yield np.arange(start, min(start + self.batch_size, size))
 
 
 @dataclass(kw_only=True)
@@ -175,6 +182,8 @@ class WorkerFeed(IndexedFeed):
     moving the batch to the device."""
     workers: int
     pin_memory: bool
+    worker_init: Callable[[int], None] | None = None
+    """The `worker_init_fn` of a user's loader."""
 
     def train(
         self,
@@ -205,7 +214,7 @@ class WorkerFeed(IndexedFeed):
             collate_fn=no_collate,
             num_workers=self.workers,
             pin_memory=self.pin_memory,
-            worker_init_fn=ignore_stopping_signals,
+            worker_init_fn=partial(start_worker, self.worker_init),
             generator=torch.Generator(),  # or it would draw from the global one
         )
         with closing(iterate_loader(loader)) as replies:

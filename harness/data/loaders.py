@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
+
+from harness.system.signals import ignore_stopping_signals
 
 
 def iterate_loader(loader: Iterable[Any]) -> Generator[Any, None, None]:
@@ -18,6 +20,13 @@ def iterate_loader(loader: Iterable[Any]) -> Generator[Any, None, None]:
     except Exception as error:
         traceback.clear_frames(error.__traceback__)
         raise
+
+
+def start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
+    """Prepare a worker process, and call the `worker_init_fn` of a user's loader, if it has one."""
+    ignore_stopping_signals(worker)
+    if users_init:
+        users_init(worker)
 
 
 def no_collate(item: Any) -> Any:

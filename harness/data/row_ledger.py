@@ -67,7 +67,7 @@ class RowLedger:
     def settle(self, splits: Mapping[str, Selection]) -> tuple[dict[str, Selection], SeenRows]:
         """Return the splits, less any trained rows that are new in `val`, and the run's record."""
         splits = dict(splits)
-        is_stored_set = not self._share
+        is_stored_set = "val" in splits and not self._share
         if is_stored_set and len(self._seen.trained) and not self._is_sample:
             splits["val"] = self._without_trained_rows(splits["val"])
         if self._purpose == "resume":
@@ -89,7 +89,7 @@ class RowLedger:
             share=self._share,
             trained=trained,
             is_sample=self._seen.is_sample or lacks_some_keys,
-            scored=np.unique(np.concatenate(list(keys.values()))),
+            scored=np.unique(np.concatenate([key_array(), *keys.values()])),
             stored_size=self._stored_size,
             held_out_rows=self._held_out_rows.copy(),
             held_out_keys=self._row_keys("train", keyed_rows) if self._share else key_array(),

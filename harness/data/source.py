@@ -20,6 +20,7 @@ from harness.errors import InputError, check_float, check_int, check_list
 if TYPE_CHECKING:
     import torch
 
+    from harness.clock.sampled import SampledEpochs
     from harness.data.row_ledger import RowKeys, RowLedger
     from harness.engine.feed import Feed
 
@@ -82,6 +83,24 @@ class Source(ABC):
         if self.val_fraction is not None:
             return self.val_fraction
         return DEFAULT_VAL_FRACTION if self.holds_out_by_default() else 0.0
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether a run on this data is evaluated. This must be quick."""
+        return True
+
+    @property
+    def needs_val_split(self) -> bool:
+        """Whether some rows must serve as the split `val`, even if only those of the test set."""
+        return True
+
+    def sampled_epochs(self, seed: int) -> SampledEpochs | None:
+        """Return the lengths of the epochs, if they are not simply that of the training set."""
+        return None
+
+    def first_batch_size(self, seed: int) -> int:
+        """Return the examples in a full first batch, without any `batch_ramp`."""
+        return self.batch_size
 
     def example_tokens(self) -> int | None:
         """Return the number of tokens in each example, or None if there is no fixed number."""
@@ -192,11 +211,13 @@ class Source(ABC):
             held_out_rows, training_rows = ledger.hold_out(rows, self.held_out_size(len(rows)))
             splits["train"] = Selection("train", training_rows)
             unseen.insert(0, Selection("train", held_out_rows))
-        if not unseen:
-            raise InputError("val_fraction", "there is nothing to validate on: set it, say to 0.1")
-        splits["val"] = unseen[0]
-        if len(unseen) == 2:
-            splits["test"] = unseen[1]
+        if self.needs_val_split:
+            if not unseen:
+                cause = "there is nothing to validate on: set it, say to 0.1"
+                raise InputError("val_fraction", cause)
+            splits["val"] = unseen.pop(0)
+        if unseen:
+            splits["test"] = unseen[0]
 
         for part, selection in parts.items():
             if part.startswith("val_"):

@@ -52,7 +52,8 @@ class Splits:
     @property
     def validated_on(self) -> str:
         """`test` if the stored test set stands in for a validation set, and otherwise `val`."""
-        return "test" if self.selections["val"].part == "test" else "val"
+        validation = self.selections.get("val")
+        return "test" if validation and validation.part == "test" else "val"
 
     @property
     def has_test(self) -> bool:

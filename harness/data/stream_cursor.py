@@ -31,7 +31,8 @@ class _Anchor(TypedDict):
 class StreamCursor:
     """An iterator over a stream, which begins a new pass whenever the stream ends.
 
-    Each example is seeded by its position, so that its random transforms repeat.
+    Each example is seeded by its position, so that its random transforms repeat. With
+    `sets_epoch`, a stream that has `set_epoch` is told the number of each pass, to shuffle by.
 
     A stream's `state_dict()` may leave something out, such as a shuffle buffer. So the cursor saves
     an anchor: the stream's state a little earlier, with checksums of the examples that followed.
@@ -39,7 +40,8 @@ class StreamCursor:
     no state, it reads the pass again from its start.
     """
 
-    def __init__(self, stream: Any, seed: int, worker: int) -> None:
+    def __init__(self, stream: Any, seed: int, worker: int, sets_epoch: bool = True) -> None:
+        self._sets_epoch = sets_epoch
         self._original_stream = stream
         self._seed = seed
         self._worker = worker
@@ -112,6 +114,8 @@ class StreamCursor:
         """Return a list of the next example, or an empty list at the end of the pass."""
         reseed(self._seed, self._worker, self._completed_passes, self._read_in_pass)
         if self._iterator is None:
+            if self._sets_epoch and hasattr(self._stream, "set_epoch"):
+                self._stream.set_epoch(self._completed_passes)
             self._iterator = iter(self._stream)
         return list(islice(self._iterator, 1))
 
@@ -164,8 +168,9 @@ class StreamCursor:
         A pass's first anchor may be saved before any example has followed it, and so with no
         checks. That seek is therefore tried in advance, on two copies of the stream.
         """
-        uninterrupted = StreamCursor(self._original_stream, self._seed, self._worker)
-        resumed = StreamCursor(self._original_stream, self._seed, self._worker)
+        arguments = (self._original_stream, self._seed, self._worker, self._sets_epoch)
+        uninterrupted = StreamCursor(*arguments)
+        resumed = StreamCursor(*arguments)
         uninterrupted._can_seek = True
         next(uninterrupted)
         resumed.load_state_dict(uninterrupted.state_dict())

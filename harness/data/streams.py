@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,12 +16,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.clock.batches import BatchSchedule
 from harness.data.feeds import WorkerFeed
-from harness.data.loaders import iterate_loader, no_collate
+from harness.data.loaders import iterate_loader, no_collate, start_worker
 from harness.data.stream_cursor import StreamCursor
 from harness.data.transfer import batch_to_device
 from harness.engine.feed import BatchSplit, Update
 from harness.engine.randomness import reseed
-from harness.system.signals import ignore_stopping_signals
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, not the user's
 
@@ -38,7 +38,9 @@ class StreamFeed:
         collate: Callable[[list[Any]], Any],
         eval_feed: WorkerFeed,
         device: torch.device,
+        sets_epoch: bool = True,
     ) -> None:
+        self._sets_epoch = sets_epoch
         self._stream = stream
         self._collate = collate
         self._eval_feed = eval_feed
@@ -81,11 +83,11 @@ class StreamFeed:
     def _make_loader(self, batch_size: int, position: Any) -> Any:
         """Return a loader of lists of `batch_size` examples, which starts from `position`."""
         loader = StatefulDataLoader(
-            _EndlessStream(self._stream, self._eval_feed.seed),
+            _EndlessStream(self._stream, self._eval_feed.seed, self._sets_epoch),
             batch_size=batch_size,
             collate_fn=no_collate,
             num_workers=self._eval_feed.workers,
-            worker_init_fn=ignore_stopping_signals,
+            worker_init_fn=partial(start_worker, self._eval_feed.worker_init),
             generator=torch.Generator(),  # or it would draw from the global one
         )
         if position is not None:
@@ -110,7 +112,8 @@ class _EndlessStream(IterableDataset[Any]):
 
     stream: IterableDataset[Any]
     seed: int
+    sets_epoch: bool
 
     def __iter__(self) -> StreamCursor:
         worker = get_worker_info()
-        return StreamCursor(self.stream, self.seed, worker.id if worker else 0)
+        return StreamCursor(self.stream, self.seed, worker.id if worker else 0, self.sets_epoch)

@@ -74,7 +74,7 @@ class Feed(Protocol):
 
     @property
     def sizes(self) -> Mapping[str, int]:
-        """The examples in each split: `val`, maybe `train` and `test`, and any `val_<name>`."""
+        """The examples in each split that there is: `train`, `val`, `test` and any `val_<name>`."""
 
     @property
     def fingerprints_without(self) -> Mapping[ReadingStep, Callable[[], str | None]]:
@@ -103,3 +103,8 @@ class Feed(Protocol):
 def validation_sets(feed: Feed) -> list[str]:
     """Return the names of the splits that each evaluation scores."""
     return [split for split in feed.sizes if split.startswith("val")]
+
+
+def scored_sets(feed: Feed) -> list[str]:
+    """Return the names of the validation sets, and then that of any test set."""
+    return validation_sets(feed) + [split for split in feed.sizes if split == "test"]

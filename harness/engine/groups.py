@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from harness.engine.train_state import TrainState
 from harness.errors import FullKeyError, join_names
-from harness.store.schema import State
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,7 @@ class ParameterGroups:
         train_state: TrainState,
         pending_groups: Mapping[Tensor, str],
         argument_names: Collection[str],
+        foreign: Collection[Tensor] = (),
     ) -> None:
         """
         Args:
@@ -36,11 +36,15 @@ class ParameterGroups:
                 it gets its first gradient.
             argument_names: The arguments of the optimizer's class. They tell a group's settings,
                 such as `betas`, from any state that the optimizer keeps in the group.
+            foreign: The parameters that are left to the run's other optimizers.
         """
         self.optimizer = optimizer
         self.train_state = train_state
         self.parameters: list[Tensor] = []
         """Every parameter of the model and the task, whether it is trained or not."""
+        self.foreign = foreign
+        self.owned: list[Tensor] = []
+        """Those that are not left to another optimizer."""
         self.not_in_optimizer: dict[str, Tensor] = {}
         self.to_clip: list[Tensor] = []
         """The parameters whose gradients count towards the norm: all but those of a teacher."""
@@ -72,10 +76,12 @@ class ParameterGroups:
         for removed in set(self.optimizer.state).intersection(self.parameters) - optimized:
             del self.optimizer.state[removed]  # torch can't save the state of a non-member
         self.parameters = list(named.values())
+        named = {name: p for name, p in named.items() if p not in self.foreign}
+        self.owned = list(named.values())
         self.not_in_optimizer = {name: p for name, p in named.items() if p not in optimized}
         # A module that the task holds and the optimizer does not is a teacher.
         teachers = set(self.not_in_optimizer.values()) - set(self.train_state.model.parameters())
-        self.to_clip = [parameter for parameter in self.parameters if parameter not in teachers]
+        self.to_clip = [parameter for parameter in self.owned if parameter not in teachers]
 
         for group in groups[len(self._initial_settings) :]:
             self._initial_settings.append(_unscheduled_settings(group))
@@ -131,23 +137,28 @@ class ParameterGroups:
             changes.append(changed)
         return changes
 
-    def load_state(self, state: State) -> None:
+    def load_state(
+        self,
+        optimizer_state: dict[str, Any],
+        member_names: Sequence[Sequence[Any]],
+        changed_settings: Sequence[Group],
+    ) -> None:
         """Take the groups' members, and the optimizer's moments and counters, from a saved state.
 
         Settings stay as they are configured now, since a branch may change them. One that a hook
         had changed is restored, unless its configured value has changed too.
         """
-        saved_groups = state.optimizer["param_groups"]
+        saved_groups = optimizer_state["param_groups"]
         settings = []
-        for index, (members, saved) in enumerate(zip(state.groups, saved_groups, strict=True)):
+        for index, (members, saved) in enumerate(zip(member_names, saved_groups, strict=True)):
             settings.append(self._restore_members(index, members, saved))
-        for configured, changed in zip(settings, state.tuned, strict=False):
+        for configured, changed in zip(settings, changed_settings, strict=False):
             for key, (initial, current) in changed.items():
                 if configured.get(key) == initial:
                     configured[key] = current
 
         merged = [saved | kept for saved, kept in zip(saved_groups, settings, strict=True)]
-        self.optimizer.load_state_dict({**state.optimizer, "param_groups": merged})
+        self.optimizer.load_state_dict({**optimizer_state, "param_groups": merged})
 
         groups = self.optimizer.param_groups
         for group, saved, configured in zip(groups, saved_groups, settings, strict=True):
@@ -155,7 +166,7 @@ class ParameterGroups:
             group.update(configured)
             for parameter, index in zip(group["params"], saved["params"], strict=True):
                 loaded = self.optimizer.state.get(parameter, {})
-                _restore_dtypes(loaded, state.optimizer["state"].get(index, {}))
+                _restore_dtypes(loaded, optimizer_state["state"].get(index, {}))
                 _match_layout(loaded, parameter)
         self._member_ids = []  # so that the next `refresh` looks again
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from harness.engine.loop import Engine
+    from harness.store.samples import LoggedSample
     from harness.store.schema import Result
 
 Listeners = Mapping[str, dict[str, Callable[..., Any]]]
@@ -60,6 +61,10 @@ class Hook:
     def on_eval_end(self, engine: Engine, metrics: dict[str, float]) -> None:
         """Called after each evaluation. Numbers added to `metrics` are logged, and can be
         monitored."""
+
+    def on_sample(self, engine: Engine, sample: LoggedSample) -> None:
+        """Called on rank 0 when a hook has logged an image or a text. `sample` has its `name`,
+        its `step`, and the `path` of its file."""
 
     def on_fit_end(self, engine: Engine) -> None:
         """Called when training finishes, pauses or fails."""

@@ -11,13 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness.engine.evaluation import Evaluator
 from harness.engine.exchange import GradientExchange
 from harness.engine.feed import BatchSplit, Feed, Update, validation_sets
 from harness.engine.hook import Hook, Listeners
-from harness.engine.randomness import reseed
+from harness.engine.precision import autocast
+from harness.engine.randomness import preserve_generators, reseed
 from harness.engine.records import (
     Record,
     average_losses,
@@ -33,6 +35,7 @@ from harness.engine.trainer import Intervals, Trainer
 from harness.engine.world import World
 from harness.errors import RunError
 from harness.monitor import Monitor
+from harness.store.samples import write_sample
 from harness.store.schema import Config, Cost, Evaluations, State
 from harness.system.signals import StopRequest
 from harness.system.tensors import local_shard
@@ -100,9 +103,12 @@ class Engine:
             self.exchange,
             self._skip if has_gradient_hooks else None,
         )
-        self.groups.on_change.append(partial(self.emit, "after_new_groups"))
+        for objective in self.objectives:
+            objective.groups.on_change.append(partial(self.emit, "after_new_groups"))
         set_engine_step(self.task, 0)
 
+        self._losses = ["loss", *(f"loss_{further.name}" for further in self.objectives[1:])]
+        self._validates = bool(validation_sets(self.feed))
         self._read_position: Callable[[], Any] | None = None
         self._unlogged: list[Record] = []
         self._evaluated_model = self.model
@@ -121,7 +127,7 @@ class Engine:
                 if self.clock.starts_epoch(self.step):
                     self.emit("on_epoch_start")
                 self.emit("on_step_start")
-                self.train_step(micro_batches, self.record)
+                self.train_step(self.step, micro_batches, self.record)
                 self._count_update()
                 self.emit("on_step_end")
                 if self.clock.starts_epoch(self.step):
@@ -129,7 +135,7 @@ class Engine:
 
                 save_is_overdue = self._check_signals_and_timers()
                 is_best = False
-                if self.finished or self.intervals.evaluates(self.step):
+                if self._validates and (self.finished or self.intervals.evaluates(self.step)):
                     is_best = self._evaluate()
                 is_stopping = self.finished or self.signal or self.step == self.intervals.stop_at
                 if is_stopping or is_best or save_is_overdue or self.intervals.saves(self.step):
@@ -151,6 +157,42 @@ class Engine:
         The weights, buffers and optimizer state stay as they were, and the clock goes on.
         """
         self._skip.request()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[nn.Module]:
+        """Yield the model that an evaluation would score, in eval mode and without gradients.
+
+        Afterwards the model, the task and the random generators are as they were.
+        """
+        state = self.train_state
+        with preserve_generators(self.world.device):
+            # It is not kept for an evaluation, since hooks may yet change the weights.
+            is_known = self._evaluated_at == self.step
+            model = self._evaluated_model if is_known else self._make_evaluated_model()
+        with (
+            preserve_generators(self.world.device),
+            state.task_state.preserve(),
+            state.model_attributes.undo_counting(model),
+            state.eval_mode(model),
+            state.task_in_eval_mode(),
+            torch.no_grad(),
+            autocast(self.trainer, self.world.device),
+        ):
+            yield model
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Log an image to the run's `samples/`, TensorBoard and the trackers.
+
+        It is a PIL image, or a tensor of shape (H, W), (C, H, W) or, for a grid, (N, C, H, W).
+        A tensor holds floats from 0 to 1, or bytes.
+        """
+        from harness.engine.images import encode_png  # torchvision is slow to import
+
+        self._log_sample(name, ".png", encode_png(image))
+
+    def log_text(self, name: str, text: str) -> None:
+        """Log a text to the run's `samples/`, TensorBoard and the trackers."""
+        self._log_sample(name, ".txt", str(text).encode(errors="replace"))
 
     # What the run calls.
 
@@ -185,10 +227,7 @@ class Engine:
     def evaluated_model(self) -> nn.Module:
         """Return the model that metrics describe: the trained one, unless a hook swaps it."""
         if self._evaluated_at != self.step:
-            model = self.model
-            for swap in self.listeners["model_to_evaluate"].values():
-                model = swap(self, model)
-            self._evaluated_model = model
+            self._evaluated_model = self._make_evaluated_model()
             self._evaluated_at = self.step
         return self._evaluated_model
 
@@ -224,7 +263,7 @@ class Engine:
         self.model.load_state_dict(state.model)
         self.train_state.load_task(state.task, self.world.rank)
         set_engine_step(self.task, state.step)
-        self.groups.load_state(state)
+        self.groups.load_state(state.optimizer, state.groups, state.tuned)
         self.train_step.load_state(state)
         for name, hook in self.hooks.items():
             if name in state.hooks:
@@ -316,12 +355,13 @@ class Engine:
 
         for count, record in enumerate(records, start=1):
             was_skipped = self.train_step.skip and record.get("skipped")
-            if not math.isfinite(record["loss"]) and not was_skipped:
+            broken = [name for name in self._losses if not math.isfinite(record.get(name, 0))]
+            if broken and not was_skipped:
                 self.emit("on_log", records[:count])
                 self.cost.computed_steps -= len(records) - count
                 self.step = record["step"] + 1
                 self.record = record
-                raise self._diverged(f"the loss is {record['loss']} at")
+                raise self._diverged(f"the {broken[0]} is {record[broken[0]]} at")
         self.emit("on_log", records)
 
     def _evaluate(self) -> bool:
@@ -350,6 +390,17 @@ class Engine:
     def _diverged(self, symptom: str) -> Diverged:
         rate = self.record.get("lr", math.nan)
         return Diverged(f"{symptom} step {self.step - 1}, at rate {rate:.4g}")
+
+    def _make_evaluated_model(self) -> nn.Module:
+        model = self.model
+        for swap in self.listeners["model_to_evaluate"].values():
+            model = swap(self, model)
+        return model
+
+    def _log_sample(self, name: str, suffix: str, content: bytes) -> None:
+        if self.world.rank == 0:
+            with preserve_generators():  # a tracker's client may draw random numbers
+                self.emit("on_sample", write_sample(self.folder, name, self.step, suffix, content))
 
     def _hook_states(self) -> dict[str, dict[str, Any]]:
         states = {name: hook.state_dict() for name, hook in self.hooks.items()}

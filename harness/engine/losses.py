@@ -105,3 +105,16 @@ def zero_gradients_if_empty(weight: Count, parameters: Iterable[Tensor]) -> Iter
             if parameter.requires_grad:
                 hooks.enter_context(parameter.register_hook(zero_if_empty))
         yield
+
+
+@contextmanager
+def set_gradients_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Leave these parameters' gradients as they are now, whatever a backward pass adds."""
+    earlier = {parameter: parameter.grad for parameter in parameters}
+    for parameter in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient

@@ -65,6 +65,11 @@ class MetricAccumulator:
                 continue
 
             value = torch.as_tensor(metric).detach().float()
+            count = check_count(self._task.metric_count(name, batch))
+            if value.ndim == 1 and len(value) != size and count is not None:
+                value = (
+                    value.mean()
+                )  # one value for each of what it counts, such as a graph's nodes
             if value.ndim:
                 _check_one_value_an_example(name, value, size)
                 total = value.sum()
@@ -73,7 +78,6 @@ class MetricAccumulator:
                 total = value * size
                 usual_count = size if loss_count is None else loss_count
 
-            count = check_count(self._task.metric_count(name, batch))
             if count is None:
                 count = usual_count
             self._values[name].append(_BatchValue(total, size, count))

@@ -16,6 +16,7 @@ from harness.engine.losses import (
     apply_weight,
     loss_weights,
     named_losses,
+    set_gradients_aside,
     zero_gradients_if_empty,
 )
 from harness.engine.precision import autocast
@@ -24,6 +25,7 @@ from harness.engine.skip_step import SkipStep, StepSkipped
 from harness.engine.train_state import TrainState
 from harness.engine.trainer import Trainer
 from harness.engine.world import World
+from harness.errors import FullKeyError
 from harness.store.schema import State
 
 
@@ -42,6 +44,10 @@ class Objective:
     asks_for_closure: bool = False
     """Whether it uses the gradients and then needs a closure for more, as SAM does. That shows
     only when its first step raises."""
+    name: str = ""
+    """That of a further optimizer. Its columns end in it, as `loss_critic` does."""
+    is_due: Callable[[int], bool] = lambda step: True
+    """Takes an update's number, and returns whether a further optimizer steps in it."""
 
 
 class Step:
@@ -61,6 +67,7 @@ class Step:
     ) -> None:
         """`skip` is given only if some hook looks at gradients, since it costs time."""
         self.objectives = objectives
+        self._main, *self._further = objectives
         self.train_state = train_state
         self.trainer = trainer
         self.world = world
@@ -73,21 +80,29 @@ class Step:
         self._one = torch.ones((), device=world.device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=world.device)
 
-    def __call__(self, micro_batches: Sequence[MicroBatch], record: Record) -> None:
-        """Update the weights, and write the losses and gradient norms into `record`."""
+    def __call__(self, step: int, micro_batches: Sequence[MicroBatch], record: Record) -> None:
+        """Make update number `step`, and write the losses and gradient norms into `record`."""
         for objective in self.objectives:
             objective.groups.refresh()
+        for objective in self._further:
+            for parameter in objective.groups.owned:
+                parameter.grad = None
         self._agree_on_buffers()
         if self.skip:
             self.skip.save_buffers()
         try:
-            for objective in self.objectives:
-                self._minimize(objective, micro_batches, record)
+            self._minimize(self._main, micro_batches, record, self.skip)
         except StepSkipped:
             record["skipped"] = 1
             self._skipped += 1
             if self.scaler.is_enabled():  # it expects an update after each unscaling
                 self.scaler.update(self.scaler.get_scale())
+            return
+        for objective in self._further:
+            if objective.is_due(step):
+                self._minimize_further(objective, micro_batches, record)
+        if self._is_fp16:
+            self._update_loss_scale()
 
     @property
     def skipped_steps(self) -> int:
@@ -107,7 +122,7 @@ class Step:
         for (batch, _), weight in zip(micro_batches, weights, strict=True):
             if self.trainer.compile:
                 torch.compiler.cudagraph_mark_step_begin()
-            parts.append(self._forward(self.objectives[0], batch, weight)["loss"].detach())
+            parts.append(self._forward(self._main, batch, weight)["loss"].detach())
         return sum(self.world.gather(float(sum(parts)))) / self.world.size
 
     def load_state(self, state: State) -> None:
@@ -121,17 +136,34 @@ class Step:
         if self.world.size > 1:
             self.world.broadcast(self.train_state.buffers(self.train_state.model))
 
-    def _minimize(
+    def _minimize_further(
         self, objective: Objective, micro_batches: Sequence[MicroBatch], record: Record
+    ) -> None:
+        """Step a further optimizer, and log under its name. Hooks don't see its gradients."""
+        logged: Record = {}
+        self._minimize(objective, micro_batches, logged, None)
+        for name, value in logged.items():
+            column = f"{name}_{objective.name}"
+            if column in record:
+                cause = f"logs {column}, as a part of the main loss or a hook does. Rename one"
+                raise FullKeyError(f"optimizers.{objective.name}", cause)
+            record[column] = value
+
+    def _minimize(
+        self,
+        objective: Objective,
+        micro_batches: Sequence[MicroBatch],
+        record: Record,
+        skip: SkipStep | None,
     ) -> None:
         """Compute one objective's gradients, and step its optimizer in the way that it needs."""
         if not objective.requires_closure:
-            self._compute_gradients(objective, micro_batches, record, self.skip)
+            self._compute_gradients(objective, micro_batches, record, skip)
 
         if objective.requires_closure or objective.asks_for_closure:
-            self._step_with_closure(objective, micro_batches, record)
+            self._step_with_closure(objective, micro_batches, record, skip)
         elif self._is_fp16:
-            self._step_with_scaler(objective.groups.optimizer)
+            self.scaler.step(objective.groups.optimizer)
         else:
             try:
                 objective.optimizer_step()
@@ -139,24 +171,27 @@ class Step:
                 if "closure" not in str(error).lower():
                     raise
                 objective.asks_for_closure = True
-                self._step_with_closure(objective, micro_batches, record)
+                self._step_with_closure(objective, micro_batches, record, skip)
 
-    def _step_with_scaler(self, optimizer: torch.optim.Optimizer) -> None:
+    def _update_loss_scale(self) -> None:
         scale_before = self._loss_scale()
-        self.scaler.step(optimizer)
         self.scaler.update()
-        # The scaler lowers its scale exactly when it has skipped an update that overflowed.
+        # The scaler lowers its scale exactly when it has skipped a step that overflowed.
         self._skipped += self._loss_scale() < scale_before
 
     def _step_with_closure(
-        self, objective: Objective, micro_batches: Sequence[MicroBatch], record: Record
+        self,
+        objective: Objective,
+        micro_batches: Sequence[MicroBatch],
+        record: Record,
+        skip: SkipStep | None,
     ) -> None:
         def closure() -> Any:
             with torch.enable_grad():
                 if "loss" in record:  # only the first gradients are logged, and shown to hooks
                     loss = self._compute_gradients(objective, micro_batches, {}, None)
                 else:
-                    loss = self._compute_gradients(objective, micro_batches, record, self.skip)
+                    loss = self._compute_gradients(objective, micro_batches, record, skip)
             return self.world.all_reduce_sum(loss) / self.world.size
 
         objective.groups.optimizer.step(closure)
@@ -170,16 +205,23 @@ class Step:
     ) -> Tensor:
         """Leave the whole batch's gradient in `.grad`, and return this rank's part of the loss."""
         groups = objective.groups
-        for parameter in groups.parameters:
+        for parameter in groups.owned:
             parameter.grad = None
         if self.trainer.compile:
             torch.compiler.cudagraph_mark_step_begin()
 
-        losses = self._accumulate_gradients(objective, micro_batches)
-        self.loss_names.update(losses)
+        if groups.foreign:  # a generator's loss goes through the discriminator, and the reverse
+            with set_gradients_aside(groups.foreign):
+                losses = self._accumulate_gradients(objective, micro_batches)
+        else:
+            losses = self._accumulate_gradients(objective, micro_batches)
+        if objective.name:
+            self.loss_names.update(f"{name}_{objective.name}" for name in losses)
+        else:
+            self.loss_names.update(losses)
         record.update(losses)
 
-        self.exchange.finish(groups.parameters)
+        self.exchange.finish(groups.owned)
         groups.add_unfrozen_parameters()
         if skip or self.trainer.grad_clip or self.trainer.log_grad_norm:
             self._measure_and_clip(groups, record, skip)
@@ -201,7 +243,7 @@ class Step:
                 if not may_be_empty:
                     self._backward(losses["loss"])
                 elif losses["loss"].requires_grad:
-                    receivers = self.exchange.gradient_receivers(objective.groups.parameters)
+                    receivers = self.exchange.gradient_receivers(objective.groups.owned)
                     with zero_gradients_if_empty(weight, receivers):
                         self._backward(losses["loss"])
             for name, loss in losses.items():

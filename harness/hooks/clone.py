@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext
 from itertools import islice
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from harness.engine.feed import scored_sets
 from harness.engine.loop import Engine
 from harness.engine.modes import training_batch_norms
 from harness.engine.precision import autocast
@@ -52,7 +54,7 @@ def check_can_clone(engine: Engine) -> None:
         state.task_state.preserve(),
         state.task_in_eval_mode(),
         autocast(engine.trainer, engine.world.device),
-        closing(engine.feed.evaluate("val", engine.batch_split)) as batches,
+        closing(_batches_to_try(engine)) as batches,
         ExitStack() as hooks,
     ):
         for module in engine.model.modules():
@@ -64,6 +66,16 @@ def check_can_clone(engine: Engine) -> None:
             except Exception as error:  # a loss may need gradients, train mode or a training batch
                 if isinstance(error, FullKeyError) and error.key == "model":
                     raise
+
+
+def _batches_to_try(engine: Engine) -> Generator[tuple[Any, float], None, None]:
+    """Yield validation batches or, if nothing is scored, the first update's micro-batches."""
+    splits = scored_sets(engine.feed)
+    if splits:
+        yield from engine.feed.evaluate(splits[0], engine.batch_split)
+        return
+    with closing(engine.feed.train(0, None, engine.batch_split)) as updates:
+        yield from next(updates).micro_batches
 
 
 def refresh_batch_norms(engine: Engine, clone: nn.Module, batches: int) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import require_extra
 from harness.hooks.tracker import Rows, Tracker, flat_config, read_tracker_file
 from harness.store.documents import write_json
+from harness.store.samples import LoggedSample
 from harness.store.schema import Result
 from harness.store.settings import format_value
 
@@ -90,6 +91,10 @@ class MLflow(Tracker):
             for name, value in values.items():
                 metrics.append(Metric(_valid_key(name), value, milliseconds, step))
         self._client.log_batch(self._run_id, metrics)
+
+    def send_sample(self, sample: LoggedSample) -> None:
+        """Log an image's or a text's file as an artifact, under `samples`."""
+        self._client.log_artifact(self._run_id, str(sample.path), "samples")
 
     def close(self, result: Result, summary: dict[str, float]) -> None:
         """Log the summary at the last step, and mark the MLflow run as ended."""

@@ -167,6 +167,13 @@ class Scheduler(BuiltIn):
             values[name] = values[column] * scale
         return values
 
+    def apply_to_new_groups(self, optimizer: Optimizer, step: int) -> dict[str, float]:
+        """As `apply`, for any groups that have been added since it was last called."""
+        first_new = len(self._assignments)
+        if len(optimizer.param_groups) <= first_new:
+            return {}
+        return self.apply(optimizer, step, first_new)
+
     def observe(self, step: int, value: float) -> None:
         """Show plateau its metric, as measured after `step` updates. It is ignored in warmup."""
         if self.plateau and step >= self.curve.warmup:
@@ -178,9 +185,7 @@ class Scheduler(BuiltIn):
 
     def after_new_groups(self, engine: Engine) -> None:
         """Set the values of groups that were added since this update began, and of no others."""
-        first_new = len(self._assignments)
-        if len(engine.optimizer.param_groups) > first_new:
-            engine.record.update(self.apply(engine.optimizer, engine.step, first_new))
+        engine.record.update(self.apply_to_new_groups(engine.optimizer, engine.step))
 
     def after_new_data(self) -> None:
         """Keep plateau's cuts, and forget the metric's values on the old data."""

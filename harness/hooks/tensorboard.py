@@ -1,4 +1,4 @@
-"""Copy a run's CSV logs to TensorBoard, as scalars."""
+"""Copy a run's CSV logs and samples to TensorBoard."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from harness.engine.hook import BuiltIn
 from harness.errors import check_int
 from harness.store.events import EventFile, empty_events
+from harness.store.samples import LoggedSample, logged_samples
 from harness.store.tables import EVALS, STEPS, measurements
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class TensorBoard(BuiltIn):
             updates=STEPS.rows(engine.folder, engine.step),
             evaluations=EVALS.rows(engine.folder, engine.step),
         )
+        for sample in logged_samples(engine.folder, engine.step):
+            self.on_sample(engine, sample)
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
         """Log the latest updates."""
@@ -50,10 +53,22 @@ class TensorBoard(BuiltIn):
         """Log an evaluation's metrics."""
         self._write(evaluations=[{"step": engine.step, **metrics}])
 
+    def on_sample(self, engine: Engine, sample: LoggedSample) -> None:
+        """Log an image or a text. One that comes before the file is open is in its history."""
+        if self._file is None:
+            return
+        if sample.is_image:
+            self._file.image(sample.name, sample.path.read_bytes(), sample.step)
+        else:
+            self._file.text(sample.name, sample.text(), sample.step)
+        self._file.flush()
+
     def on_fit_end(self, engine: Engine) -> None:
         """Close the event file."""
         if self._file is not None:
-            self._file.close()
+            file = self._file
+            self._file = None
+            file.close()
 
     def _write(
         self,

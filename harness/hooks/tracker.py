@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from harness.engine.hook import Hook
 from harness.errors import check_int, describe_error
 from harness.store.documents import read_json, write_json
+from harness.store.samples import LoggedSample, logged_samples
 from harness.store.schema import Damaged, Result
 from harness.store.settings import flatten
 from harness.store.tables import EVALS, STEPS, Table, measurements
@@ -55,6 +56,7 @@ class Tracker(Hook, ABC):
         self._progress: dict[str, Any] = {}
         # The rows logged since the last send. It is None when the CSV logs must be read instead.
         self._buffered: dict[Table, list[Mapping[str, float]]] | None = None
+        self._has_new_samples = False
         self._next_send_at = 0.0
 
     @abstractmethod
@@ -72,6 +74,9 @@ class Tracker(Hook, ABC):
     def close(self, result: Result, summary: dict[str, float]) -> None:
         """End the tracker's run. `summary` holds the best evaluation and the test metrics."""
 
+    def send_sample(self, sample: LoggedSample) -> None:
+        """Log an image or a text to the run that `open` opened, if the tracker can show one."""
+
     def on_fit_start(self, engine: Engine) -> None:
         """Open the tracker's run, and send it the rows of the CSV logs that it lacks."""
         self._buffered = None
@@ -88,6 +93,10 @@ class Tracker(Hook, ABC):
         if self._buffered is not None:
             self._buffered[EVALS].append({"step": engine.step, **metrics})
         self._send_if_due(engine)
+
+    def on_sample(self, engine: Engine, sample: LoggedSample) -> None:
+        """Have the next send look for new samples in the run folder."""
+        self._has_new_samples = True
 
     def on_result(self, engine: Engine, result: Result) -> None:
         """Send the remaining rows and a summary of the result, and end the tracker's run."""
@@ -128,7 +137,18 @@ class Tracker(Hook, ABC):
                 last_step, _ = batch[-1]
                 self._progress[table.name] = last_step
                 write_json(tracker_file, self._progress)
+        if self._has_new_samples or self._buffered is None:
+            self._send_samples(engine, tracker_file)
         self._buffered = {STEPS: [], EVALS: []}
+
+    def _send_samples(self, engine: Engine, tracker_file: Path) -> None:
+        for sample in logged_samples(engine.folder, engine.step):
+            last_sent = self._progress.setdefault("samples", {})
+            if sample.step > last_sent.get(sample.name, -1):
+                self.send_sample(sample)
+                last_sent[sample.name] = sample.step
+                write_json(tracker_file, self._progress)
+        self._has_new_samples = False
 
     def _open_run(self, engine: Engine, tracker_file: Path) -> None:
         saved_progress = read_tracker_file(tracker_file)

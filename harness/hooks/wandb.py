@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import secrets
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import check_choice, require_extra
 from harness.hooks.tracker import Rows, Tracker, flat_config
 from harness.redaction import redact_argument
+from harness.store.samples import LoggedSample
 from harness.store.schema import Result
 
 if TYPE_CHECKING:
@@ -88,6 +90,17 @@ class WandB(Tracker):
         """Log each row, with its step in the column `update`."""
         for step, values in rows:
             self._run.log({"update": step, **values})
+
+    def send_sample(self, sample: LoggedSample) -> None:
+        """Log an image, or a text as a page that shows it as it is."""
+        import wandb
+
+        media: Any
+        if sample.is_image:
+            media = wandb.Image(str(sample.path))
+        else:
+            media = wandb.Html(f"<pre>{html.escape(sample.text())}</pre>")
+        self._run.log({"update": sample.step, sample.name: media})
 
     def close(self, result: Result, summary: dict[str, float]) -> None:
         """Set the W&B run's summary and finish it, as a failure if the training was one."""

@@ -11,6 +11,9 @@ from harness.report.rows import CONFIDENCE, Row, welch_p_value
 def notes_on(ranking: Ranking) -> list[str]:
     """Return the sentences that go with a ranking's table."""
     scored = [row for row in ranking.contenders if row.scores]
+    results = [entry.result for entry in ranking.entries]
+    if not scored and any(r.status == "finished" and r.monitor is None for r in results):
+        return ["The runs have no validation set, so they are not ranked. Give them data.val."]
     if not scored:
         return ["No run has finished."]
     if ranking.validation_sets_differ:

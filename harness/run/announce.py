@@ -57,7 +57,7 @@ def _warn_of_long_evaluations(components: Components) -> None:
     intervals = components.plan.intervals
     clock = intervals.clock
     examples = sum(components.feed.sizes[split] for split in validation_sets(components.feed))
-    batches = examples / (clock.batch_size or examples)
+    batches = examples / (clock.typical_batch_size or examples or 1)
     updates_between = min(intervals.eval_every or clock.total, clock.total)
     time_ratio = batches * _FORWARD_SHARE_OF_UPDATE / updates_between
     if batches > _BATCHES_WORTH_A_WARNING and time_ratio > 1:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.checks.plan import check_plan
 from harness.config.app import App, Job
+from harness.config.extra_optimizers import extra_plans
 from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.config.sections import SWEEP_DEFAULTS
@@ -118,6 +119,7 @@ def plan_branch(
                 parent_config["scheduler"],
                 config["scheduler"],
             )
+        _keep_further_optimizers_on_course(parent_plan, config, typed_keys)
         plan = Plan(config, set_by_user=typed_keys)
         check_plan(plan)
         _refuse_an_end_in_the_past(plan)
@@ -126,7 +128,7 @@ def plan_branch(
         _log_the_start(plan, state, is_swept)
         launch = app.launch(all_overrides, ["branch", str(parent.file), *overrides])
 
-    chosen = sorted(key for key in typed_keys if key.startswith("optimizer."))
+    chosen = sorted(key for key in typed_keys if key.startswith(("optimizer.", "optimizers.")))
     return Job(config, replace(launch, choices=parent_launch.choices, chosen=chosen))
 
 
@@ -185,6 +187,19 @@ def _keep_the_warmup(schedule: Schedule, frame: Frame, old: Config, new: Config)
     inner = schedule.schedule if isinstance(schedule, Plateau) else None
     if inner and new.get("schedule") == old["schedule"]:
         _keep_the_warmup(inner, frame, old["schedule"], new["schedule"])
+
+
+def _keep_further_optimizers_on_course(
+    parent: Plan, config: Config, typed_keys: Collection[str]
+) -> None:
+    """Write each one's start and warmup as counts, since a share of a longer run comes later."""
+    for extra in extra_plans(parent):
+        entry = config["optimizers"][extra.name]
+        if f"{extra.key}.start" not in typed_keys and str(entry.get("start")).endswith("%"):
+            entry["start"] = extra.scheduler().start
+        if f"{extra.key}.scheduler.warmup_steps" not in typed_keys:
+            old = extra.plan.config["scheduler"]
+            _keep_the_warmup(extra.plan.schedule, extra.plan.frame, old, entry["scheduler"])
 
 
 def _refuse_an_end_in_the_past(plan: Plan) -> None:

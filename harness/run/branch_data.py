@@ -9,6 +9,7 @@ from itertools import pairwise
 from harness.clock import Clock
 from harness.clock.batches import BatchSchedule, Segment
 from harness.config.plan import Plan
+from harness.data.datasets import SAMPLED
 from harness.data.source import batch_ramp
 from harness.errors import InputError
 from harness.run.data import history_to_resume, load_on_cpu
@@ -28,6 +29,7 @@ _KEEP_THE_TRAINING_SET = (
     "data.channels_last",
     "data.memory_gb",
     "data.collate",
+    "data.val_collate",
     "data.extra_val",
     "data.test",
     "data.val.",
@@ -66,12 +68,19 @@ def inherit_data(parent: SavedCheckpoint, config: Config, typed_keys: Collection
 
     history = BatchSchedule(clock.segments)
     changed_keys = data_changes(state.config, config) - BATCH_SIZE_KEYS
-    if changed_keys:
+    if clock.counts_batches != units.counts_batches:
+        cause = "can't be added or removed by a branch, since the clock would count other things"
+        raise InputError("data.batch_sampler", f"{cause}. Start a new run with init_from")
+    # Under drop_last, another batch size gives other epochs.
+    is_recut = bool(config["data"].get("drop_last")) and clock.batch_size != units.batch_size
+    if changed_keys or is_recut:
         info = _fit_data_to_the_model(parent, config)
         last = clock.segments[-1]
         sizes = (units.examples, units.tokens_per_example)
         is_resized = sizes != (last.examples, last.tokens_per_example)
         is_stream = units.examples is None
+        if units.sampled:  # its epochs may differ in length, and so only the keys can tell
+            is_resized = is_recut or not _keep_the_training_set(changed_keys)
         if is_resized or _is_other_training_set(state.data, info, changed_keys, is_stream):
             history = history.with_data(state.step, units.examples, units.tokens_per_example)
             record["new_data"] = True
@@ -85,7 +94,9 @@ def inherit_data(parent: SavedCheckpoint, config: Config, typed_keys: Collection
 def parents_clock(parent: SavedCheckpoint, config: Config | None = None) -> Clock:
     """Return the clock of the run that saved `parent`. `config` may say where its data now is."""
     state = parent.checkpoint
-    units = _recorded_units(state) if state.legs else _measured_units(state.config, config)
+    # The record holds too little of a sampler's epochs, which are counted again.
+    is_recorded = state.legs and SAMPLED not in state.data.fingerprint
+    units = _recorded_units(state) if is_recorded else _measured_units(state.config, config)
     plan = Plan(state.config, units)
     return plan.units.with_duration("trainer.duration", plan.trainer.length)
 
@@ -154,6 +165,10 @@ def _batch_size_at(step: int, segments: Sequence[Segment]) -> int:
     return BatchSchedule(tuple(segments)).before(step + 1).segments[-1].batch_size
 
 
+def _keep_the_training_set(changed_keys: Collection[str]) -> bool:
+    return all(key.startswith(_KEEP_THE_TRAINING_SET) for key in changed_keys)
+
+
 def _is_other_training_set(
     old: DataInfo, new: DataInfo, changed_keys: Collection[str], is_stream: bool
 ) -> bool:
@@ -161,7 +176,7 @@ def _is_other_training_set(
     # A folder of images has one kind of checksum in memory, and another when it is streamed.
     if old.training_checksum and new.training_checksum and "data.memory_gb" not in changed_keys:
         return old.training_checksum != new.training_checksum
-    if all(key.startswith(_KEEP_THE_TRAINING_SET) for key in changed_keys):
+    if _keep_the_training_set(changed_keys):
         return False
     if is_stream:  # its examples are in no checksum
         return True

@@ -115,7 +115,7 @@ def _build(
             task = task.for_targets(info.targets)
     check_task(task, info)
     set_findings(task, findings_from_data(task, trained_on or info, world.device))
-    samples = Samples(feed, trainer, plan.source.batch_size)
+    samples = Samples(feed, trainer, plan.source.first_batch_size(plan.seed))
 
     is_sharded = bool(trainer.shard) and world.size > 1
     if is_sharded:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness.checks.python_state import is_users
+from harness.config.old_defaults import old_default
 from harness.config.plan import Plan
 from harness.data.seen_rows import History, Purpose, SeenRows
 from harness.engine.feed import Feed
@@ -46,6 +47,7 @@ def load_data(
         "loss_is_a_mean": bool(pretrained) and not is_users(task),
         "model_classes": (plan.parent.get("shape") or {}).get("num_classes"),
         "history": history,
+        "_sets_epoch": old_default("data.sets_stream_epoch", plan.config),
     }
     if pretrained:
         with as_input_error("model"):

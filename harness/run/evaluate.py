@@ -86,6 +86,8 @@ def _score_splits(components: Components) -> dict[str, float]:
     splits = validation_sets(components.feed)
     if components.info.has_test:
         splits.append("test")
+    if not splits:
+        raise InputError("data.val", "is required, since the run has no set to score")
     metrics: dict[str, float] = {}
     for split in splits:
         with as_model_error():

@@ -14,6 +14,7 @@ from harness.checks.describe_code import (
     describe_optimizer,
     describe_task,
 )
+from harness.config.extra_optimizers import extra_plans
 from harness.config.old_defaults import with_old_defaults
 from harness.config.plan import Plan
 from harness.data.source import Source
@@ -22,6 +23,7 @@ from harness.engine.task import Task
 from harness.engine.trainer import Trainer
 from harness.errors import check_type, prefix_keys
 from harness.hooks import Progress, TensorBoard
+from harness.optim.extra import ExtraOptimizer
 from harness.schedules import Schedule
 from harness.store import migrate
 from harness.store.folder import RunFolder
@@ -41,6 +43,7 @@ def plan_from_objects(
     hooks: Mapping[str, Hook | None] | None = None,
     seed: int = 0,
     head: str | Sequence[str] | None = None,
+    optimizers: Mapping[str, ExtraOptimizer] | None = None,
 ) -> Plan:
     """Check the arguments of `fit`, and return a plan whose config describes them."""
     all_hooks = _with_default_hooks(hooks or {})
@@ -53,6 +56,8 @@ def plan_from_objects(
         "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),
         "hooks": all_hooks,
     }
+    if optimizers:
+        objects["optimizers"] = _check_extra_optimizers(optimizers)
     config = with_defaults_format({"seed": seed}, folder.defaults_format())
     for section, instance in objects.items():
         objects[section] = with_old_defaults(section, instance, config)
@@ -61,11 +66,17 @@ def plan_from_objects(
     scheduler = plan.at_some_pace().scheduler()
     with prefix_keys("scheduler"):
         scheduler.attach(optimizer)
+    for extra in extra_plans(plan.at_some_pace()):
+        scheduler = extra.scheduler().scheduler
+        with prefix_keys(f"{extra.key}.scheduler"):
+            scheduler.attach(extra.plan.objects["optimizer"])
 
     # Each object is described by its class and arguments, and the user's own in more detail.
     # A folder whose stored config lacks that detail is compared by class alone.
     by_class = describe_arguments({**config, "seed": plan.seed, **objects})
     by_class["optimizer"]["head"] = describe_arguments(head)
+    for name, given in (optimizers or {}).items():
+        by_class["optimizers"][name]["optimizer"].update(describe_optimizer(given.optimizer, model))
     hook_settings = {}
     for name, hook in all_hooks.items():
         hook_settings[name] = describe_hook(hook) | by_class["hooks"][name]
@@ -80,6 +91,17 @@ def plan_from_objects(
     if not folder.is_blank():
         plan.config = migrate.as_fit_described(plan.config, by_class, folder.config())
     return plan
+
+
+def _check_extra_optimizers(optimizers: Mapping[str, ExtraOptimizer]) -> dict[str, ExtraOptimizer]:
+    example = "harness.ExtraOptimizer(optimizer=..., schedule=..., loss=...)"
+    check_type("optimizers", optimizers, Mapping, f"{{'name': {example}}}")
+    for name, extra in optimizers.items():
+        check_type(f"optimizers.{name}", extra, ExtraOptimizer, example)
+        with prefix_keys(f"optimizers.{name}"):
+            check_type("optimizer", extra.optimizer, torch.optim.Optimizer)
+            check_type("schedule", extra.schedule, Schedule, "harness.schedules.Cosine()")
+    return dict(optimizers)
 
 
 def _with_default_hooks(hooks: Mapping[str, Hook | None]) -> dict[str, Hook]:

@@ -66,10 +66,10 @@ class Costs:
 
     def of_run(self, plan: Plan, updates: int) -> float:
         """Return how long the plan's run would take, if it had this many updates."""
-        clock = plan.units.with_duration("trainer.duration", updates)
+        clock = replace(plan.units, is_estimate=True).with_duration("trainer.duration", updates)
         trainer = plan.trainer
         evaluations = 1.0
-        if trainer.eval_every is not None:
+        if trainer.eval_every is not None and plan.has_validation:
             period = clock.first_period("trainer.eval_every", trainer.eval_every)
             evaluations = max(1, updates / period)
         seconds = self.update * updates + self.evaluation * evaluations
@@ -124,7 +124,7 @@ class Stopwatch(Hook):
         building = self._started_at - self._created_at
         return Costs(
             update=fmean(warm_updates),
-            evaluation=median(self._evaluations),
+            evaluation=median(self._evaluations or [0]),
             save=median(self._saves or [0]),
             fixed=building + self._lap(),
         )
@@ -145,7 +145,7 @@ def with_measured_pace(plan: Plan, folder: RunFolder, context: RunContext, began
     assert seconds is not None
     log.info("measuring the pace, to fit the run into %s", plan.trainer.duration)
     stopwatch = Stopwatch(min(_REHEARSAL_SHARE * seconds, _LONGEST_REHEARSAL))
-    rehearsal = _rehearsal_of(plan)
+    rehearsal = _rehearsal_of(plan).estimated()
     reporters = [name for name, hook in rehearsal.hooks().items() if hook.reports_only]
     rehearsal_context = RunContext(
         stop=context.stop,
@@ -217,12 +217,17 @@ def _rehearsal_of(plan: Plan) -> Plan:
         for hook in config["hooks"].values():
             if hook and hook.get("_target_") == "harness.hooks.Thaw":
                 hook["at"] = 1
+        for extra in (config.get("optimizers") or {}).values():
+            if extra:
+                extra.update(start=0, scheduler=config["scheduler"])
         return Plan(config)
 
     objects = _copy_trained_objects(plan.objects)
     objects["trainer"] = replace(plan.trainer, **trainer)
     objects["scheduler"] = Explicit(phases=_HARMLESS_RATES)
     objects["data"] = replace(plan.source, batch_ramp=None)
+    for name, extra in objects["optimizers"].items():
+        objects["optimizers"][name] = replace(extra, start=0, schedule=objects["scheduler"])
     for hook in objects["hooks"].values():
         if isinstance(hook, Thaw):
             hook.at = 1
@@ -231,18 +236,21 @@ def _rehearsal_of(plan: Plan) -> Plan:
 
 def _copy_trained_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the arguments of `fit` that training changes, so that the user's stay untrained."""
-    optimizer = objects["optimizer"]
+    extras = objects.get("optimizers", {})
+    optimizers = [objects["optimizer"], *(extra.optimizer for extra in extras.values())]
+    memo: dict[int, Any] = detached_copies(objects["model"])
     # torch's own way of copying an optimizer drops the attributes of a subclass.
-    optimizer_copy = object.__new__(type(optimizer))
-    memo = detached_copies(objects["model"]) | {id(optimizer): optimizer_copy}
+    for optimizer in optimizers:
+        memo[id(optimizer)] = object.__new__(type(optimizer))
     hooks = {}
     for name, hook in objects["hooks"].items():
         if name == "tensorboard" or not hook.reports_only:
             hooks[name] = hook
-    trained = {"model": objects["model"], "task": objects["task"], "hooks": hooks}
+    trained = {name: objects[name] for name in ("model", "task", "optimizer")}
     try:
-        vars(optimizer_copy).update(copy.deepcopy(vars(optimizer), memo))
-        return {**copy.deepcopy(trained, memo), "optimizer": optimizer_copy}
+        for optimizer in optimizers:
+            vars(memo[id(optimizer)]).update(copy.deepcopy(vars(optimizer), memo))
+        return copy.deepcopy({**trained, "hooks": hooks, "optimizers": extras}, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             "trainer.duration",

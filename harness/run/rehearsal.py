@@ -40,9 +40,10 @@ class ConfiguredRun:
 
     def plan(self, trainer_changes: Mapping[str, Any], folder: Path) -> Plan:
         config = dict(self.job.config)
-        config["trainer"] = {**config["trainer"], **trainer_changes}
+        has_validation = self.job.plan().has_validation
+        config["trainer"] = {**config["trainer"], **_fitting(trainer_changes, has_validation)}
         data = config["data"]
-        if "val_limit" in data and isinstance(data.get("batch_size"), int):
+        if has_validation and "val_limit" in data and isinstance(data.get("batch_size"), int):
             config["data"] = {
                 **data,
                 "val_limit": _val_limit(data["val_limit"], data["batch_size"]),
@@ -63,7 +64,9 @@ class ScriptedRun:
         reseed("rehearsal")  # every rehearsal must start from the same weights
         arguments = {**self.make_arguments(), "folder": RunFolder(folder)}
         data = arguments["data"]
-        arguments["data"] = replace(data, val_limit=_val_limit(data.val_limit, data.batch_size))
+        if data.has_validation:
+            arguments["data"] = replace(data, val_limit=_val_limit(data.val_limit, data.batch_size))
+        trainer_changes = _fitting(trainer_changes, data.has_validation)
         arguments["trainer"] = replace(arguments["trainer"], **trainer_changes)
         return plan_from_objects(**arguments)
 
@@ -130,11 +133,11 @@ def _rehearse_as_child(rehearsal: Rehearsal, environment: Mapping[str, str]) -> 
 
 
 def _train(rehearsal: Rehearsal, trace: Trace) -> None:
-    from harness.checks.recorder import HoldStill, Recorder, SilentEvaluations
+    from harness.checks.recorder import EarlyStarts, HoldStill, Recorder, SilentEvaluations
 
     plan = rehearsal.subject.plan(rehearsal.trainer_changes, rehearsal.folder).at_some_pace()
     # Hooks run in this order, so an update is recorded before the silent evaluation that follows.
-    observers: dict[str, Hook] = {}
+    observers: dict[str, Hook] = {"check starts": EarlyStarts()}
     if rehearsal.intervention == "hold still":
         observers["check intervention"] = HoldStill()
     observers["check recorder"] = Recorder(trace)
@@ -164,6 +167,11 @@ def _reporters_to_leave_out(plan: Plan, keep_user_reporters: bool) -> list[str]:
 
 def _is_shipped_hook(kind: type) -> bool:
     return kind.__module__.startswith("harness.hooks.")
+
+
+def _fitting(trainer_changes: Mapping[str, Any], has_validation: bool) -> dict[str, Any]:
+    """Return the changes without `eval_every`, if a run with no validation set would refuse it."""
+    return {k: value for k, value in trainer_changes.items() if has_validation or k != "eval_every"}
 
 
 def _val_limit(configured: int | None, batch_size: int) -> int:

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch.optim import Optimizer
 
+from harness.checks.extra_optimizers import try_extra_loss
 from harness.checks.half_precision import refuse_half_precision_training
 from harness.checks.hooks import check_hooks, find_listeners
-from harness.checks.optimizer import argument_names, check_optimizer, requires_closure
 from harness.checks.preflight import preflight
 from harness.checks.unsaved_state import UnsavedState
-from harness.engine.groups import ParameterGroups
+from harness.config.extra_optimizers import extra_schedulers
 from harness.engine.hook import Hook, Listeners
 from harness.engine.loop import Engine
-from harness.engine.step import Objective
-from harness.errors import InputError, prefix_keys
+from harness.errors import InputError
 from harness.hooks import Thaw
+from harness.hooks.extra_scheduler import ExtraScheduler
 from harness.hooks.scheduler import Scheduler
-from harness.optim import Muon
-from harness.optim.direct_step import DirectStep
 from harness.run.components import Components
-from harness.run.placement import compile_model, place_optimizer
+from harness.run.optimizers import build_objectives
 from harness.store import migrate
 from harness.store.schema import State
 from harness.store.secrets import withhold_secrets
@@ -40,6 +37,8 @@ class Training:
 
     components: Components
     scheduler: Scheduler
+    extra_schedulers: Sequence[ExtraScheduler]
+    """Those of the further optimizers."""
     engine: Engine
     unsaved_state: UnsavedState
 
@@ -55,7 +54,13 @@ class Training:
         monitored = {"trainer.monitor": engine.monitor.metric}
         if plateau:
             monitored["scheduler.monitor"] = plateau.watched.metric
-        preflight(engine, self.components.info, self.components.samples, monitored)
+        for extra in self.extra_schedulers:
+            if extra.scheduler.plateau:
+                monitored[f"{extra.key}.scheduler.monitor"] = extra.scheduler.plateau.watched.metric
+        samples = self.components.samples
+        preflight(engine, self.components.info, samples, monitored)
+        for objective, extra in zip(engine.objectives[1:], self.extra_schedulers, strict=True):
+            try_extra_loss(engine, objective, extra.start, samples)
         self.components.probes.settle_repeatability()
         if plateau and self.scheduler.monitor_is_default:
             log.warning("scheduler.mode is null, so a lower %s counts as better", plateau.monitor)
@@ -95,8 +100,11 @@ def build_training(
     task = state.task
     monitor = plan.monitor(task)
     scheduler = plan.scheduler().with_default_monitor(monitor, task.monitor)
+    extras = extra_schedulers(plan)
+    for extra in extras:
+        extra.scheduler = extra.scheduler.with_default_monitor(monitor, task.monitor)
 
-    built_in = {"scheduler": scheduler, **built_in_hooks}
+    built_in = {"scheduler": scheduler, **{extra.key: extra for extra in extras}, **built_in_hooks}
     configured = {name: hook for name, hook in plan.hooks().items() if name not in without_hooks}
     check_hooks(configured, reserved_names=built_in)
     hooks = {**built_in, **configured, **(last_hooks or {})}
@@ -106,12 +114,12 @@ def build_training(
     _settle_the_head(components, hooks)
     if components.pretrained:
         refuse_half_precision_training(state.model, components.pretrained, hooks.values())
-    groups = _build_optimizer(components, scheduler)
-    listeners = _listeners(components, hooks, groups.optimizer)
+    objectives = build_objectives(components, scheduler, extras)
+    listeners = _listeners(components, hooks, objectives[0].groups.optimizer)
 
     engine = Engine(
         train_state=state,
-        objectives=[_main_objective(components, groups)],
+        objectives=objectives,
         exchange=components.exchange,
         feed=components.feed,
         batch_split=components.batch_split,
@@ -128,7 +136,7 @@ def build_training(
         save=save,
         stop=stop,
     )
-    return Training(components, scheduler, engine, UnsavedState(state, hooks))
+    return Training(components, scheduler, extras, engine, UnsavedState(state, hooks))
 
 
 def _settle_the_head(components: Components, hooks: Mapping[str, Hook]) -> None:
@@ -143,19 +151,6 @@ def _settle_the_head(components: Components, hooks: Mapping[str, Hook]) -> None:
         raise InputError("optimizer.head", cause)
 
 
-def _build_optimizer(components: Components, scheduler: Scheduler) -> ParameterGroups:
-    plan = components.plan
-    state = components.train_state
-    optimizer, pending_groups = plan.optimizer(state, components.pretrained is not None)
-    check_optimizer(optimizer, state.model, plan.trainer)
-    place_optimizer(optimizer, plan.trainer, state.device)
-    if isinstance(optimizer, Muon):
-        optimizer.split_by_type(state.model)
-    with prefix_keys("scheduler"):
-        scheduler.attach(optimizer)
-    return ParameterGroups(optimizer, state, pending_groups, argument_names(optimizer))
-
-
 def _listeners(
     components: Components, hooks: Mapping[str, Hook], optimizer: Optimizer
 ) -> Listeners:
@@ -168,22 +163,3 @@ def _listeners(
         check_training_can_shard(components.train_state, optimizer, hooks)
         guard_rank0_hooks(listeners, hooks, components.exchange)
     return listeners
-
-
-def _main_objective(components: Components, groups: ParameterGroups) -> Objective:
-    """Return the task's loss, with the run's optimizer."""
-    trainer = components.plan.trainer
-    task = components.train_state.task
-    model = components.train_state.model
-    if trainer.compile:  # only training is compiled: evaluations and hooks get the plain model
-        model = compile_model(model, groups.optimizer, trainer, components.world)
-
-    def loss(batch: Any) -> Any:
-        return task.loss(model, batch)
-
-    return Objective(
-        loss=loss,
-        groups=groups,
-        optimizer_step=DirectStep(groups.optimizer),
-        requires_closure=requires_closure(groups.optimizer),
-    )

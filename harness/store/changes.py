@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from enum import Flag, auto
 from fnmatch import fnmatchcase
@@ -33,6 +34,7 @@ class When(Flag):
 
 
 _ANY_TRAINING = When.RESUME | When.BRANCH | When.SHARE
+_OF_A_FURTHER_OPTIMIZER = re.compile(r"^optimizers\.(\w+)\.(?=(optimizer|scheduler)\b)")
 
 # The occasions on which each setting may change. The first pattern that fits a key, or a section
 # that the key is in, decides. A key that no pattern fits may never change.
@@ -63,6 +65,9 @@ MAY_CHANGE = {
     "optimizer.centered": When.NEVER,
     "optimizer.groups.*.match": When.NEVER,
     "optimizer": When.BRANCH,
+    # A further optimizer's own `optimizer` and `scheduler` follow the rules of the main ones.
+    "optimizers.*.start": When.BRANCH | When.SHARE,
+    "optimizers.*.every": When.BRANCH | When.SHARE,
     "hooks.progress": _ANY_TRAINING,
     "hooks.tensorboard": _ANY_TRAINING,
     "hooks": When.BRANCH,
@@ -86,6 +91,7 @@ MEMORY_KEYS = ("trainer.micro_batch_size", "model.activation_checkpointing")
 @cache  # a sweep asks about every key of every job
 def may_change(key: str, when: When) -> bool:
     """Return whether the dotted `key` may change on at least one of the occasions in `when`."""
+    key = _OF_A_FURTHER_OPTIMIZER.sub("", key)
     for pattern, occasions in MAY_CHANGE.items():
         if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*"):
             return bool(when & occasions)
@@ -95,6 +101,13 @@ def may_change(key: str, when: When) -> bool:
 def can_branch(key: str, stored: Config) -> bool:
     """Return whether a checkpoint saved under the config `stored` still fits if `key` changes."""
     optimizer = stored["optimizer"]
+    further = _OF_A_FURTHER_OPTIMIZER.match(key)
+    if further:
+        entry = (stored.get("optimizers") or {}).get(further[1])
+        if not entry:
+            return False
+        optimizer = entry["optimizer"]
+        key = key[further.end() :]
     # SGD starts a momentum buffer when it first needs one. RMSprop does not.
     is_rmsprop = "RMSprop" in optimizer.get("_target_", "")
     if key == "optimizer.momentum" and is_rmsprop and not optimizer.get("momentum"):

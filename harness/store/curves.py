@@ -91,7 +91,8 @@ def _draw_losses(
     is_logarithmic: bool,
 ) -> None:
     axes.plot(*updates["loss"], label="training", linewidth=0.8)
-    axes.plot(*evaluations["val_loss"], ".-", label="validation")
+    if "val_loss" in evaluations:
+        axes.plot(*evaluations["val_loss"], ".-", label="validation")
     mark_skips(axes, skipped_steps, COLOURS[3], "skipped")
     if is_logarithmic:
         log_scale(axes, "y")

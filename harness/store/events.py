@@ -23,6 +23,7 @@ _FILE_VERSION = "brain.Event:1"
 Version 2 has a restart event for that instead, which would drop a user's images too."""
 
 _MAX_BUFFERED_CHUNKS = 10_000
+_PNG_SIZE_OFFSET = 16  # of the width and the height, fixed by the PNG format
 _CRC_MASK_DELTA = 0xA282EAD8  # fixed by the TFRecord format
 
 
@@ -80,6 +81,25 @@ class EventFile:
         self._begin_tags([value.tag for value in summary.value], step=0)
         self._append(self._new_event(wall_time=time.time(), summary=summary))
 
+    def image(self, tag: str, png: bytes, step: int) -> None:
+        """Add an image."""
+        event = self._sample_event(tag, step)
+        width, height = struct.unpack_from(">II", png, _PNG_SIZE_OFFSET)
+        image = {"width": width, "height": height, "encoded_image_string": png}
+        event.summary.value.add(tag=tag, image=image)
+        self._append(event)
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        """Add a text. It is indented as code, which TensorBoard does not read as Markdown."""
+        event = self._sample_event(tag, step)
+        as_code = "\n".join(f"    {line}" for line in text.splitlines())
+        event.summary.value.add(
+            tag=tag,
+            metadata={"plugin_data": {"plugin_name": "text"}},
+            tensor={"dtype": "DT_STRING", "string_val": [as_code.encode()]},
+        )
+        self._append(event)
+
     def flush(self) -> None:
         """Write the buffered events, so that TensorBoard can read them."""
         chunks = self._buffer
@@ -92,6 +112,11 @@ class EventFile:
         """Write the buffered events, and close the file even if that fails."""
         with as_write_error(self._path), self._file:
             self.flush()
+
+    def _sample_event(self, tag: str, step: int) -> Any:
+        if tag not in self._tags:
+            self._begin_tags([tag], step)
+        return self._new_event(wall_time=time.time(), step=step)
 
     def _begin_tags(self, tags: Collection[str], step: int) -> None:
         """Add an empty summary at a later step, so that the first event of `tags` goes back."""

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _LOCATION_KEY = re.compile(
-    r"init_from|data\.(path|val_path|extra_val\.\w+)(\.\d+)?|scheduler\.(.+\.)?file"
+    r"init_from|data\.(path|val_path|extra_val\.\w+)(\.\d+)?"
+    r"|(optimizers\.\w+\.)?scheduler\.(.+\.)?file"
 )
 
 

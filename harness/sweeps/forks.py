@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from harness.config.extra_optimizers import ScheduledValues
 from harness.config.plan import Plan
 
 _SHORTEST_SHARED_PREFIX = 2
@@ -23,7 +24,7 @@ def fork_steps(plans: Mapping[str, Plan]) -> dict[str, list[int]]:
     signatures = {
         name: _update_signature(name, plan)
         for name, plan in plans.items()
-        if plan.scheduler().shareable
+        if ScheduledValues(plan).shareable
     }
     forks: dict[str, list[int]] = {name: [] for name in plans}
     to_walk = [(0, list(signatures))]  # a step, and jobs that agree on every update before it
@@ -46,7 +47,7 @@ def _update_signature(name: str, plan: Plan) -> Callable[[int], object]:
 
     The evaluations and saves that follow the update count as part of it.
     """
-    scheduled_values = plan.scheduler().values
+    scheduled_values = ScheduledValues(plan).at
     intervals = plan.intervals
 
     def signature(step: int) -> object:

@@ -103,7 +103,9 @@ class Grid:
             job = self.jobs[name]
             data = repr(job.config.get("data"))
             self._plans[name] = job.plan(self._units_by_data.get(data))
-            self._units_by_data[data] = self._plans[name].units
+            units = self._plans[name].units
+            if not units.sampled:  # a sampler's epochs depend on the seed
+                self._units_by_data[data] = units
         return self._plans[name]
 
     def valid_plans(self, names: Iterable[str]) -> dict[str, Plan]:

@@ -165,6 +165,8 @@ def _mark_as_begun(folder: RunFolder, result: Result) -> None:
 
 
 def _describe_outcome(result: Result) -> str:
+    if result.status == "finished" and result.monitor is None:
+        return "finished"
     if result.status == "finished":
         metric = (result.monitor or "").partition(":")[0]
         return f"{metric} {objective(result):.4f}"

@@ -17,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.config.extra_optimizers import ScheduledValues
 from harness.engine.trainer import Intervals
 from harness.errors import InputError
 from harness.store.changes import MAY_CHANGE, When, prefix_hash
@@ -59,13 +60,13 @@ def through_forks(run: Run, steps: Sequence[int], scratch: Path) -> Generator[in
 
 def _fork_folders(run: Run, steps: Sequence[int], scratch: Path) -> dict[int, Path]:
     """Name each fork by a hash of the settings, rates, evaluations and saves that lead up to it."""
-    scheduler = run.plan.scheduler()
+    scheduled = ScheduledValues(run.plan)
     history = hashlib.sha256(json.dumps(_shared_settings(run)).encode())
     folders = {}
     hashed_up_to = 0
     for step in steps:
         for update in range(hashed_up_to, step):
-            history.update(repr(scheduler.values(update)).encode())
+            history.update(repr(scheduled.at(update)).encode())
         hashed_up_to = step
         fork_hash = history.copy()
         fork_hash.update(_describe_events(run.plan.intervals, step).encode())

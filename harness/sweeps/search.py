@@ -64,6 +64,8 @@ def _check_search(sweep: HydraSweep) -> Monitor:
             raise InputError("hydra.sweeper.direction", f"contradicts trainer.monitor, {monitor}")
     if plan.config["sweep"].get("halving"):
         raise InputError("sweep.halving", "is for a grid, and this sweeper chooses its own jobs")
+    if not plan.has_validation:
+        raise InputError("data.val", "is required, since a search compares evaluations")
     plan.at_some_pace().scheduler()
     refuse_changed_data(sweep.folder, {"": base.config})
     return monitor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from harness.config.extra_optimizers import extra_schedulers
 from harness.config.instantiate import instantiate_as, locate_target
 from harness.config.plan import Plan
 from harness.config.secrets import reveal_secrets
@@ -16,10 +17,11 @@ from harness.sweeps.scores import evaluation_at
 def last_thaw(plan: Plan) -> int:
     """Return the update at which the last part of the model begins to train, or 0.
 
-    A part may wait for `hooks=thaw`, or for its group's schedule to leave a rate of 0.
+    A part may wait for `hooks=thaw`, for its optimizer's `start`, or for its group's schedule to
+    leave a rate of 0.
     """
     clock = plan.intervals.clock
-    thaws = [0]
+    thaws = [0, *(extra.start for extra in extra_schedulers(plan) if extra.start < clock.total)]
     for name, section in reveal_secrets(plan.config, "hooks").items():
         if section is None or section.get(REPORTS_ONLY):
             continue

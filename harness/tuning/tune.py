@@ -87,6 +87,8 @@ class _Tuning:
         self._proxy = request.proxy
         self._searched = request.proxy or request.subject
         self._sweep = sweep
+        if not self._subject.plan.has_validation:
+            raise InputError("data.val", "is required, since tune compares evaluations")
         self._budget = check_float("--budget", request.budget, 0, _LARGEST_BUDGET, strict=True)
         self._start = Setting(
             peak=rounded(starting_peak(self._searched.plan)),

@@ -57,9 +57,9 @@ def read(stream, batch_size, updates, step=0, position=None):
     return examples, position
 
 
-# For each kind: what makes the stream, and its first four passes. None is its first, repeated.
+# For each kind: what makes the stream, and its first four passes. None leaves them to set_epoch.
 STREAMS = {
-    "hugging face": (hugging_face_stream, [0, 1, 2, 3, 4, 5] * 4),
+    "hugging face": (hugging_face_stream, None),
     "shuffled": (shuffled_stream, None),
     "never rewinds": (NeverRewinds, [0, 1, 2, 3, 4, 5] * 4),
     "new each pass": (NewEachPass, list(range(24))),
@@ -71,7 +71,11 @@ STREAMS = {
 def test_a_resumed_stream_goes_on_and_then_starts_from_its_top(name, pauses):
     make_stream, expected = STREAMS[name]
     if expected is None:
-        expected = [row["x"] for row in make_stream()] * 4
+        expected = []
+        stream = make_stream()
+        for epoch in range(4):
+            stream.set_epoch(epoch)
+            expected += [row["x"] for row in stream]
 
     examples = []
     step = 0

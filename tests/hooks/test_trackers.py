@@ -167,3 +167,14 @@ def test_a_hook_that_reports_hears_of_the_config_saves_and_result_and_may_fail(c
     assert Path("run/heard").read_text().split() == ["8", "step-00000005.pt", "stopped", "8"]
     assert output.err.count("hooks.reporter failed") == 1
     assert_same_run("run", train("straight"))
+
+
+def test_samples_reach_both_trackers_once(train, cli):
+    sampler = "+hooks.sampler._target_=tests.hooks.test_samples.Sampler"
+    run = train("run", "hooks=[mlflow,wandb]", sampler, "trainer.stop_at=12")
+    cli("resume", run)
+    artifacts = sorted(file.name for file in Path("mlruns").glob("*/*/artifacts/samples/*"))
+    assert artifacts == sorted(file.name for file in run.glob("samples/*")) and len(artifacts) == 8
+    assert len(list(run.glob("wandb/offline-*/files/media/images/**/*.png"))) == 4
+    pages = list(run.glob("wandb/offline-*/files/media/html/*.html"))
+    assert len(pages) == 4 and "&lt;b&gt;*not* markup" in pages[0].read_text()

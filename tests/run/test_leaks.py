@@ -95,8 +95,7 @@ def test_rows_are_held_out_wherever_the_data_has_no_validation_set():
     assert sizes(Datasets(train=Stream(), test=Points(), val_fraction=0)) == {"val": 7}
     with pytest.raises(InputError, match="nothing can be held out of a stream"):
         sizes(Datasets(train=Stream(), test=Points()))
-    with pytest.raises(InputError, match="nothing to validate on"):
-        sizes(Datasets(train=[1, 2, 3]))
+    assert sizes(Datasets(train=[1, 2, 3])) == {"train": 3}
 
 
 OVERFITTING = [

@@ -1,0 +1,89 @@
+"""Check a further optimizer and its loss before training, since it may first step hours later."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from harness.checks.batch_split import select_rows, warn_if_loss_depends_on_split
+from harness.checks.samples import Samples
+from harness.checks.trial import trial
+from harness.engine.loop import Engine
+from harness.engine.losses import named_losses, set_gradients_aside
+from harness.engine.precision import autocast
+from harness.engine.randomness import preserve_generators
+from harness.engine.step import Objective
+from harness.engine.task import Task, set_engine_step
+from harness.engine.train_state import TrainState
+from harness.errors import FullKeyError, InputError, describe_error, suggest
+
+log = logging.getLogger(__name__)
+
+
+def find_loss(task: Task, loss: Any) -> Callable[[Any, Any], Any]:
+    """Return the function that `loss` is, or the method of the task that it names."""
+    if callable(loss):
+        return loss  # type: ignore[no-any-return]
+    inherited = {*dir(Task), *dir(torch.nn.Module)} - {"loss"}
+    methods = []
+    for name in dir(type(task)):
+        if name not in inherited and name[0] != "_" and callable(getattr(type(task), name)):
+            methods.append(name)
+    if loss not in methods:
+        cause = f"{type(task).__name__} has no method {loss!r}. {suggest(str(loss), methods)}"
+        raise InputError("loss", cause)
+    method: Callable[[Any, Any], Any] = getattr(task, loss)
+    return method
+
+
+def check_extra_optimizer(optimizer: Optimizer) -> None:
+    """Refuse what works for the main optimizer alone."""
+    if hasattr(optimizer, "train"):
+        cause = "has train and eval modes, as Schedule-Free does, and only the main one may"
+        raise InputError("optimizer", cause)
+
+
+def try_extra_loss(engine: Engine, objective: Objective, start: int, samples: Samples) -> None:
+    """Compute a further loss on a few examples, as at update `start`, and check what that shows."""
+    state = engine.train_state
+    key = f"optimizers.{objective.name}.loss"
+    sample = (samples.training() or [samples.validation()])[0]
+    trainable = [parameter for parameter in objective.groups.owned if parameter.requires_grad]
+    with ExitStack() as contexts:
+        contexts.enter_context(preserve_generators(state.device))
+        contexts.enter_context(trial(state, train_mode=True))
+        contexts.enter_context(torch.enable_grad())
+        contexts.enter_context(autocast(engine.trainer, state.device))
+        contexts.callback(set_engine_step, state.task, engine.step)
+        set_engine_step(state.task, max(start, engine.step))
+        try:
+            returned = objective.loss(select_rows(sample, slice(None)))
+        except Exception as error:  # it may need a whole batch, or what the main loss leaves
+            log.warning("%s: fails on a few examples: %s", key, describe_error(error))
+            return
+        try:
+            loss = named_losses(returned)["loss"]
+        except FullKeyError as error:
+            raise FullKeyError(key, error.cause) from error
+        if trainable and not _reaches_any(loss, trainable, state):
+            cause = "does not depend on that optimizer's parameters, so they would never change"
+            raise FullKeyError(key, cause)
+
+    if engine.trainer.micro_batch_size or engine.world.size > 1:
+        with trial(state), autocast(engine.trainer, state.device):
+            warn_if_loss_depends_on_split(state, [sample], key, objective.loss)
+
+
+def _reaches_any(loss: Tensor, parameters: list[Tensor], state: TrainState) -> bool:
+    """Return whether a backward pass gives any of `parameters` a gradient. It leaves none."""
+    if not loss.requires_grad:
+        return False
+    with set_gradients_aside(state.parameters().values()):
+        loss.backward()
+        return any(parameter.grad is not None for parameter in parameters)
