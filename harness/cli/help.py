@@ -27,7 +27,6 @@ Train with learning-rate schedules.      python -m harness [COMMAND] [key=value 
 Lengths are 500 (updates), 2ep or 5%. Common keys:
   trainer.duration  trainer.stop_at  optimizer.lr  scheduler.warmup_steps  data.batch_size
   seed  hydra.run.dir (a run's folder)  hydra.sweep.dir (a sweep's)
-
 {options}
 
 --cfg job lists the keys, --config-dir DIR adds your own options, COMMAND --help says more."""
