@@ -156,8 +156,9 @@ class Run:
             if not engine.finished:
                 log.info("resuming at step %d of %d", engine.step, engine.clock.total)
                 self.verification.expect_to_continue(state, self._result("stopped"))
-        for warning in schedule_survey.warnings():
-            log.warning("%s", warning)
+        if not self.plan.is_trial:  # a shrunk curve has faults that the run's has not
+            for warning in schedule_survey.warnings():
+                log.warning("%s", warning)
 
     def _set_threads(self, state: Checkpoint | None) -> None:
         """Use the thread count that the run had, unless another is asked for."""
