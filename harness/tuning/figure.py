@@ -21,7 +21,7 @@ _BLOW_UP_FACTOR = 2
 
 def draw(path: Path, trials: Trials, peak: float, chosen: Setting, final: RunFolder | None) -> None:
     """Draw the picture. `peak` is what the trials led to, before it was carried from any proxy."""
-    with picture(path, 10 if final else 5.5, 3.9) as figure:
+    with picture(path, 10 if final else 5.5, 4.1) as figure:
         figure.suptitle(f"Chosen: {chosen}")
         if final:
             panels = figure.subplot_mosaic("TR;TL", height_ratios=[1, 2])
@@ -59,7 +59,7 @@ def _draw_trials(axes: Any, trials: Trials, peak: float) -> None:
     axes.margins(y=_HEADROOM)
     log_scale(axes, "x")
     axes.set(xlabel="peak rate", ylabel=trials.monitor.metric, title="The trials")
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3)
 
 
 def _plot(axes: Any, trials: Trials, points: list[Tried], marker: str, **style: Any) -> None:

@@ -14,7 +14,8 @@ from contextlib import chdir
 from pathlib import Path
 
 from scripts.tune_study import contenders, public_grid
-from scripts.tune_study.works import WIDE_GPT, WORKS, Work, write_subsets
+from scripts.tune_study.runs import run
+from scripts.tune_study.works import USUAL_SHAPE, WIDE_GPT, WORKS, Work, write_subsets
 
 FAR = 30
 HEADER = """\
@@ -59,9 +60,16 @@ def proxy() -> None:
     )
 
 
+def chance() -> None:
+    """Print how much the default model's loss differs between peaks that are all but the same."""
+    peaks = (0.00582, 0.0059, 0.00595, 0.006, 0.00605, 0.0061)
+    losses = [run(WORKS["default"], USUAL_SHAPE, peak)["loss"] for peak in peaks]
+    print(f"The default model, near a peak of 0.006: {min(losses):.3f} to {max(losses):.3f}")
+
+
 def main() -> None:
     """Run the parts that the command line asks for."""
-    names = [*WORKS, "proxy"]
+    names = [*WORKS, "proxy", "chance"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="*", choices=names, default=names)
@@ -77,6 +85,8 @@ def main() -> None:
                 compare(name, WORKS[name])
         if "proxy" in args.only:
             proxy()
+        if "chance" in args.only:
+            chance()
 
 
 if __name__ == "__main__":

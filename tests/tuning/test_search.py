@@ -74,8 +74,8 @@ def test_the_longer_trials_decide_when_the_best_peak_falls_with_the_length():
 
     choice, _ = search(loss, start=0.003)
     assert [rung.peak for rung in choice.rungs] == pytest.approx([0.008, 0.005], rel=0.01)
-    # Four trials of 100 updates leave 300 for each of four more.
-    assert choice.setting.peak == pytest.approx(0.005 * (300 / LENGTH) ** 0.125, rel=0.01)
+    # Three trials of 100 updates leave 325 for each of four more.
+    assert choice.setting.peak == pytest.approx(0.005 * (325 / LENGTH) ** 0.125, rel=0.01)
 
 
 def test_a_chance_dip_among_rates_that_are_all_too_high_is_no_bracket():

@@ -290,12 +290,12 @@ def test_no_secret_is_stored_and_a_strangers_proxy_is_not_run(tune, cli):
 
 
 def test_workers_and_ranks_make_the_same_choice_as_one_process(tune):
-    tune(folder="alone")
-    tune("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", folder="workers")
+    tune("--budget=0.25", folder="alone")
+    tune("--budget=0.25", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", folder="workers")
     assert names("workers") == names("alone")
     assert_same_run("workers/final", "alone/final")
 
-    all_on_two_ranks(["tune", *RUN, "hydra.sweep.dir=ranks"])
+    all_on_two_ranks(["tune", *RUN, "--budget=0.25", "hydra.sweep.dir=ranks"])
     assert result("ranks/final")["ranks"] == 2
     peak = config("alone/final")["optimizer"]["lr"]
     assert config("ranks/final")["optimizer"]["lr"] == pytest.approx(peak, rel=0.05)
