@@ -79,7 +79,7 @@ def test_the_same_objects_may_be_passed_again():
         ({"hooks": [WeightAverage()]}, "hooks: must be like {'name'"),
         ({"hooks": {"mean": print}}, "hooks.mean: must be like"),
         ({"schedule": Cosine}, "schedule: .* is a class: call it"),
-        ({"data": torch.utils.data.DataLoader([1])}, "data: .* is a DataLoader"),
+        ({"data": torch.utils.data.DataLoader([1])}, "data: .*data.Loaders.* is a DataLoader"),
         ({"task": "classification"}, "task: .* is a str"),
         ({}, "optimizer: holds none of the model's parameters"),
     ],

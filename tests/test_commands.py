@@ -58,7 +58,7 @@ def test_tune_takes_overrides_and_prints_nothing(capsys):
     assert tuned.final.metrics == result("tuned/final")["metrics"]
 
 
-def test_tune_takes_a_function_and_hands_back_its_trained_model():
+def test_tune_takes_a_function_and_hands_back_its_trained_model(caplog):
     state = torch.get_rng_state()
     tuned = harness.tune(arguments, folder="tuned")
     assert torch.equal(torch.get_rng_state(), state)
@@ -70,6 +70,7 @@ def test_tune_takes_a_function_and_hands_back_its_trained_model():
 
     again = harness.tune(arguments, folder="tuned")
     assert again.trials == tuned.trials
+    assert "keep_at" not in caplog.text
     assert torch.equal(again.model.head.weight, stored.head.weight)
     with pytest.raises(harness.InputError, match="another run"):
         harness.tune(lambda: arguments(width=8), folder="tuned")
@@ -94,6 +95,40 @@ def test_a_function_that_reuses_its_model_is_refused():
     built_once = arguments()
     with pytest.raises(harness.InputError, match="Build it inside the function"):
         harness.tune(lambda: built_once)
+
+
+class Critic(Classification):
+    def __init__(self, critic):
+        super().__init__()
+        self.critic = critic
+
+    def critic_loss(self, model, batch):
+        return self.critic(model(batch[0])).square().mean()
+
+
+def test_a_function_that_reuses_a_module_of_its_task_is_refused():
+    critic = torch.nn.Linear(10, 1)
+
+    def with_critic():
+        optimizer = torch.optim.SGD(critic.parameters(), 0.01)
+        extra = harness.ExtraOptimizer(optimizer=optimizer, schedule=Linear(), loss="critic_loss")
+        return arguments(task=Critic(critic), optimizers={"critic": extra})
+
+    with pytest.raises(harness.InputError, match="task: has the same parameters"):
+        harness.tune(with_critic)
+
+
+def test_the_tuned_peak_is_the_first_groups_if_every_group_has_its_own_rate():
+    def with_two_rates():
+        given = arguments(trainer=harness.Trainer(duration=60, device="cpu"))
+        body = {"params": given["model"][1].parameters(), "lr": 0.004}
+        head = {"params": given["model"].head.parameters(), "lr": 0.008}
+        return given | {"optimizer": torch.optim.AdamW([body, head])}
+
+    tuned = harness.tune(with_two_rates, folder="tuned")
+    assert max(column(tuned.trials[0]["folder"], "lr")) == pytest.approx(0.004)
+    assert max(column("tuned/final", "lr")) == pytest.approx(tuned.peak)
+    assert max(column("tuned/final", "group_lr_1")) == pytest.approx(2 * tuned.peak)
 
 
 SCRIPT = """

@@ -189,6 +189,9 @@ class Sampling:
     def _as_rows(self, indices: list[Any]) -> Rows:
         if not indices:
             return np.arange(0)
+        if isinstance(indices[0], list):
+            cause = "its sampler gives whole batches. Give that as the batch_sampler instead"
+            raise FullKeyError(self._key, cause)
         rows = np.asarray(indices)
         if rows.ndim != 1 or rows.dtype.kind not in "iu":
             cause = f"each index must be a whole number, not {indices[0]!r:.60}"

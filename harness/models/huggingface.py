@@ -35,6 +35,7 @@ from harness.models.hub import (
 )
 from harness.models.huggingface_data import (
     add_end_tokens,
+    add_pad_token,
     are_numbered,
     check_length,
     check_token_data,
@@ -218,9 +219,11 @@ class HuggingFace(Pretrained):
         model.config.use_cache = self._published_use_cache
         ends_otherwise = add_end_tokens(model, info)
         with quiet_transformers():
+            tokenizer = self._tokenizer_to_export(config)
+            add_pad_token(tokenizer, info)
             exporter = Exporter(
                 folder=out,
-                tokenizer=self._tokenizer_to_export(config),
+                tokenizer=tokenizer,
                 auto_class=self._auto_class,
                 peft_auto_class=_HEADS[self._head].peft_auto_class,
                 access=self._access,

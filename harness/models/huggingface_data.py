@@ -105,6 +105,14 @@ def add_end_tokens(model: Any, info: DataInfo) -> bool:
     return bool(new)
 
 
+def add_pad_token(tokenizer: Any, info: DataInfo) -> None:
+    """Let a tokenizer that has no pad token pad a batch as the run did, with a special token."""
+    if tokenizer is None or tokenizer.pad_token is not None:
+        return
+    if info.pad_token in tokenizer.all_special_ids:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(info.pad_token)
+
+
 def sees_later_tokens(config: Any) -> bool:
     """Return whether the model has an encoder, such as BERT's, that attends in both directions."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING

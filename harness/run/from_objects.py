@@ -47,10 +47,11 @@ def plan_from_objects(
 ) -> Plan:
     """Check the arguments of `fit`, and return a plan whose config describes them."""
     all_hooks = _with_default_hooks(hooks or {})
+    source = "Loaders" if isinstance(data, torch.utils.data.DataLoader) else "Datasets"
     objects = {
         "trainer": check_type("trainer", trainer, Trainer, "harness.Trainer(duration='10ep')"),
         "scheduler": check_type("schedule", schedule, Schedule, "harness.schedules.Cosine()"),
-        "data": check_type("data", data, Source, "harness.data.Datasets(train=..., val=...)"),
+        "data": check_type("data", data, Source, f"harness.data.{source}(train=..., val=...)"),
         "task": check_type("task", task, Task, "harness.tasks.Classification()"),
         "model": check_type("model", model, nn.Module),
         "optimizer": check_type("optimizer", optimizer, torch.optim.Optimizer),

@@ -146,6 +146,8 @@ class Run:
         schedule_survey = Survey.of(self.training.scheduler.curve, engine.clock.total)
 
         is_new_branch = self.world.run_on_rank0(self._prepare_folder)
+        if state:
+            self.world.run_on_rank0(lambda: self._warn_of_missed_keep_points(state))
         if state is None:
             if not self.plan.is_trial:
                 announce_start(self.training)
@@ -200,10 +202,16 @@ class Run:
 
         for sentence in self.missing_rows(self.folder.path, step):
             log.warning("%s. The run goes on, but its log and curves lack them", sentence)
-        for protected in sorted(self.checkpointer.protected_steps):
-            if protected < step and protected not in saved_steps:
-                log.warning("trainer.keep_at: step %d is past, and has no checkpoint", protected)
         return is_new_branch
+
+    def _warn_of_missed_keep_points(self, state: Checkpoint) -> None:
+        """Name each point of `trainer.keep_at` that is too late to be saved."""
+        missed = self.checkpointer.protected_steps - set(self.checkpointer.checkpoints.steps())
+        if self.engine.finished:  # its own may have been cleared away since, as `tune` does
+            missed -= set(state.kept)
+        for step in sorted(missed):
+            if step < self.engine.step:
+                log.warning("trainer.keep_at: step %d is past, and has no checkpoint", step)
 
     def _write_base_folder(self, overwrite: bool) -> None:
         """Store a pretrained model's config and frozen weights in the run's `base/`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from harness.run.context import RunContext
 from harness.run.from_objects import plan_from_objects
 from harness.run.start import train
 from harness.schedules import Cosine, Noam, Schedule
+from harness.schedules.fields import peaks
 from harness.store.folder import RunFolder
 from harness.store.schema import Launch
 from harness.sweeps.sweep import Sweep
@@ -105,23 +106,25 @@ class ScriptedSubject:
         except TypeError as error:
             cause = f"must be the arguments of harness.fit: {error}"
             raise InputError("the function's result", cause) from None
-        self._refuse_shared_weights(check_type("model", arguments["model"], nn.Module))
         if self._trainer_changes:
             arguments["trainer"] = replace(arguments["trainer"], **self._trainer_changes)
         return arguments
 
-    def _refuse_shared_weights(self, model: nn.Module) -> None:
+    def _refuse_shared_weights(self, plan: Plan) -> None:
         """Each trial would go on from the one before it, and the last would always look best."""
         earlier = {id(reference()) for reference in self._earlier_parameters}
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if any(id(parameter) in earlier for parameter in trainable):
-            cause = "has the same parameters in each call. Build it inside the function"
-            raise InputError("model", cause)
-        self._earlier_parameters = [weakref.ref(parameter) for parameter in trainable]
+        self._earlier_parameters = []
+        for owner, parameter in _trainable_parameters(plan):
+            if id(parameter) in earlier:
+                cause = "has the same parameters in each call. Build it inside the function"
+                raise InputError(owner, cause)
+            self._earlier_parameters.append(weakref.ref(parameter))
 
     def _plan(self, arguments: Mapping[str, Any]) -> Plan:
         # The folder is only asked whether it holds an older run, and a plan comes before its name.
-        return plan_from_objects(**arguments, folder=RunFolder(Path(os.devnull)))
+        plan = plan_from_objects(**arguments, folder=RunFolder(Path(os.devnull)))
+        self._refuse_shared_weights(plan)
+        return plan
 
     def _apply(self, setting: Setting, arguments: dict[str, Any]) -> None:
         """Put a setting into the arguments, in place."""
@@ -135,11 +138,30 @@ class ScriptedSubject:
             arguments["schedule"] = _with_peak(arguments["schedule"], setting.peak)
 
 
+def _trainable_parameters(plan: Plan) -> Iterator[tuple[str, Tensor]]:
+    """Yield each parameter that a run would train, after the argument that holds it."""
+    for parameter in plan.objects["model"].parameters():
+        if parameter.requires_grad:
+            yield "model", parameter
+
+    # Whatever else an optimizer holds is the task's, as a discriminator is.
+    optimizers = [plan.objects["optimizer"]]
+    for extra in plan.objects.get("optimizers", {}).values():
+        optimizers.append(extra.optimizer)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    yield "task", parameter
+
+
 def _set_rate(optimizer: Optimizer, peak: float) -> None:
     """Give the optimizer a new rate. Each group keeps its proportion of it."""
-    old_peak = float(optimizer.defaults["lr"])
+    old_peak = peaks(optimizer)["lr"]
     for group in optimizer.param_groups:
         group["lr"] = float(group["lr"]) / old_peak * peak
+        if "peak_lr" in group:  # it stands in for a default rate that no group uses
+            group["peak_lr"] = peak
     optimizer.defaults["lr"] = peak
 
 

@@ -237,6 +237,7 @@ class Endless:
         (Endless(), "does not end"),
         ([0, SIZE], "gives the index 22"),
         ([(0, 64), (1, 64)], "each index must be a whole number"),
+        (torch_data.BatchSampler(range(SIZE), 4, False), "as the batch_sampler"),
     ],
 )
 def test_a_sampler_that_cannot_be_followed_is_refused(sampler, message):

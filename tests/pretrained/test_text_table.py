@@ -105,3 +105,22 @@ def test_a_number_is_predicted_in_its_own_units(cli):
     predicted = [answer["score"] for answer in pipeline("text-classification", "out")(TEXTS)]
     error = np.abs(predicted - scores).mean()
     assert result("run")["metrics"]["val_absolute_error"] == pytest.approx(error, rel=1e-4)
+
+
+def test_a_decoders_export_classifies_in_batches_though_it_had_no_pad_token(cli):
+    from transformers import GPT2Config, GPT2LMHeadModel, pipeline
+
+    write_pets()
+    torch.manual_seed(0)
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 120}
+    GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.2)).save_pretrained("model")
+    tokenizer = make_tokenizer()
+    tokenizer.pad_token = None
+    tokenizer.save_pretrained("model")
+    cli(*RUN, "trainer.duration=1")
+    cli("export", "run", "--out", "out")
+
+    classify = pipeline("text-classification", "out")
+    one_by_one = [answer["score"] for answer in classify(TEXTS)]
+    batched = [answer["score"] for answer in classify(TEXTS, batch_size=8)]
+    assert batched == pytest.approx(one_by_one, rel=1e-4)
