@@ -199,3 +199,9 @@ def test_a_plain_branch_of_a_ramped_trunk_keeps_plateaus_count(cli, train):
     train("trunk", RAMP, *plateau, "trainer.eval_every=1", "trainer.keep_at=[7]")
     cli("branch", "trunk", "--at=7", "hydra.run.dir=again")
     assert column("again", "lr") == column("trunk", "lr") and len({*column("trunk", "lr")}) > 2
+
+
+def test_a_point_to_keep_that_the_run_has_passed_is_named(train, cli):
+    train("run", "trainer.stop_at=2")
+    err = cli("resume", "run", "trainer.keep_at=[1]").err
+    assert "trainer.keep_at: step 1 is past, and has no checkpoint" in err
