@@ -21,10 +21,11 @@ def keeps_packed_rows_apart(model: Any, tokens: Tensor, max_width: int) -> bool:
     `position_ids`. `tokens` are some that the model knows.
     """
     length = min(_ROW_LENGTH, max_width // 2)
-    known = tokens.unique()
-    rows = known[torch.arange(4 * length, device=known.device) * 7 % len(known)].view(4, length)
+    known = tokens.cpu().unique()
+    scattered = torch.arange(4 * length) * 7 % len(known)  # so that the four rows differ
+    rows = known[scattered].view(4, length).to(tokens.device)
     lines = rows.view(2, 2 * length)
-    positions = torch.arange(length, device=known.device).repeat(2, 2)
+    positions = torch.arange(length, device=tokens.device).repeat(2, 2)
     try:
         alone = model(input_ids=rows, use_cache=False).logits
         joined = model(input_ids=lines, use_cache=False).logits
