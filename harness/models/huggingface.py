@@ -23,7 +23,7 @@ from harness.errors import (
     require_extra,
     suggest,
 )
-from harness.models.adapters import CONFIG_FILE, load_adapter_weights, read_adapter_config
+from harness.models.adapters import load_adapter_weights
 from harness.models.comparison import ExportMismatch
 from harness.models.hub import (
     ACCESS_ARGUMENTS,
@@ -47,6 +47,7 @@ from harness.models.huggingface_data import (
     tokens_to_add,
 )
 from harness.models.huggingface_export import Exporter, PublishedModel
+from harness.models.huggingface_files import ModelFiles
 from harness.models.lora import (
     add_lora,
     add_stored_adapter,
@@ -81,13 +82,6 @@ _HEADS = {
 }
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-_ORIGIN_FILE = "origin.txt"
-"""A file in a run's `base/`. Its lines are the model's name, and then its untrained weights."""
-
-_ADAPTER_FOLDER = "adapter"
-"""A folder in a run's `base/`, with the config of the adapter that the run began with."""
-
-_FILE_ARGUMENTS = ("token", "cache_dir", "local_files_only", "revision", "subfolder")
 _LABEL_KEYS = {"num_labels", "id2label"}
 _MAX_DEFAULT_LENGTH = 1024
 _ENCODER_LENGTH = 512  # RoBERTa states 514 positions, of which it reserves two
@@ -144,7 +138,7 @@ class HuggingFace(Pretrained):
     @property
     def stores_frozen_once(self) -> bool:
         """Whether only an adapter is trained."""
-        return bool(self._lora or self._adapter_source)
+        return bool(self._lora or self._files.adapter_source)
 
     def data_defaults(self) -> dict[str, Any]:
         """Return the model's tokenizer, a length that it takes, and what its outputs are."""
@@ -156,7 +150,7 @@ class HuggingFace(Pretrained):
             is_classifier = "Classification" in str(self._config.architectures)
             generates_text = self._config.is_encoder_decoder and not is_classifier
         return {
-            "tokenizer": self._tokenizer_source,
+            "tokenizer": self._files.tokenizer_source,
             "pad_token": getattr(text_config, "pad_token_id", None),
             "generates_text": generates_text,
             "model_labels": published_labels(self._config),
@@ -175,7 +169,7 @@ class HuggingFace(Pretrained):
 
         seed = torch.initial_seed()
         with quiet_hub_access(self.name):
-            if self._builds_from_run:
+            if self._files.are_in_run:
                 model, self.untrained_weights = self._build_from_run(config)
             else:
                 model, self.untrained_weights = self._load_published(config, info)
@@ -206,11 +200,8 @@ class HuggingFace(Pretrained):
             if self._model_with_own_code is not None:
                 custom_object_save(self._model_with_own_code, folder)
             with suppress(InputError):  # a model for token shards may have no tokenizer
-                self._load_tokenizer(self._tokenizer_source).save_pretrained(folder)
-            if self._adapter_config:
-                self._adapter_config.save_pretrained(folder / _ADAPTER_FOLDER)
-        lines = [self._original_name(), *self.untrained_weights]
-        (folder / _ORIGIN_FILE).write_text("\n".join(lines), "utf-8")
+                self._load_tokenizer(self._files.tokenizer_source).save_pretrained(folder)
+            self._files.write_origin(folder, self.untrained_weights)
 
     def export(
         self, model: Any, info: DataInfo, config: Config, out: Path, base_is_intact: bool
@@ -259,93 +250,25 @@ class HuggingFace(Pretrained):
         return self._head in ("classification", "token_classification")
 
     @cached_property
-    def _builds_from_run(self) -> bool:
-        """Whether a run's `base/` folder has all that is needed, so the published model is not."""
-        if self.base_folder is None:
-            return False
-        needed_files = ["config.json", _ORIGIN_FILE]
-        if self._lora or (self.base_folder / _ADAPTER_FOLDER).is_dir():
-            needed_files.append("frozen.safetensors")
-        return all((self.base_folder / name).is_file() for name in needed_files)
-
-    @cached_property
-    def _name_is_adapter(self) -> bool:
-        """Whether `name` holds an adapter, and no model of its own."""
-        return (
-            not self._builds_from_run
-            and self._has_file(CONFIG_FILE)
-            and not self._has_file("config.json")
+    def _files(self) -> ModelFiles:
+        return ModelFiles(
+            name=self.name,
+            access=self._access,
+            version=self._version,
+            lora=self._lora,
+            base_folder=self.base_folder,
+            starting_adapter=self.starting_adapter,
         )
-
-    def _has_file(self, file: str) -> bool:
-        """Return whether the folder or repository `name` has a file."""
-        from transformers.utils import cached_file
-
-        with suppress(OSError, ValueError):  # loading the model will say what is wrong
-            return cached_file(self.name, file, **self._file_arguments) is not None
-        return False
-
-    @property
-    def _file_arguments(self) -> dict[str, Any]:
-        return select_arguments(self._access | self._version, _FILE_ARGUMENTS)
-
-    @property
-    def _adapter_source(self) -> str | None:
-        """The folder or repository of the adapter that the run began with, if there is one."""
-        if self._builds_from_run:
-            folder = Path(self._source, _ADAPTER_FOLDER)
-            return str(folder) if folder.is_dir() else None
-        if self.starting_adapter:
-            return str(self.starting_adapter)
-        return self.name if self._name_is_adapter else None
-
-    @cached_property
-    def _adapter_config(self) -> Any:
-        source = self._adapter_source
-        if source is None:
-            return None
-        require_extra("model", "peft", "huggingface")
-        arguments = self._file_arguments if source == self.name else {}
-        with quiet_hub_access(source):
-            return read_adapter_config(source, self._lora, **arguments)
-
-    @property
-    def _source(self) -> str:
-        """The folder or repository that the configs and the published weights are read from."""
-        if self._builds_from_run:
-            return str(self.base_folder)
-        return self._adapter_config.base_model_name_or_path if self._name_is_adapter else self.name
-
-    @property
-    def _tokenizer_source(self) -> str:
-        if self._name_is_adapter and self._has_file("tokenizer_config.json"):
-            return self.name
-        return self._source
-
-    @property
-    def _source_arguments(self) -> dict[str, Any]:
-        """The hub's arguments for `_source`. A run's folder holds just the version that it used."""
-        if self._builds_from_run:
-            return self._access
-        return self._access | self._base_version
-
-    @property
-    def _base_version(self) -> dict[str, Any]:
-        """Which files of the published model are meant. An adapter names its base's revision."""
-        is_adapters_own = self._adapter_config and self._original_name() != self.name
-        if is_adapters_own:
-            return select_arguments(vars(self._adapter_config), ["revision"])
-        return self._version
 
     @cached_property
     def _config(self) -> Any:
         """The model's config, with the user's overrides."""
         from transformers import AutoConfig
 
-        with quiet_hub_access(self._original_name()):
+        with quiet_hub_access(self._files.original_name()):
             config, unused = AutoConfig.from_pretrained(
-                self._source,
-                **self._source_arguments,
+                self._files.source,
+                **self._files.source_arguments,
                 **self._config_overrides,
                 return_unused_kwargs=True,
             )
@@ -380,10 +303,10 @@ class HuggingFace(Pretrained):
 
     def _add_adapter(self, model: Any) -> Any:
         """Return the model under a new adapter, or under the one that the run goes on with."""
-        if self._adapter_config:
-            model = add_stored_adapter(model, self._adapter_config)
+        if self._files.adapter_config:
+            model = add_stored_adapter(model, self._files.adapter_config)
             # The adapter has its own copy of any new head.
-            trained = tuple(f"{name}." for name in self._adapter_config.modules_to_save or ())
+            trained = tuple(f"{name}." for name in self._files.adapter_config.modules_to_save or ())
             self.untrained_weights = [
                 n for n in self.untrained_weights if not n.startswith(trained)
             ]
@@ -392,13 +315,13 @@ class HuggingFace(Pretrained):
             model = add_lora(model, self._lora, task_type, self.untrained_weights, self._new_tokens)
         if not self.trains_in_model_dtype:
             keep_trained_layers_in_float32(model)
-        if self._name_is_adapter:
+        if self._files.name_is_adapter:
             try:
-                load_adapter_weights(model, self.name, **self._file_arguments)
+                load_adapter_weights(model, self.name, **self._files.file_arguments)
             except InputError as error:
                 raise InputError("name", str(error)) from error
-        elif self.starting_adapter and not self._builds_from_run:
-            base = self._adapter_config.base_model_name_or_path
+        elif self.starting_adapter and not self._files.are_in_run:
+            base = self._files.adapter_config.base_model_name_or_path
             if base != self.name:
                 log.warning("init_from: the adapter was trained on %s, not on %s", base, self.name)
         return model
@@ -421,15 +344,6 @@ class HuggingFace(Pretrained):
             config.id2label = dict(enumerate(info.classes or ()))
             config.label2id = {name: index for index, name in config.id2label.items()}
 
-    def _original_name(self) -> str:
-        """Return the model's name, as it was resolved where the run began."""
-        if self._builds_from_run:
-            return self._read_origin_file()[0]
-        return self._source
-
-    def _read_origin_file(self) -> list[str]:
-        return Path(self._source, _ORIGIN_FILE).read_text("utf-8").splitlines()
-
     def _build_from_run(self, config: Any) -> tuple[Any, list[str]]:
         """Return a model for a run's weights to be loaded into, and those that began untrained."""
         from transformers import GenerationConfig
@@ -439,19 +353,18 @@ class HuggingFace(Pretrained):
             config, dtype=self._dtype, trust_remote_code=self._access["trust_remote_code"]
         )
         with suppress(OSError):  # not every model has one
-            model.generation_config = GenerationConfig.from_pretrained(self._source)
-        _, *untrained_weights = self._read_origin_file()
-        return model, untrained_weights
+            model.generation_config = GenerationConfig.from_pretrained(self._files.source)
+        return model, self._files.stored_untrained_weights()
 
     def _load_published(self, config: Any, info: DataInfo) -> tuple[Any, list[str]]:
         """Return the model with its published weights, and the names of those that they lack."""
         model, loading_info = self._auto_class.from_pretrained(
-            self._source,
+            self._files.source,
             config=config,
             dtype=self._dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=self._classifies,
-            **self._source_arguments,
+            **self._files.source_arguments,
             **self._weights_arguments,
         )
         _align_tensors(model)
@@ -471,7 +384,7 @@ class HuggingFace(Pretrained):
         if name and name != config["model"]["name"]:
             return self._load_tokenizer(str(name))
         with suppress(InputError):
-            return self._load_tokenizer(self._tokenizer_source)
+            return self._load_tokenizer(self._files.tokenizer_source)
         return None
 
     def _check_adapter_can_hold(
@@ -492,7 +405,7 @@ class HuggingFace(Pretrained):
             raise ExportMismatch("the base weights were trained too")
         # Dropout, whatever a config calls it, is off in a model that is being used.
         keys = [key for key in self._config_overrides if "drop" not in key]
-        keys += [key for key in self._base_version if key != "revision"]
+        keys += [key for key in self._files.base_version if key != "revision"]
         keys += [key for key in self._weights_arguments if key == "variant"]
         if keys:
             names = join_names(f"model.{key}" for key in keys)
@@ -502,8 +415,8 @@ class HuggingFace(Pretrained):
 
     def _published_model(self, config: Config) -> PublishedModel:
         return PublishedModel(
-            name=self._original_name(),
-            revision=self._base_version.get("revision"),
+            name=self._files.original_name(),
+            revision=self._files.base_version.get("revision"),
             is_known_to_be_runs=not config.get("init_from"),
         )
 
