@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from harness.checks.plan import check_plan
 from harness.clock import Duration, seconds_in
 from harness.config.plan import Plan
 from harness.engine.hook import Hook
@@ -136,11 +137,31 @@ class Stopwatch(Hook):
         return self._last_event_at - previous
 
 
-def with_measured_pace(plan: Plan, folder: RunFolder, context: RunContext, began: float) -> Plan:
+def measure_and_store_pace(
+    plan: Plan, folder: RunFolder, launch: Launch, context: RunContext, began: float
+) -> Plan:
     """Return the plan with a pace at which its run ends in time. Every rank must call this.
 
     The time counts from `began`, a reading of `time.perf_counter`.
     """
+    try:
+        plan = _with_measured_pace(plan, folder, context, began)
+    except Interrupted:
+        _store_config(folder, plan, launch)  # so that `resume` can begin the run
+        raise
+    check_plan(plan)
+    if folder.exists():  # a sweep makes its jobs' folders before they run
+        _store_config(folder, plan, launch)
+    return plan
+
+
+def _store_config(folder: RunFolder, plan: Plan, launch: Launch) -> None:
+    if is_first_rank():
+        folder.create(plan.config, launch)
+
+
+def _with_measured_pace(plan: Plan, folder: RunFolder, context: RunContext, began: float) -> Plan:
+    """Time a rehearsal, and return the plan with the pace that it gives."""
     seconds = seconds_in(plan.trainer.duration)
     assert seconds is not None
     log.info("measuring the pace, to fit the run into %s", plan.trainer.duration)

@@ -15,7 +15,7 @@ from harness.store.folder import RunFolder
 from harness.store.origins import OriginCopy, origin_of
 from harness.store.schema import Launch, Result
 from harness.store.trust import require_trusted_base
-from harness.system.process import is_first_rank, load_torch, redacting_logs, working_in
+from harness.system.process import load_torch, redacting_logs, working_in
 
 
 class Outcome(NamedTuple):
@@ -50,20 +50,16 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
         from harness.run.components import build_components
         from harness.run.data import history_of_run
         from harness.run.lifecycle import Run
-        from harness.run.pace import Interrupted, with_measured_pace
+        from harness.run.pace import Interrupted, measure_and_store_pace
         from harness.run.record import recorded_findings
 
         cleanup.enter_context(context.job)
         cleanup.enter_context(redacting_logs())
         if plan.trainer.needs_pace:
             try:
-                plan = with_measured_pace(plan, folder, context, began)
+                plan = measure_and_store_pace(plan, folder, launch, context, began)
             except Interrupted as interruption:
-                _store_config(folder, plan, launch)  # so that `resume` can begin the run
                 return Outcome(Result(status="stopped", signal=interruption.signal), False)
-            check_plan(plan)
-            if folder.exists():  # a sweep makes its jobs' folders before they run
-                _store_config(folder, plan, launch)
 
         with build_components(
             plan,
@@ -100,11 +96,6 @@ def _with_stored_pace(plan: Plan, folder: RunFolder) -> Plan:
         return plan
     stored = folder.config()["trainer"].get("seconds_per_update")
     return plan.with_pace(stored) if stored else plan
-
-
-def _store_config(folder: RunFolder, plan: Plan, launch: Launch) -> None:
-    if is_first_rank():
-        folder.create(plan.config, launch)
 
 
 def _base_folder(folder: RunFolder, plan: Plan) -> Path | None:
