@@ -66,6 +66,9 @@ class ForkedProcess:
     def returncode(self):
         return self._process.exitcode
 
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
     def kill(self):
         self._process.kill()
 

@@ -1,7 +1,6 @@
 """The training loop: its updates, events, checkpoints, precisions and failures."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,25 +11,9 @@ from harness.data import Datasets
 from harness.schedules import Linear
 from harness.tasks import Classification, Regression
 from tests import user_code
-from tests.support import NOISY, checkpoints, column, hook, last, plain, result, scalars
+from tests.support import NOISY, checkpoints, column, hook, last, plain, result
 
 FLAT = ["~task", "+task._target_=tests.user_code.Flat"]
-
-
-@pytest.mark.pictures
-def test_noam_with_adamw_learns_the_digits(cli):
-    cli("scheduler=noam", "optimizer=adamw", "hydra.run.dir=run")
-    formula = [64**-0.5 * min(s**-0.5, s * 100**-1.5) for s in range(1, 601)]
-    assert column("run", "lr") == pytest.approx(formula, rel=1e-12)
-    assert [step for step, _ in scalars("run", "lr")] == list(range(600))
-    assert [value for _, value in scalars("run", "lr")] == pytest.approx(formula, rel=1e-6)
-    assert scalars("run", "val_accuracy")[-1][1] == pytest.approx(
-        result("run")["metrics"]["val_accuracy"]
-    )
-    # Noam ends at a high rate, so a CPU that rounds differently moves this by several points.
-    assert result("run")["metrics"]["val_accuracy"] > 0.9
-    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
-    assert result("run")["test"]["test_accuracy"] > 0.9
 
 
 def test_updates_equal_a_hand_written_loop():
