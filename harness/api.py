@@ -42,13 +42,37 @@ def fit(
     head: str | Sequence[str] | None = None,
     optimizers: Mapping[str, ExtraOptimizer] | None = None,
 ) -> Result:
-    """Train `model` in place, and return how the run ended.
+    """Train `model` in place, with no config, and return a `Result` that says how the run ended.
 
-    Logs and checkpoints go into `folder`. If that holds this run already, training goes on from
-    its last checkpoint. `hooks` adds to `progress` and `tensorboard`; None under either name
-    removes it. `head` is `optimizer.head`, and `optimizers` are further ones, by name. After a
-    signal the state is saved and the signal is raised again. The caller's random generators and
-    torch's settings are left as they were.
+    `optimizer` is a torch optimizer, whose rate is the peak of `schedule`. `data` is one of the
+    classes of `harness.data`, `task` computes the loss, and `trainer` says how long to train.
+    `seed` fixes the order of the data, and random draws such as dropout's.
+
+    Logs and checkpoints go into `folder`. If that holds this run already, training goes on from its
+    last checkpoint. After a signal such as Ctrl-C, the state is saved and the signal is raised
+    again. The caller's random generators and torch's settings are left as they were.
+
+    `hooks` maps names to `Hook`s. They join `progress` and `tensorboard`, and None under either of
+    those names removes it. `head` names the model's output layer, for the `Thaw` hook, which
+    otherwise works it out. `optimizers` maps names to `ExtraOptimizer`s.
+
+    >>> import torch
+    >>> from harness.data import Digits
+    >>> from harness.schedules import Cosine
+    >>> from harness.tasks import Classification
+    >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    >>> result = harness.fit(
+    ...     model=model,
+    ...     optimizer=torch.optim.AdamW(model.parameters(), lr=0.01),
+    ...     schedule=Cosine(),
+    ...     data=Digits(),
+    ...     task=Classification(),
+    ...     trainer=harness.Trainer(duration=50),
+    ...     folder="outputs/digits",
+    ... )
+    step 50/50 ...
+    >>> result.status
+    'finished'
     """
     path = Path(folder).expanduser().absolute()
     context = RunContext()
@@ -83,11 +107,23 @@ def load_model(
     trust: bool = False,
     secrets: Mapping[str, str] | None = None,
 ) -> nn.Module:
-    """Return the model of a checkpoint, or of a run folder's last or best one, in eval mode.
+    """Return a run's trained model, in eval mode.
 
-    It is built on the CPU from the run's config. If that is someone else's and names code of
-    theirs, it is refused unless `trust` is set. `secrets` gives again, by dotted key, any that the
-    model was built with. With `into`, the weights go into that module and nothing else is run.
+    `path` is a checkpoint or a run folder. Of a folder it takes the last checkpoint, or with `best`
+    the best one.
+
+    The model is built on the CPU, from the run's config. If that is someone else's and names code
+    of theirs, it is refused unless `trust` is set. `secrets` gives again any that the model was
+    built with, as in `{"model.api_key": key}`.
+
+    With `into`, the weights go into that module, and nothing is built or run. A run of `fit` needs
+    it.
+
+    >>> run = harness.train("model=mlp", "trainer.duration=20")
+    step 20/20 ...
+    >>> model = harness.load_model(run.folder, best=True)
+    >>> model.training
+    False
     """
     saved = SavedCheckpoint.find(Path(path).expanduser(), best)
     if into is not None:

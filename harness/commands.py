@@ -53,8 +53,11 @@ Folder = str | Path | None
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult(Result):
-    """A `Result`, with the run's `folder`. `steps` and `evaluations` have a dict for each row of
-    its logs. `pandas.DataFrame` takes either of those, or a list of results."""
+    """How a run of `harness.train` ended: a `Result` that also has the run's `folder` and logs.
+
+    `steps` has a dict for each update, and `evaluations` one for each evaluation.
+    `pandas.DataFrame` makes a table of either, or of a list of results.
+    """
 
     folder: Path
 
@@ -71,9 +74,12 @@ class TrainResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class SweepTable:
-    """How a sweep ended. `runs` has a dict for each run in its `folder`, with the best setting
-    first: what was swept, the status and the last metrics. `pandas.DataFrame(result)` makes a
-    table of those. `best` has the winning value of each key that was swept."""
+    """The ranked runs of a sweep, as `harness.sweep` returns them.
+
+    `best` has the winning value of each key that was swept. `runs` has a dict for each run, with
+    the best setting first: what was swept, the status and the last metrics.
+    `pandas.DataFrame(result)` makes a table of those. The runs lie in `folder`.
+    """
 
     folder: Path
     best: dict[str, Any]
@@ -84,11 +90,17 @@ class SweepTable:
 
 
 def train(*overrides: Overrides, folder: Folder = None, config_dir: Folder = None) -> TrainResult:
-    """Train the run that the overrides describe, as `python -m harness` does.
+    """Train the run that the config `overrides` describe, and return a `TrainResult`.
 
-    For example, `harness.train("model=mlp", "optimizer.lr=0.01")`. `folder` stands for
-    `hydra.run.dir`, and `config_dir` for `--config-dir`. If the folder holds this run already, it
-    goes on. After a signal the state is saved and the signal is raised again.
+    It does what `python -m harness` does. Logs and checkpoints go into `folder`, which stands for
+    `hydra.run.dir`. If that holds this run already, training goes on. `config_dir` is a folder of
+    your own config files, as for `--config-dir`. After a signal such as Ctrl-C, the state is saved
+    and the signal is raised again.
+
+    >>> run = harness.train("model=mlp", "optimizer.lr=0.01", "trainer.duration=20")
+    step 20/20 ...
+    >>> run.status, run.steps[0]["lr"]
+    ('finished', 0.01)
     """
     typed = _read_overrides(overrides, folder, sweeping=False)
     refuse_sweeps(typed, "call harness.sweep")
@@ -104,10 +116,16 @@ def train(*overrides: Overrides, folder: Folder = None, config_dir: Folder = Non
 
 
 def sweep(*overrides: Overrides, folder: Folder = None, config_dir: Folder = None) -> SweepTable:
-    """Train a job for each combination of the listed values, as `python -m harness -m` does.
+    """Train a run for each combination of the listed values, and return a `SweepTable`.
 
-    For example, `harness.sweep("optimizer.lr=0.001,0.01", "seed=0,1,2")`. `folder` stands for
-    `hydra.sweep.dir`. A job that fails has that in its row, and stops no other.
+    `overrides` are those of `python -m harness -m`. The runs go into `folder`, which stands for
+    `hydra.sweep.dir`. `config_dir` is a folder of your own config files, as for `--config-dir`. A
+    run that fails has that in its row, and stops no other.
+
+    >>> table = harness.sweep("model=mlp", "trainer.duration=20", "optimizer.lr=0.00001,0.01")
+    step 20/20 ...
+    >>> table.best
+    {'optimizer.lr': 0.01}
     """
     hydra_sweep = _open_sweep(_read_overrides(overrides, folder, sweeping=True), config_dir)
     context = hydra_sweep.context(None, SweepContext.show_outcome, lambda ranking: None)
@@ -130,11 +148,21 @@ def tune(
     folder: Folder = None,
     config_dir: Folder = None,
 ) -> TuneResult:
-    """Choose a run's peak rate, warmup and shape, and train it, as `python -m harness tune` does.
+    """Choose a run's peak rate, warmup and shape in short trials, and then train it.
 
-    `run` is overrides, or one function that builds and returns the arguments of `fit` as a dict.
-    That is called for each trial. Leave out its `schedule` to have the shape chosen. `proxy`
-    describes a smaller model in the same way: by further overrides, or by another function.
+    It does what `python -m harness tune` does, and returns a `TuneResult`. `run` is config
+    overrides, or one function that builds the arguments of `fit` and returns them as a dict. That
+    function is called for each trial. Leave out its `schedule` to have the shape chosen.
+
+    `budget` is what the search may cost, as a multiple of the run's cost. `proxy` describes a
+    smaller model to search on: by further overrides, or by another function. With `train=False` it
+    only searches. The trials and the final run go into `folder`. `config_dir` is a folder of your
+    own config files, as for `--config-dir`.
+
+    >>> tuned = harness.tune("model=mlp", "trainer.duration=200", budget=0.5)
+    step 200/200 ...
+    >>> tuned.final.status
+    'finished'
     """
     try:
         function = _only_function(run, config_dir)
@@ -151,11 +179,16 @@ def tune(
 
 
 def check(*run: Overrides | MakeArguments, config_dir: Folder = None) -> CheckResult:
-    """Show that a run stays the same through evaluations, micro-batches and a resume, as
-    `python -m harness check` does.
+    """Test that a run is the same with evaluations, in micro-batches and across a resume.
 
-    `run` is overrides, or one function that builds and returns the arguments of `fit` as a dict.
-    That is sent to new processes, so all that it refers to must be something cloudpickle can send.
+    It trains the run's first updates in each of those ways, as `python -m harness check` does, and
+    returns a `CheckResult`. `run` is config overrides, or one function that builds the arguments of
+    `fit` and returns them as a dict. That function is sent to new processes, so cloudpickle must be
+    able to send all that it refers to. `config_dir` is a folder of your own config files, as for
+    `--config-dir`.
+
+    >>> harness.check("model=mlp").passed
+    True
     """
     function = _only_function(run, config_dir)
     if function:

@@ -25,7 +25,16 @@ _MIN_FRAGMENT_LENGTH = 3  # a shorter word is a part of too many options to sing
 
 
 class InputError(ValueError):
-    """A setting, argument or file was refused. `key` names it, and `cause` says what is wrong."""
+    """The error for a setting, an argument or a file that is refused.
+
+    `key` names what was refused, and `cause` says what is wrong with it.
+
+    >>> try:
+    ...     harness.train("data.batch_size=0")
+    ... except harness.InputError as error:
+    ...     print(error.key)
+    data.batch_size
+    """
 
     def __init__(self, key: object, cause: str) -> None:
         super().__init__(key, cause)

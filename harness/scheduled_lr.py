@@ -27,9 +27,18 @@ log = logging.getLogger(__name__)
 class ScheduledLR(LRScheduler):
     """A torch `LRScheduler` that follows `schedule`, fitted to a run of length `duration`.
 
-    Call `step()` after each optimizer update. The optimizer's rate is the schedule's peak, and a
-    parameter group with another rate keeps its proportion. `duration` is a number of updates, or
-    of epochs such as `"10ep"`. Any length in epochs needs `steps_per_epoch`.
+    Call `step()` after each update of the `optimizer`. Its rate is the schedule's peak, and a
+    parameter group with another rate keeps its proportion. `duration` is a number of updates, or of
+    epochs such as `"10ep"`. Any length in epochs needs `steps_per_epoch`.
+
+    >>> import torch
+    >>> from harness.schedules import Linear
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(4, 1).parameters(), lr=0.1)
+    >>> scheduler = harness.ScheduledLR(optimizer, Linear(), duration=2)
+    >>> optimizer.step()
+    >>> scheduler.step()
+    >>> scheduler.get_last_lr()
+    [0.05]
     """
 
     def __init__(

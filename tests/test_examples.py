@@ -127,6 +127,19 @@ def test_the_documented_task_hook_and_schedule_plug_in_as_their_comments_say(tra
     assert min(column(run, "head_norm")) > 0 and set(result(run)["metrics"]) == {"val_loss"}
 
 
+def test_the_documented_arrays_are_learned(cli):
+    exec(snippet("data.md", "numpy.savez"), {})
+    cli(
+        "data=arrays", "data.path=mine.npz", "model=mlp", "trainer.duration=60", "hydra.run.dir=run"
+    )
+    assert result("run")["test"]["test_accuracy"] > 0.9
+
+
+def test_the_documented_chat_is_one_of_the_sample_chats():
+    (line,) = re.findall(r"```json\n(.*)\n```", (ROOT / "docs/finetuning.md").read_text())
+    assert line in (ROOT / "examples/chats.jsonl").read_text().splitlines()
+
+
 def test_the_documented_library_use_runs():
     names = {}
     exec(snippet("schedules.md", "ScheduledLR"), names)

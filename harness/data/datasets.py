@@ -47,6 +47,10 @@ class Datasets(Source):
     `sampler` and `batch_sampler` are torch's, or functions that make one from `train`. `drop_last`
     leaves out an epoch's short last batch. `val_collate` replaces `collate` where a set is scored.
     With neither `val` nor `test`, there are no evaluations.
+
+    >>> import torch
+    >>> examples = torch.utils.data.TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
+    >>> data = Datasets(train=examples, val_fraction=0.2, batch_size=16)
     """
 
     train: Any

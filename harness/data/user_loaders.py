@@ -26,8 +26,16 @@ class Loaders(Source):
     """Your own torch `DataLoader`s, to train, validate and test on.
 
     One batch of `train` is one update, and one pass over it is an epoch. Each loader's dataset,
-    sampler, batch size and collate function are used, and the workers of `train`. Without `val`
-    there are no evaluations. `extra_val` takes further loaders, by name.
+    sampler, batch size and collate function are used, and the workers of `train`. So `batch_size`,
+    `batch_ramp`, `limit` and `val_fraction` are refused.
+
+    Without `val` there are no evaluations. `test` is scored once, at the end, and `extra_val` takes
+    further loaders, by name. `num_classes` is the number of classes, and `tokens_per_example`
+    allows durations in tokens.
+
+    >>> import torch
+    >>> examples = torch.utils.data.TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
+    >>> data = Loaders(train=torch.utils.data.DataLoader(examples, batch_size=16, shuffle=True))
     """
 
     train: Any

@@ -18,9 +18,18 @@ Listeners = Mapping[str, dict[str, Callable[..., Any]]]
 
 
 class Hook:
-    """A hook is code that the engine calls at the events of a run.
+    """A hook is a callback: code that the training loop calls at the events of a run.
 
-    Override the events that you need. Whatever must survive a resume goes in `state_dict`.
+    Subclass it, and override the events that you need. Each is given the `Engine`. Whatever must
+    survive a resume goes in `state_dict`. Set `reports_only = True` in a hook that has no effect on
+    training, or `every_rank = False` to run it on rank 0 alone. `shareable = True` lets the jobs of
+    a sweep share updates in spite of it.
+
+    >>> class StopWhenGood(harness.Hook):
+    ...     def on_eval_end(self, engine, metrics):
+    ...         if metrics["val_accuracy"] > 0.9:
+    ...             engine.stop_early()
+    >>> hooks = {"stop": StopWhenGood()}  # for harness.fit
     """
 
     every_rank = True

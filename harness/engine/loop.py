@@ -52,10 +52,11 @@ class Diverged(RunError):
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """The engine runs the updates, and calls the hooks at each event.
+    """The engine runs the training loop, and is the first argument of each event of a `Hook`.
 
-    Every event gets it as an argument. `engine.step`, the number of updates completed, is the
-    run's only clock.
+    `engine.step` is the number of updates completed, and is the run's only clock. A hook may also
+    use the run's `model`, `task`, `optimizer`, `folder`, `config`, `seed`, `clock` and
+    `world.rank`. Numbers that it puts in the dict `engine.record` become columns of steps.csv.
     """
 
     train_state: TrainState

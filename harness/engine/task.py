@@ -16,7 +16,17 @@ Count: TypeAlias = "float | Tensor"
 
 
 class Task(ABC):
-    """A task turns a model and a batch into a loss and metrics. Only `loss` must be written."""
+    """A task turns a model and a batch into a loss and metrics.
+
+    Subclass it, and write `loss`. The other methods are optional. The attribute `engine_step` is
+    the number of updates completed, and `monitor` is the default for `trainer.monitor`.
+
+    >>> class MeanAbsoluteError(harness.Task):
+    ...     def loss(self, model, batch):
+    ...         inputs, targets = batch
+    ...         return (model(inputs) - targets).abs().mean()
+    >>> task = MeanAbsoluteError()  # for harness.fit
+    """
 
     monitor = "val_loss:min"
     """The default for `trainer.monitor`."""

@@ -27,6 +27,8 @@ class Trainer:
     They are a config's `trainer` keys. A length is a number of updates, or has a unit, as in
     `Trainer(duration="10ep", eval_every="10%")`. `duration` may also be a time, such as `"2h"`
     or `"90min"`. The run then measures `seconds_per_update`, unless that is given.
+
+    >>> trainer = harness.Trainer(duration="10ep", micro_batch_size=16, grad_clip=1.0)
     """
 
     duration: Duration

@@ -21,10 +21,13 @@ _MOST_REFRESH_BATCHES = 10**6
 
 
 class WeightAverage(Hook):
-    """Evaluates an exponential moving average of the weights, with Adam's correction for its start.
+    """A hook that has a moving average of the weights evaluated, in place of the latest ones.
 
-    At `decay` 1 it is the plain mean over all updates. Batch norm's statistics are measured again
-    for the averaged weights, on `refresh_batches` training batches.
+    The average is exponential, with Adam's correction for its start. `decay` is the share of it
+    that each update keeps, and at 1 it is the plain mean over all updates. Batch norm's statistics
+    are measured again for the averaged weights, on `refresh_batches` training batches.
+
+    >>> hooks = {"average": WeightAverage(decay=0.999)}  # for harness.fit
     """
 
     shareable = True
@@ -77,9 +80,11 @@ class WeightAverage(Hook):
 
 
 class ScheduleFreeWeights(BuiltIn):
-    """Keeps a Schedule-Free optimizer in train mode, and evaluates the weights of its eval mode.
+    """A hook that switches a Schedule-Free optimizer between its train and eval modes.
 
-    Batch norm's statistics are measured again for those, on `refresh_batches` training batches.
+    A run with such an optimizer needs it, and `optimizer=schedule_free` adds it. The run trains in
+    train mode, and evaluates the weights of eval mode. Batch norm's statistics are measured again
+    for those, on `refresh_batches` training batches.
     """
 
     shareable = True

@@ -17,6 +17,8 @@ class EarlyStop(BuiltIn):
 
     The run ends after `patience` evaluations in a row that don't beat the best value so far by
     `min_delta`.
+
+    >>> hooks = {"early_stop": EarlyStop(patience=3, min_delta=0.001)}  # for harness.fit
     """
 
     shareable = True

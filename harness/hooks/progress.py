@@ -26,6 +26,8 @@ class Progress(Hook):
 
     In a terminal it draws a bar. Elsewhere it prints a plain line every `seconds`, and one at the
     end. The loss is the mean over the last 20 updates.
+
+    >>> hooks = {"progress": Progress(seconds=60)}  # for harness.fit
     """
 
     every_rank = False

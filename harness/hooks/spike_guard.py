@@ -24,6 +24,8 @@ class SpikeGuard(BuiltIn):
 
     A spike is a gradient whose norm is over `factor` times the largest of the last `window` norms.
     After `patience` skips in a row, the run ends as diverged.
+
+    >>> hooks = {"spike_guard": SpikeGuard(factor=5)}  # for harness.fit
     """
 
     shareable = True

@@ -21,6 +21,8 @@ class TensorBoard(BuiltIn):
 
     A resumed run writes its history again from the CSV files, so that each step shows once
     whatever a kill left behind.
+
+    >>> hooks = {"tensorboard": TensorBoard(every=10)}  # for harness.fit
     """
 
     every_rank = False

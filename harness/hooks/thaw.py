@@ -19,9 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class Thaw(Hook):
-    """Keeps the parameters whose names fit `match` frozen, until `at` of the run has passed.
+    """A hook that keeps some parameters frozen for the first part of a run.
 
-    Without `match`, it freezes all that would be trained, but for the head.
+    `match` lists patterns of their names. Without it, the hook freezes all that would be trained,
+    except the model's head. `at` is the duration after which they begin to train.
+
+    >>> hooks = {"thaw": Thaw(match=["conv1.*", "layer1.*"], at="2ep")}  # for harness.fit
     """
 
     def __init__(self, match: str | Sequence[str] | None = None, at: Duration = "20%") -> None:

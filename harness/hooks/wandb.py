@@ -26,9 +26,10 @@ _RUN_ID_BYTES = 6
 class WandB(Tracker):
     """A hook that logs the config, each evaluation and one update in `every` to Weights & Biases.
 
-    `name` defaults to the name of the run folder. `group` defaults to that of the sweep's folder,
-    so a sweep's jobs form a group. Any other setting that is None is left to W&B's own environment
-    variables. `mode` is `online`, `offline` or `disabled`.
+    `project`, `entity` and `tags` are those of `wandb.init`. `name` defaults to the name of the run
+    folder. `group` defaults to that of the sweep's folder, so a sweep's jobs form a group. Any
+    other setting that is None is left to W&B's own environment variables. `mode` is `online`,
+    `offline` or `disabled`.
     """
 
     def __init__(

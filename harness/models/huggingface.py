@@ -89,15 +89,19 @@ _TENSOR_ALIGNMENT_BYTES = 64
 
 
 class HuggingFace(Pretrained):
-    """A pretrained model of Hugging Face's transformers. `name` is a hub repository or a folder,
-    which may hold a LoRA adapter to go on training.
+    """A pretrained model of Hugging Face's transformers, to be trained whole or with LoRA.
+
+    `name` is a hub repository or a folder, which may hold a LoRA adapter to go on training.
 
     `head` is `causal`, `masked`, `seq2seq`, `classification` or `token_classification`. It defaults
-    to what `TextTable` needs, and for other data to `causal`. If `lora`
-    gives a rank `r`, only a LoRA adapter is trained: it may also give `alpha`, `dropout` and peft's
-    other settings. `dtype` is that of the weights that LoRA keeps frozen. `options` are the hub's
-    arguments, such as `revision`, `subfolder`, `token`, `cache_dir` and `trust_remote_code`, or
-    else replace values of its config.
+    to what `TextTable` needs, and for other data to `causal`.
+
+    If the dict `lora` gives a rank `r`, only a LoRA adapter is trained: it may also give `alpha`,
+    `dropout` and peft's other settings. `dtype` is that of the weights that LoRA keeps frozen.
+    `activation_checkpointing` saves memory by computing activations twice.
+
+    `options` are the hub's arguments, such as `revision`, `subfolder`, `token`, `cache_dir` and
+    `trust_remote_code`, or else replace values of its config.
     """
 
     def __init__(

@@ -13,8 +13,13 @@ from harness.errors import check_bool, check_float, check_int
 class MLP(nn.Sequential):
     """A multilayer perceptron on the flattened input, with `depth` hidden layers of `width` units.
 
-    Each hidden layer is linear, with batch norm if asked for, a ReLU, and any dropout.
-    At `depth` 0 the model is linear.
+    Each hidden layer is linear, and is followed by batch norm if `batch_norm` is set, a ReLU, and
+    any `dropout`. At `depth` 0 the model is linear.
+
+    >>> import torch
+    >>> model = MLP(input_shape=(1, 8, 8), num_classes=10)
+    >>> model(torch.zeros(2, 1, 8, 8)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(

@@ -67,6 +67,11 @@ class ResNet(nn.Sequential):
 
     `depth` counts its layers, and must be 6n+2. The first stage has `width` channels. Each later
     stage has twice as many, at half the resolution.
+
+    >>> import torch
+    >>> model = ResNet(input_shape=(3, 32, 32), num_classes=10, depth=20)
+    >>> model(torch.zeros(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(
@@ -98,6 +103,11 @@ class BottleneckNet(nn.Sequential):
     """Nazaret and Blei's fixed-depth network for images: a stem and `depth` - 1 bottleneck blocks.
 
     The first, the fourth and the ninth block each halve the resolution.
+
+    >>> import torch
+    >>> model = BottleneckNet(input_shape=(3, 32, 32), num_classes=10)
+    >>> model(torch.zeros(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, depth: int = 5) -> None:

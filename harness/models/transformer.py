@@ -77,9 +77,14 @@ def _stack_blocks(
 class Transformer(nn.Module):
     """A transformer classifier that takes each row of an image as a token, and pools by the mean.
 
-    It has `depth` blocks of `width` features and `heads` attention heads. `norm` is `pre` or
-    `post`. Post-norm is the default because it needs warmup, which is what this model is there to
-    show.
+    It has `depth` blocks of `width` features and `heads` attention heads, with a `dropout` rate.
+    `norm` is `pre` or `post`. Post-norm is the default because it needs warmup, which is what this
+    model is there to show.
+
+    >>> import torch
+    >>> model = Transformer(input_shape=(1, 8, 8), num_classes=10)
+    >>> model(torch.zeros(2, 1, 8, 8)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(
@@ -116,9 +121,14 @@ class Transformer(nn.Module):
 class GPT(nn.Module):
     """A small causal language model, which gives the logits of the next token at each position.
 
-    It has `depth` blocks of `width` features and `heads` attention heads. `norm` is `pre` or
-    `post`. `input_shape` holds the length of the context, and `num_classes` is the size of the
-    vocabulary.
+    It has `depth` blocks of `width` features and `heads` attention heads, with a `dropout` rate.
+    `norm` is `pre` or `post`. `input_shape` holds the length of the context, and `num_classes` is
+    the size of the vocabulary.
+
+    >>> import torch
+    >>> model = GPT(input_shape=(64,), num_classes=256)
+    >>> model(torch.zeros(2, 64, dtype=torch.long)).shape
+    torch.Size([2, 64, 256])
     """
 
     def __init__(

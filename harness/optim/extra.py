@@ -17,9 +17,22 @@ if TYPE_CHECKING:
 class ExtraOptimizer:
     """An optimizer beside the main one, such as a discriminator's, with its own loss and schedule.
 
-    `loss` is a method of the task, or its name, and is called as `Task.loss` is. The optimizer
-    steps after the main one in update `start`, and then in one update of `every`. Its schedule
-    is a function of the run's update, however often it steps.
+    Pass it to `fit` as `optimizers={"NAME": ExtraOptimizer(...)}`. `optimizer` is a torch optimizer
+    whose parameters the main one doesn't hold. `loss` is a method of the task, or its name, which
+    takes the model and a batch as `Task.loss` does.
+
+    It steps after the main optimizer in update `start`, and then in one update of `every`. Its
+    `schedule` is a function of the run's update, however often it steps.
+
+    >>> import torch
+    >>> from harness.schedules import Constant
+    >>> discriminator = torch.nn.Linear(64, 1)
+    >>> extra = harness.ExtraOptimizer(
+    ...     optimizer=torch.optim.Adam(discriminator.parameters(), lr=0.001),
+    ...     schedule=Constant(),
+    ...     loss="discriminator_loss",
+    ...     start=200,
+    ... )
     """
 
     optimizer: Optimizer

@@ -21,9 +21,14 @@ _GROUP_SETTINGS = ("lr", "weight_decay", "momentum", "betas")
 class Muon(torch.optim.Optimizer):
     """An optimizer that uses Muon for the hidden 2-D parameters, and AdamW for all the others.
 
-    Embeddings, heads and parameters whose names fit a pattern of `adamw_match` go to AdamW even if
-    they are 2-D. `momentum` is Muon's, and `betas` are AdamW's. Muon's update is scaled to the size
-    of AdamW's (`match_rms_adamw`), so one rate and one schedule serve both.
+    `params` are the model's named parameters. Embeddings, heads and parameters whose names fit a
+    pattern of `adamw_match` go to AdamW even if they are 2-D. `momentum` is Muon's, and `betas` are
+    AdamW's. Muon's update is scaled to the size of AdamW's (`match_rms_adamw`), so one `lr`, one
+    `weight_decay` and one schedule serve both.
+
+    >>> from harness.models import GPT
+    >>> model = GPT(input_shape=(64,), num_classes=256)
+    >>> optimizer = Muon(model.named_parameters(), lr=0.003)
     """
 
     def __init__(

@@ -35,8 +35,11 @@ _EVALUATED = {**_STRAIGHT, "eval_every": 1, "checkpoint_every": 2}
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What `check` found: the run's `record` and `warnings`, and in `verdicts` a line on each way
-    to train. `passed` says whether all is well. `pandas.DataFrame(result)` has a row for each line.
+    """The findings of `harness.check`, whose `passed` is True if nothing differs that shouldn't.
+
+    `verdicts` has an item for each way in which the run was trained, with a `name`, a `status` and
+    a `detail`. `pandas.DataFrame(result)` makes a table of those. `record` is a line on what was
+    worked out about the model and the loss, and `warnings` lists the run's warnings.
     """
 
     record: str

@@ -51,6 +51,10 @@ class Curve:
 
     A schedule of your own returns `Curve(rule)`, where `rule` is that function. The other fields
     are optional, and most of them only serve previews and warnings.
+
+    >>> curve = Curve(lambda k: 1 / (k + 1))
+    >>> curve(3)
+    0.25
     """
 
     at: Rule
@@ -120,6 +124,16 @@ class Schedule(ABC):
     - `fields` maps other optimizer fields, such as `weight_decay`, to schedules for them. The
       optimizer's value of each is its peak.
     - `groups` maps the names of parameter groups to schedules that replace this one for them.
+
+    >>> from dataclasses import dataclass
+    >>> from harness.schedules import Curve
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class Harmonic(Schedule):
+    ...     def define(self, frame):
+    ...         return Curve(lambda k: frame.peak / (k + 1))
+    >>> curve = Harmonic().bind(100, peak=0.1)
+    >>> curve(3)
+    0.025
     """
 
     warmup_steps: Duration = 0

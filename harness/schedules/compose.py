@@ -21,6 +21,12 @@ class Chain(Schedule):
     Each of `phases` is a mapping with a `schedule`, a `duration`, and optionally a `scale` that
     multiplies its rates. Each schedule is fitted to its phase as if that were the whole run. The
     last phase may leave `duration` out, to take the rest of the run.
+
+    >>> from harness.schedules import Constant, Linear
+    >>> hold = {"schedule": Constant(), "duration": 2, "scale": 0.1}
+    >>> curve = Chain(phases=[hold, {"schedule": Linear()}]).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.1, 0.1, 1.0, 0.5]
     """
 
     phases: Sequence[Mapping[str, Any]]
@@ -63,6 +69,11 @@ class Repeat(Schedule):
     """Fits `schedule` to the length `period`, and plays it again and again.
 
     Each round's rates are `gamma` times those of the round before.
+
+    >>> from harness.schedules import Linear
+    >>> curve = Repeat(schedule=Linear(), period=2, gamma=0.5).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.5, 0.5, 0.25]
     """
 
     schedule: Schedule
@@ -88,6 +99,11 @@ class Product(Schedule):
     """Multiplies the values of several `schedules`, like torch's `ChainedScheduler`.
 
     The first has the optimizer's rate as its peak. The others have a peak of 1, so they only shape.
+
+    >>> from harness.schedules import Exponential, Linear
+    >>> curve = Product(schedules=[Linear(), Exponential(gamma=0.5)]).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.375, 0.125, 0.031]
     """
 
     schedules: Sequence[Schedule]

@@ -29,7 +29,12 @@ SHAPES: dict[str, Shape] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Constant(Schedule):
-    """Holds the rate at the peak, from the end of the warmup on."""
+    """Holds the rate at the peak, from the end of the warmup on.
+
+    >>> curve = Constant(warmup_steps=2).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.5, 1.0, 1.0, 1.0]
+    """
 
     def define(self, frame: Frame) -> Curve:
         return Curve(lambda k: frame.peak, peak=frame.peak)
@@ -69,6 +74,10 @@ class Linear(Decay):
 
     The rate is `peak * (r + (1 - r) * (1 - p))`, where r is `final_ratio`. The progress p goes from
     0 to 1 over the `decay_steps` that follow the warmup, by default the rest of the run.
+
+    >>> curve = Linear().bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.75, 0.5, 0.25]
     """
 
     def shape(self) -> Shape:
@@ -82,6 +91,10 @@ class Cosine(Decay):
     The rate is `peak * (r + (1 - r) * (1 + cos(pi * p)) / 2)`, where r is `final_ratio`. The
     progress p goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest
     of the run. From Loshchilov and Hutter, SGDR.
+
+    >>> curve = Cosine().bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.854, 0.5, 0.146]
     """
 
     def shape(self) -> Shape:
@@ -94,7 +107,11 @@ class Polynomial(Decay):
 
     The rate is `peak * (r + (1 - r) * (1 - p)^power)`, where r is `final_ratio`. The progress p
     goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest of the run.
-    It follows torch's `PolynomialLR`.
+    At a `power` of 1 it is a straight line. It follows torch's `PolynomialLR`.
+
+    >>> curve = Polynomial(power=2).bind(5)
+    >>> [round(curve(k), 3) for k in range(5)]
+    [1.0, 0.64, 0.36, 0.16, 0.04]
     """
 
     power: float = 2.0
@@ -111,6 +128,10 @@ class Rex(Decay):
     The rate is `peak * (r + (1 - r) * (1 - p) / (1 - d * p))`, where r is `final_ratio`. The
     progress p goes from 0 to 1 over the `decay_steps` that follow the warmup, by default the rest
     of the run. `d=0` is a straight line. From Chen, Wolfe and Kyrillidis, REX, whose d is 0.5.
+
+    >>> curve = Rex().bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.857, 0.667, 0.4]
     """
 
     d: float = 0.5
@@ -130,6 +151,10 @@ class WSD(Schedule):
     `cosine` is `(1 + cos(pi * p)) / 2`, and `sqrt` is `1 - sqrt(p)`.
 
     This is the warmup-stable-decay schedule of Hu et al., MiniCPM. `sqrt` is from Hägele et al.
+
+    >>> curve = WSD(warmup_steps=2, cooldown_steps=4).bind(8)
+    >>> [round(curve(k), 3) for k in range(8)]
+    [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
 
     warmup_steps: Duration = "5%"
@@ -179,6 +204,10 @@ class CosineRestarts(Schedule):
     long as the one before. The rate is `peak * (r + (1 - r) * (1 + cos(pi * p)) / 2)`, where r is
     `final_ratio` and the progress p goes from 0 to 1 in each cycle. It follows torch's
     `CosineAnnealingWarmRestarts`.
+
+    >>> curve = CosineRestarts(period=2).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.5, 1.0, 0.5]
     """
 
     period: Duration = "25%"

@@ -30,6 +30,10 @@ class Explicit(Schedule):
 
     `stretch` fits the rates to the run's length, and `peak` rescales them to that maximum.
     `interpolate` joins the rows of `rates` or `file` by straight lines.
+
+    >>> curve = Explicit(phases=[[0.01, 2], [0.1, 2]]).bind(5)
+    >>> [round(curve(k), 3) for k in range(5)]
+    [0.01, 0.01, 0.1, 0.1, 0.1]
     """
 
     phases: Sequence[Sequence[Duration]] | None = None

@@ -14,11 +14,15 @@ from harness.schedules.decays import half_cosine
 class OneCycle(Schedule):
     """Rises to the peak and falls again, along two half cosines, as torch's `OneCycleLR` does.
 
-    The rate starts at `peak / div_factor`, and reaches the peak on the last update of the warmup.
-    On the run's last update it is the starting rate divided by `final_div_factor`.
+    The rate starts at the peak divided by `div_factor`, and reaches the peak on the warmup's last
+    update. On the run's last update it is the starting rate divided by `final_div_factor`.
 
     With `cycle_momentum`, the momentum (or Adam's beta1) moves the other way: from `max_momentum`
     down to `base_momentum` at the peak, and back.
+
+    >>> curve = OneCycle(warmup_steps=3, cycle_momentum=False).bind(6)
+    >>> [round(curve(k), 3) for k in range(6)]
+    [0.04, 0.52, 1.0, 0.75, 0.25, 0.0]
     """
 
     warmup_steps: Duration = "30%"

@@ -18,6 +18,10 @@ class InverseSqrt(Schedule):
 
     After a warmup of W updates, update k has the rate `peak * sqrt(max(W, 1) / (k + 1))`. This is
     the shape of `Noam`, with the optimizer's rate as its peak.
+
+    >>> curve = InverseSqrt(warmup_steps=4).bind(100)
+    >>> [round(curve(k), 3) for k in (0, 3, 15, 63)]
+    [0.25, 1.0, 0.5, 0.25]
     """
 
     warmup_steps: Duration = "5%"
@@ -35,6 +39,10 @@ class Noam(Schedule):
     is the length of the warmup. `dim` defaults to the model's width. In place of `base_lr` and
     `dim`, `peak` may give the highest rate, which is reached at s = W. The optimizer's rate is
     unused. From Vaswani et al.
+
+    >>> curve = Noam(dim=512, warmup_steps=4000).bind(100_000)
+    >>> round(curve(3999), 6)  # the highest rate
+    0.000699
     """
 
     warmup_steps: Duration = 100
@@ -74,7 +82,12 @@ class Eden(Schedule):
 
     Update k, after e whole epochs, has the rate
     `peak * (1 + (k / lr_batches)^2)^-0.25 * (1 + (e / lr_epochs)^2)^-0.25`. During a warmup of W
-    updates that is multiplied by `0.5 + 0.5 * k / W`. The data must have epochs.
+    updates that is multiplied by `0.5 + 0.5 * k / W`. So the fall sets in at about `lr_batches`
+    updates, and at about `lr_epochs` epochs. The data must have epochs.
+
+    >>> curve = Eden(warmup_steps=0, lr_batches=100, lr_epochs=1).bind("2ep", steps_per_epoch=100)
+    >>> [round(curve(k), 3) for k in (0, 100)]
+    [1.0, 0.707]
     """
 
     warmup_steps: Duration = "5%"
@@ -105,6 +118,10 @@ class Step(Schedule):
     """Multiplies the rate by `gamma` after every `step_size`, as torch's `StepLR` does.
 
     Update k has the rate `peak * gamma^floor(k / step_size)`, where k counts the warmup too.
+
+    >>> curve = Step(step_size=2, gamma=0.1).bind(6)
+    >>> [round(curve(k), 3) for k in range(6)]
+    [1.0, 1.0, 0.1, 0.1, 0.01, 0.01]
     """
 
     step_size: Duration = "34%"
@@ -125,6 +142,10 @@ class MultiStep(Schedule):
     """Multiplies the rate by `gamma` at each of the `milestones`, as torch's `MultiStepLR` does.
 
     The rate is `peak * gamma^n` once n milestones are reached. They count from the run's start.
+
+    >>> curve = MultiStep(milestones=[2, 3], gamma=0.1).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 1.0, 0.1, 0.01]
     """
 
     milestones: Sequence[Duration] = ("50%", "75%")
@@ -152,6 +173,10 @@ class Exponential(Schedule):
     """Multiplies the rate by `gamma` at every update, as torch's `ExponentialLR` does.
 
     Update k has the rate `peak * gamma^k`, where k counts the warmup too.
+
+    >>> curve = Exponential(gamma=0.5).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.5, 0.25, 0.125]
     """
 
     gamma: float = 0.995

@@ -36,6 +36,15 @@ class Plateau(Schedule):
 
     The cuts multiply the rates of `schedule`, by default a constant. Their product never goes below
     `final_ratio`.
+
+    >>> import torch
+    >>> from harness import ScheduledLR
+    >>> optimizer = torch.optim.SGD(torch.nn.Linear(4, 1).parameters(), lr=0.1)
+    >>> scheduler = ScheduledLR(optimizer, Plateau(factor=0.5, patience=1), duration=100)
+    >>> for val_loss in (2.0, 2.0, 2.0):
+    ...     scheduler.observe(val_loss)
+    >>> scheduler.get_last_lr()
+    [0.05]
     """
 
     schedule: Schedule | None = None

@@ -25,6 +25,12 @@ class Torch(Schedule):
     `factory(optimizer)` makes the scheduler: `functools.partial(StepLR, step_size=200)` is one.
     torch's schedulers derive each rate from the one before, so it is played once on a dummy
     optimizer, and training reads the recorded values. One that needs a metric is refused.
+
+    >>> from functools import partial
+    >>> from torch.optim.lr_scheduler import StepLR
+    >>> curve = Torch(factory=partial(StepLR, step_size=2)).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 1.0, 0.1, 0.1]
     """
 
     factory: Callable[[Any], Any]

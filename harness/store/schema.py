@@ -252,8 +252,13 @@ class HalvingRules:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """How a run ended, as in its result.json: its `status`, last `metrics`, `best` evaluation and
-    `test` scores."""
+    """How a run ended, as `harness.fit` returns it and result.json holds it.
+
+    `status` is `finished`, `stopped` (to be resumed), `pruned`, `diverged` or `failed`, and `step`
+    is the number of updates completed. `metrics` has the last evaluation's metrics by name, such as
+    `val_loss`. `best` has the `step`, `metric` and `value` of the best evaluation, and `test` has
+    the test set's scores. Either is None if there was none.
+    """
 
     status: str
     """`finished`, `stopped` (to be resumed), `pruned` (by halving, and resumable), `diverged`

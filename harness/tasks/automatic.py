@@ -20,11 +20,15 @@ _CLASS_SETTINGS = ("class_weights", "label_smoothing", "scores")
 
 @dataclass(frozen=True, kw_only=True)
 class Automatic(Task):
-    """Becomes `Classification` for classes, `Regression` for numbers, `NextToken` for tokens, and
-    `OwnLoss` for a text to generate. It is ranked by the validation loss.
+    """A task that classifies, regresses or generates, according to what the data's targets are.
 
-    The arguments are those tasks', and setting one says what the targets are. `scores` defaults
-    to `f1`.
+    It becomes `Classification` for classes, `Regression` for numbers, `NextToken` for tokens, and
+    `OwnLoss` for a text to generate. Its runs are ranked by the validation loss.
+
+    `class_weights`, `label_smoothing` and `scores` are passed to `Classification`, and `criterion`
+    to `Regression`. Setting one of them says what the targets are. `scores` defaults to `f1`.
+
+    >>> task = Automatic(class_weights="balanced")
     """
 
     class_weights: str | Sequence[float] | Mapping[str, float] | None = None

@@ -28,10 +28,17 @@ from harness.tasks.targets import count_targets
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Supervised):
-    """Trains on cross-entropy, and reports accuracy. Validation loss is never smoothed or weighted.
+    """A task that trains a classifier on cross-entropy, and reports its accuracy.
 
-    `class_weights` is `balanced`, a list, or a mapping from class names. `scores` may name `f1`,
-    `precision`, `recall`, `balanced_accuracy` and `auroc`.
+    A batch is (inputs..., target), or a dict with the target under `target_key`. `label_smoothing`
+    is that of torch's cross-entropy. `class_weights` is `balanced`, a list, or a mapping from class
+    names. Neither applies to the validation loss. `scores` may name `f1`, `precision`, `recall`,
+    `balanced_accuracy` and `auroc`.
+
+    >>> import torch
+    >>> logits = torch.zeros(1, 2)  # two classes that are equally likely
+    >>> Classification().loss(torch.nn.Identity(), (logits, torch.tensor([0])))
+    tensor(0.6931)
     """
 
     label_smoothing: float = 0.0

@@ -23,12 +23,16 @@ _LARGEST_EXPONENT = 700
 
 @dataclass(frozen=True, kw_only=True)
 class NextToken(Supervised):
-    """Trains a language model on cross-entropy, in nats a token, and reports perplexity.
+    """A task that trains a language model on cross-entropy, and reports its perplexity.
 
-    A batch is (tokens, next tokens), or one tensor of tokens, which is shifted here. So are
-    labels that are the tokens themselves, as Hugging Face's are. `shift_labels` says whether they
-    are, where None has it worked out. Whatever a Hugging Face model adds to its own cross-entropy,
-    such as a router's balancing loss, is added here too.
+    A batch is (tokens, next tokens), a dict with the labels under `target_key`, or one tensor of
+    tokens, which is shifted here. Labels that are the tokens themselves, as Hugging Face's are, are
+    shifted too. `shift_labels` says whether they must be, and by default that is worked out.
+
+    The loss is in nats a token. Whatever a Hugging Face model adds to its own cross-entropy, such
+    as a router's balancing loss, is added here too.
+
+    >>> task = NextToken(shift_labels=True)  # for {"input_ids": tokens, "labels": tokens}
     """
 
     shift_labels: bool | None = None

@@ -13,11 +13,18 @@ from harness.tasks.targets import batch_items, count_targets, targets_from
 
 
 class OwnLoss(Task):
-    """Calls `model(**batch)` or `model(*batch)`, which returns the loss or something with one.
+    """A task for a model that computes its own loss, as Hugging Face's models do.
+
+    It calls `model(**batch)` or `model(*batch)`, which returns the loss or something with a `loss`.
 
     To weight micro-batches as the model would, the harness watches before training which of a
     batch's labels reach the model's cross-entropy, and this task counts those. With
     `count="examples"` it counts the batch's examples instead.
+
+    >>> import torch
+    >>> model = torch.nn.L1Loss()  # a module that returns a loss
+    >>> OwnLoss().loss(model, (torch.tensor([1.0]), torch.tensor([3.0])))
+    tensor(2.)
     """
 
     count: str | None = None

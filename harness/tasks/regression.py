@@ -24,10 +24,18 @@ _SCALED_SQUARE = "scaled_squared_error"
 
 @dataclass(frozen=True, kw_only=True)
 class Regression(Supervised):
-    """Trains on the mean squared (`mse`), absolute (`l1`) or `huber` error, as `criterion` says.
+    """A task that trains a model to predict numbers, and reports its mean absolute error.
 
-    It also reports the mean absolute error. Where the data has scaled its targets, that is in
-    their own units, and comes with the root of the mean squared error.
+    A batch is (inputs..., target), or a dict with the target under `target_key`. `criterion` is the
+    loss: the mean squared (`mse`), absolute (`l1`) or `huber` error.
+
+    Where the data has scaled its targets, the absolute error is in their own units, and comes with
+    the root of the mean squared error.
+
+    >>> import torch
+    >>> batch = (torch.tensor([1.0]), torch.tensor([3.0]))
+    >>> Regression(criterion="mse").loss(torch.nn.Identity(), batch)
+    tensor(4.)
     """
 
     criterion: str = "mse"

@@ -21,12 +21,15 @@ _MISLEADING_UPDATES = 30
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
-    """What `tune` chose: the `peak`, and the `warmup` and the `shape` unless you gave them.
+    """What `harness.tune` chose: the `peak` rate, and the schedule's `warmup` and `shape`.
 
-    `is_bracketed` says whether peaks on both sides did worse, and `notes` how sure the choice is.
-    `cost` is the search's, in runs. `final` is the `Result` of the run in `folder / "final"`, and
-    `command` repeats that run. For a function, `model` is the trained model. `trials` has a dict
-    for each trial, and `pandas.DataFrame(result)` makes a table of those.
+    The last two are None if you gave them. `is_bracketed` says whether peaks on both sides did
+    worse, and `notes` says how sure the choice is. `cost` is that of the search, as a multiple of
+    the run's.
+
+    `final` is the `Result` of the run that was then trained, in `folder / "final"`, and `command`
+    repeats that run. If a function described the run, `model` is the trained model. `trials` has a
+    dict for each trial, and `pandas.DataFrame(result)` makes a table of those.
     """
 
     folder: Path

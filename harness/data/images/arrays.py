@@ -32,6 +32,8 @@ class Arrays(ImageSource):
     Inputs are images (NHWC, or uint8 NHW for grey), or features that are used as they are. Targets
     are values under a task that regresses. Otherwise integers are classes, and so are whole floats
     under a task that classifies.
+
+    >>> data = Arrays(path="mine.npz", batch_size=32)
     """
 
     path: str | Path | None = None
@@ -146,6 +148,8 @@ class Digits(Arrays):
 
     They are grey images of 8x8 pixels: 1,437 to train on and 360 to test on.
     `harness/data/images/digits.md` says where they come from.
+
+    >>> data = Digits(batch_size=32)
     """
 
     path: None = field(default=None, init=False)

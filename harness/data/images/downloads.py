@@ -30,6 +30,8 @@ class Download(ImageSource):
 
     `name` is `CIFAR10`, `CIFAR100`, `MNIST` or `FashionMNIST`. The files are kept in the folder
     `path`, or else in a per-user cache.
+
+    >>> data = Download(name="CIFAR10", crop_pad=4, flip=True)
     """
 
     name: str

@@ -42,6 +42,8 @@ class ImageFolder(ImageSource):
     another folder of classes to validate on. Images are read as RGB, and `image_size` scales and
     crops them to a square. They are kept on the device if they decode to at most `memory_gb`, and
     are otherwise read as they are needed, by `workers` processes.
+
+    >>> data = ImageFolder(path="photos", image_size=64)
     """
 
     path: str | Path | None = None

@@ -29,11 +29,16 @@ _MOST_COLUMNS_SHOWN = 12
 
 @dataclass(frozen=True, kw_only=True)
 class Table(LabelledRows):
-    """A table at `path`, in any file that `Jsonl` reads, with the column `target` to predict.
+    """A table of numbers and words, with the column `target` to predict.
 
-    The columns in `features` are the inputs. It defaults to all others but for those in `ignore`,
-    identifiers and free text. Numbers are standardised on the training rows, as is a target that is
-    no class, and words are one-hot. A batch is (inputs, targets).
+    `path` is a CSV, Parquet or JSON file, several, a saved data set, or one on the Hugging Face
+    hub. The rows at `val_path` validate, or else a tenth of the rows does.
+
+    The columns in `features` are the inputs. By default they are all the others, except those in
+    `ignore`, identifiers and free text. Numbers are standardised on the training rows, as is a
+    target that is no class, and words are one-hot. A batch is (inputs, targets).
+
+    >>> data = Table(path="houses.csv", target="price", ignore=["seller"])
     """
 
     features: str | Sequence[str] | None = None

@@ -37,6 +37,8 @@ class Text(Source):
     An example is a window of `context` bytes, and its targets are the same window, one byte later.
     The training windows tile the text, from a shift that is drawn anew each epoch. The last
     `val_fraction` of the file validates.
+
+    >>> data = Text(path="book.txt", context=128)
     """
 
     path: str | Path | None = None

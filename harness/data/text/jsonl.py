@@ -43,6 +43,8 @@ class Jsonl(RowSource):
 
     A batch has `input_ids` and `labels`, in which prompts and padding are -100. It is padded on the
     right, where a causal model needs no attention mask.
+
+    >>> data = Jsonl(path="chats.jsonl", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
 
     columns: Mapping[str, str] | None = None

@@ -33,13 +33,18 @@ _MOST_CHARACTERS_SHOWN = 300
 
 @dataclass(frozen=True, kw_only=True)
 class TextTable(LabelledRows):
-    """A table at `path`, in any file that `Jsonl` reads, whose column `text` predicts `target`.
+    """A table whose column `text` is read by a language model, to predict the column `target`.
 
-    `text` may be two columns, which the tokenizer joins as a pair. For a sequence-to-sequence model
-    the target is a text to generate. Otherwise it holds classes or numbers. Texts are cut to
-    `max_length` tokens.
+    `path` is a CSV, Parquet or JSON file, several, a saved data set, or one on the Hugging Face
+    hub. The rows at `val_path` validate, or else a tenth of the rows does.
+
+    `text` may be two columns, which are joined as a pair. For a sequence-to-sequence model the
+    target is a text to generate. Otherwise it holds classes or numbers. `tokenizer` names a Hugging
+    Face tokenizer, and defaults to a pretrained model's. Texts are cut to `max_length` tokens.
 
     A batch has `input_ids`, `attention_mask` and `labels`, and is padded on the right.
+
+    >>> data = TextTable(path="news.csv", text="description", target="topic")
     """
 
     text: str | Sequence[str] | None = None

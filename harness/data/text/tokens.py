@@ -51,6 +51,8 @@ class Tokens(Source):
     An example is a window of `context` tokens of one shard, and its targets are the same window,
     one token later. `vocab_size` defaults to a pretrained model's. The shards at `val_path`
     validate, or else the last `val_fraction` of the windows does, which defaults to 0.01.
+
+    >>> data = Tokens(path="shards/train_*.bin", dtype="uint16", vocab_size=50257)
     """
 
     path: str | Path | None = None

@@ -43,6 +43,10 @@ class AIToolkit(Schedule):
       the first warms up for 1000 updates by default.
 
     In `params`, `total_iters` stands for `total_steps`, and `num_warmup_steps` for `warmup_steps`.
+
+    >>> curve = AIToolkit(name="linear").bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.333, 0.5, 0.667, 0.833]
     """
 
     warmup_steps: Duration | None = None  # type: ignore[assignment]

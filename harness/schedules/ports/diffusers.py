@@ -40,7 +40,11 @@ class Diffusers(Port):
     - `piecewise_constant`: multiples of the peak. `step_rules="1:100,0.1:300,0.01"` is 1 until
       update 100, 0.1 until update 300, and 0.01 from there on.
 
-    A setting that diffusers would ignore for that name is refused.
+    `num_cycles`, `power`, `lr_end` and `step_rules` are refused for a name that would ignore them.
+
+    >>> curve = Diffusers(name="linear", warmup_steps=2).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.0, 0.5, 1.0, 0.5]
     """
 
     name: str = "cosine"

@@ -54,11 +54,15 @@ class _Cycle:
 
 @dataclass(frozen=True, kw_only=True)
 class LDMCosine(Port):
-    """Reproduces latent-diffusion's `LambdaWarmUpCosineScheduler`.
+    """Reproduces latent-diffusion's `LambdaWarmUpCosineScheduler`: a warmup, and then a cosine.
 
     The optimizer's rate is multiplied by a factor that rises in a line from `f_start` to `f_max`
     during the warmup. It then falls along half a cosine to `f_min`, and stays there. The fall ends
     at `decay_steps`, which includes the warmup and is by default the run's length.
+
+    >>> curve = LDMCosine(warmup_steps=2).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.0, 0.5, 1.0, 0.5]
     """
 
     warmup_steps: Duration = "5%"
@@ -151,6 +155,10 @@ class LDMCosineCycles(_Cycles):
     `f_max` during the warmup, and then falls along half a cosine to `f_min`. Each of these
     settings, and `warmup_steps`, is a list with an item for each cycle, or one value for all. An
     update on a boundary belongs to the earlier cycle, and past the last cycle the rate holds.
+
+    >>> curve = LDMCosineCycles(warmup_steps=0, cycle_lengths=[2, 2]).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [1.0, 0.5, 0.0, 0.5]
     """
 
     def factor(self, cycle: _Cycle, n: int) -> float:
@@ -161,9 +169,17 @@ class LDMCosineCycles(_Cycles):
 class LDMLinearCycles(_Cycles):
     """Reproduces latent-diffusion's `LambdaLinearScheduler`: `LDMCosineCycles` with straight falls.
 
-    After the warmup, update n of a cycle of L updates multiplies the optimizer's rate by
+    In each of `cycle_lengths`, the factor on the optimizer's rate rises in a line from `f_start` to
+    `f_max` during the warmup, and then falls in a line to `f_min`. Each of these settings, and
+    `warmup_steps`, is a list with an item for each cycle, or one value for all.
+
+    In the fall, update n of a cycle of L updates has the factor
     `f_min + (f_max - f_min) * (L - n) / L`. That line is drawn from n = 0, so the rate drops as the
     warmup ends, and misses `f_max`.
+
+    >>> curve = LDMLinearCycles(warmup_steps=2, cycle_lengths=[4]).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.0, 0.5, 0.5, 0.25]
     """
 
     def factor(self, cycle: _Cycle, n: int) -> float:

@@ -18,7 +18,12 @@ class VQBeT(Port):
     The peak holds for `vqvae_steps`, while the VQ-VAE trains. With n for the updates since then,
     the rate is `peak * n / W` during a warmup of W updates, and after it
     `peak * (1 + cos(2 * pi * num_cycles * (n - W) / (T - W))) / 2`. T is `total_steps`, by default
-    the run's length. The divisor leaves `vqvae_steps` out, so the decay doesn't finish by update T.
+    the run's length. `num_cycles` counts whole waves, so 0.5 is one fall. The divisor leaves
+    `vqvae_steps` out, so the decay doesn't finish by update T.
+
+    >>> curve = VQBeT(vqvae_steps=2, warmup_steps=2).bind(6)
+    >>> [round(curve(k), 3) for k in range(6)]
+    [1.0, 1.0, 0.0, 0.5, 1.0, 0.854]
     """
 
     warmup_steps: Duration = "5%"
@@ -56,6 +61,10 @@ class Pi0(Port):
     rate is `decay_lr + (peak - decay_lr) * (1 + cos(pi * k / D)) / 2`, and `decay_lr` from k = D
     on. D is `decay_steps`, by default the run's length. The cosine counts from k = 0, so with a
     warmup the peak is never reached.
+
+    >>> curve = Pi0(warmup_steps=1).bind(4)
+    >>> [round(curve(k), 3) for k in range(4)]
+    [0.5, 0.854, 0.5, 0.146]
     """
 
     warmup_steps: Duration = "5%"

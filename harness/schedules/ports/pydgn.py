@@ -19,7 +19,11 @@ class PyDGNCosine(Port):
     During a warmup of W epochs, epoch e (from 0) has the rate `peak * max(1e-6, e / W)`, so the
     whole first epoch is spent near zero. After it the rate is
     `peak * (1 + cos(2 * pi * num_cycles * (e - W) / (E - W))) / 2`, where E is `total_steps`, by
-    default the run's epochs.
+    default the run's epochs. `num_cycles` counts whole waves, so 0.5 is one fall.
+
+    >>> curve = PyDGNCosine(warmup_steps=1).bind("3ep", steps_per_epoch=2)
+    >>> [round(curve(k), 3) for k in range(6)]
+    [0.0, 0.0, 1.0, 1.0, 0.5, 0.5]
     """
 
     interval: str = "epoch"
