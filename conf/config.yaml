@@ -21,7 +21,7 @@ trainer:
   monitor: null  # such as val_loss:min; null is the task's choice
   eval_every: 1ep
   checkpoint_every: null
-  checkpoint_minutes: 2
+  checkpoint_minutes: auto  # 2, or more where saves would take over 3% of the time; null is never
   keep_checkpoints: 2  # the newest; the best stays too
   keep_at: null  # such as [25%,50%]: checkpoints that are never pruned, to branch from
   micro_batch_size: null

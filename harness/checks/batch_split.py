@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.checks.rounding import full_precision_tolerance, has_half_weights
 from harness.checks.samples import Sample
 from harness.engine.losses import named_losses
 from harness.engine.metrics import MetricAccumulator, MetricShapeError
@@ -28,10 +29,8 @@ log = logging.getLogger(__name__)
 _Compute = Callable[[Any], Mapping[str, Any]]
 """Takes a batch, and returns figures by name."""
 
-# The relative differences that rounding can explain.
-_TOLERANCE_ON_CPU = 1e-4
-_TOLERANCE_ON_DEVICE = 2e-3
 _TOLERANCE_IN_HALF_PRECISION = 0.05
+"""Batches of other sizes take other kernels, so they differ more than a repeated loss does."""
 
 
 def select_rows(sample: Sample, rows: slice) -> Any:
@@ -158,8 +157,6 @@ def _means(
 
 
 def _tolerance(state: TrainState) -> float:
-    weights = [p for p in state.model.parameters() if p.is_floating_point()]
-    has_half_weights = any(weight.element_size() < 4 for weight in weights)
-    if has_half_weights or torch.is_autocast_enabled(state.device.type):
+    if has_half_weights(state) or torch.is_autocast_enabled(state.device.type):
         return _TOLERANCE_IN_HALF_PRECISION
-    return _TOLERANCE_ON_CPU if state.device.type == "cpu" else _TOLERANCE_ON_DEVICE
+    return full_precision_tolerance(state)

@@ -14,6 +14,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from harness.checks.optimizer import argument_names
+from harness.checks.ownership import is_ours
 from harness.data import Datasets, Loaders
 from harness.data.source import Source
 from harness.engine.hook import Hook
@@ -63,7 +64,7 @@ def _settings(value: Any) -> Mapping[str, Any]:
         return {**vars(value), "loss": loss}
     if isinstance(value, Hook) and value.reports_only:
         return {REPORTS_ONLY: True}
-    if isinstance(value, Hook) and type(value).__module__.startswith("harness."):
+    if isinstance(value, Hook) and is_ours(type(value)):
         return {key: item for key, item in vars(value).items() if not key.startswith("_")}
     if isinstance(value, Optimizer):
         return _optimizer_settings(value)

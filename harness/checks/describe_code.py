@@ -20,7 +20,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.checks.python_state import is_users
+from harness.checks.ownership import is_defined_in, is_users
 from harness.engine.hook import Hook
 from harness.engine.task import Task
 from harness.errors import join_names
@@ -150,7 +150,7 @@ def _model_facts(model: nn.Module) -> _Facts:
     for name, module in model.named_modules():
         if next(module.children(), None) is None:
             facts[name + _KIND_SUFFIX] = type(module).__name__
-        is_torchs = type(module).__module__.startswith("torch.nn.")
+        is_torchs = is_defined_in(type(module), "torch.nn")
         if not (is_torchs or is_users(module)):
             continue
         defaults = _constructor_defaults(type(module))

@@ -53,7 +53,7 @@ def try_extra_loss(engine: Engine, objective: Objective, start: int, samples: Sa
     """Compute a further loss on a few examples, as at update `start`, and check what that shows."""
     state = engine.train_state
     key = f"optimizers.{objective.name}.loss"
-    sample = (samples.training() or [samples.validation()])[0]
+    sample = samples.first(with_gradients=True)
     trainable = [parameter for parameter in objective.groups.owned if parameter.requires_grad]
     with ExitStack() as contexts:
         contexts.enter_context(preserve_generators(state.device))
@@ -77,7 +77,7 @@ def try_extra_loss(engine: Engine, objective: Objective, start: int, samples: Sa
 
     if engine.trainer.micro_batch_size or engine.world.size > 1:
         with trial(state), autocast(engine.trainer, state.device):
-            warn_if_loss_depends_on_split(state, [sample], key, objective.loss)
+            warn_if_loss_depends_on_split(state, [samples.first()], key, objective.loss)
 
 
 def _reaches_any(loss: Tensor, parameters: list[Tensor], state: TrainState) -> bool:

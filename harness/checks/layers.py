@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from harness.checks.ownership import is_ours
 from harness.errors import FullKeyError, InputError
 from harness.optim.groups import matching_parameters
 from harness.optim.heads import heads
@@ -52,7 +53,7 @@ class _UseRecorder(TorchFunctionMode):
 
 def declares_its_order(model: nn.Module) -> bool:
     """Return whether the order is known without a probe: for our own models, and for timm's."""
-    return type(model).__module__.startswith("harness.") or hasattr(model, "group_matcher")
+    return is_ours(type(model)) or hasattr(model, "group_matcher")
 
 
 def parameter_uses(model: nn.Module, compute_loss: Callable[[], object]) -> list[str]:

@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from harness.checks.python_state import TORCH_INTERNALS, Snapshot, is_users
+from harness.checks.ownership import is_users
+from harness.checks.python_state import TORCH_INTERNALS, Snapshot
 
 
 class ModelAttributeTracker:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Mapping
 
 from harness.checks.hooks import may_add_metrics
+from harness.checks.ownership import is_ours
 from harness.clock import seconds_in
 from harness.config.extra_optimizers import extra_schedulers
 from harness.config.plan import Plan
@@ -87,7 +88,7 @@ def _refuse_what_needs_validation(plan: Plan, hooks: Mapping[str, Hook]) -> None
             cause = "needs evaluations, and the data has no validation set. Give it data.val"
             raise InputError(key, cause)
     for name, hook in hooks.items():
-        if not type(hook).on_eval_end.__module__.startswith("harness."):
+        if not is_ours(type(hook).on_eval_end):
             log.warning("hooks.%s: with no validation set, its on_eval_end is never called", name)
 
 

@@ -32,6 +32,7 @@ from harness.tasks import Classification
 log = logging.getLogger(__name__)
 
 _TRAINING_SAMPLES = 2
+_FEWEST_TRAINING_EXAMPLES = 8
 
 
 def preflight(
@@ -108,8 +109,9 @@ def _check_loss(engine: Engine, samples: Samples) -> None:
     """Check the form of the loss, and that it and the metrics survive splitting a batch."""
     state = engine.train_state
     is_split = bool(engine.trainer.micro_batch_size) or engine.world.size > 1
-    training = samples.training()[:_TRAINING_SAMPLES] if is_split else []
     validation = samples.validation()
+    sample_count = max(_TRAINING_SAMPLES, _FEWEST_TRAINING_EXAMPLES // validation.size)
+    training = samples.training()[:sample_count] if is_split else []
     with trial(state), autocast(engine.trainer, engine.world.device):
         _check_what_loss_returns(engine, validation)
         if is_split:

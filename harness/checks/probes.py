@@ -151,8 +151,8 @@ class Probes:
             return bool(self._recorded("auxiliary_loss"))
         if transformers_model(self.state.model) is None:
             return False
-        with self._trial() as samples:
-            return has_auxiliary_loss(task, self.state.model, next(samples).batch)
+        with self._trial():
+            return has_auxiliary_loss(task, self.state.model, self.samples.first().batch)
 
     def _skip_unlabelled(self, task: NextToken) -> bool:
         findings = task.engine_findings
@@ -164,8 +164,8 @@ class Probes:
             return False
         if self._recorded("skip_unlabelled") is not None:
             return bool(self._recorded("skip_unlabelled"))
-        with self._trial() as samples:
-            return can_skip_unlabelled(task, self.state.model, next(samples).batch)
+        with self._trial():
+            return can_skip_unlabelled(task, self.state.model, self.samples.first().batch)
 
     def _pack_rows(self, task: NextToken) -> bool:
         findings = task.engine_findings

@@ -24,13 +24,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.checks.ownership import TRUSTED_PACKAGES, is_defined_in, is_users
 from harness.system.tensors import tensors_equal
 
 TORCH_INTERNALS = set(vars(nn.Module()))
 """The attributes that every module has, such as `training` and `_parameters`."""
 
-_TRUSTED_PACKAGES = ("torch.", "transformers.", "torchmetrics.", "peft.", "harness.")
-"""Their modules keep nothing of a run's state in plain attributes, and do keep bookkeeping."""
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
@@ -43,11 +42,6 @@ _DEEPEST = 6
 _TENSOR_MARK = "tensor:"
 
 
-def is_users(value: object) -> bool:
-    """Return whether an object's class comes from elsewhere than torch and the like."""
-    return not type(value).__module__.startswith(_TRUSTED_PACKAGES)
-
-
 def attributes_of(holder: object) -> dict[str, Any]:
     """Return where a module, a task or a hook may keep state, by name.
 
@@ -56,7 +50,7 @@ def attributes_of(holder: object) -> dict[str, Any]:
     """
     attributes: dict[str, Any] = {}
     for base in type(holder).__mro__:
-        if base is object or base.__module__.startswith(_TRUSTED_PACKAGES):
+        if base is object or is_defined_in(base, *TRUSTED_PACKAGES):
             continue
         for name, value in vars(base).items():
             is_closure = isinstance(value, FunctionType) and value.__closure__

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from harness.checks.ownership import is_users
 from harness.checks.probes import describe_findings
-from harness.checks.python_state import is_users
 from harness.checks.rounding import rounding_tolerance
 from harness.checks.trace import Trace, UpdateTrace
 from harness.checks.trial import preserve_python_state
@@ -25,6 +25,7 @@ from harness.engine.modes import modules_in_eval, persistent_buffers
 from harness.hooks import EarlyStop
 from harness.hooks.extra_scheduler import ExtraScheduler
 from harness.hooks.scheduler import Scheduler
+from harness.system.copy_on_write import has_changed, saved_weights
 from harness.system.tensors import tensors_equal
 
 
@@ -46,6 +47,8 @@ class Recorder(Hook):
         trace.is_on_cpu = engine.world.device.type == "cpu"
         trace.acting_on_evaluations = _acting_on_evaluations(engine)
         trace.reporters = [f"hooks.{n}" for n, hook in engine.hooks.items() if hook.reports_only]
+        if engine.step == 0:
+            self._watch_first_pass(engine)
 
     def on_step_start(self, engine: Engine) -> None:
         self._generators = _generator_states(engine.world.device)
@@ -75,6 +78,27 @@ class Recorder(Hook):
         in_eval = modules_in_eval(state.model)
         digests = UnsavedState(state, engine.hooks).digests()
         trace.updates[engine.step - 1] = UpdateTrace(figures, digests, list(in_eval))
+
+    def _watch_first_pass(self, engine: Engine) -> None:
+        """Have the first forward pass note the weights that it sets, as ActNorm's does."""
+        objective = engine.objectives[0]
+        loss = objective.loss
+        weights = _weights_by_place(engine)
+        is_first = True
+
+        def watched_loss(batch: Any) -> Any:
+            nonlocal is_first
+            if not is_first:
+                return loss(batch)
+            is_first = False
+            with saved_weights(weights.values()) as before:
+                returned = loss(batch)
+                for place, weight in weights.items():
+                    if has_changed(weight, before[weight]):
+                        self._trace.set_by_first_pass[place] = _norm([weight])
+            return returned
+
+        objective.loss = watched_loss
 
 
 class EarlyStarts(Hook):
@@ -127,6 +151,19 @@ def _saved_buffers(engine: Engine) -> dict[str, Tensor]:
             if not isinstance(container.get_submodule(name.rpartition(".")[0]), _BatchNorm):
                 buffers[f"{root}.{name}"] = buffer
     return buffers
+
+
+def _weights_by_place(engine: Engine) -> dict[str, Tensor]:
+    """Return the weights of the model and the task, without those of embeddings.
+
+    One with `max_norm` rewrites the rows that it looks up, which no micro-batch can tell.
+    """
+    weights: dict[str, Tensor] = {}
+    for root, container in (("model", engine.model), ("task", engine.train_state.task_modules)):
+        for name, module in container.named_modules(prefix=root):
+            if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                weights.update(module.named_parameters(prefix=name, recurse=False))
+    return weights
 
 
 def _first_batch_size(clock: Clock) -> int:

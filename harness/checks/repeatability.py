@@ -43,7 +43,7 @@ def find_counters(state: TrainState, samples: Samples, trainer: Trainer) -> None
     """
     if not state.model_attributes.could_count():
         return
-    sample = (samples.training() or [samples.validation()])[0]
+    sample = samples.first()
     with (
         suppress(Exception),  # training itself will report it, if it fails on a real batch too
         preserve_generators(state.device),
@@ -83,8 +83,8 @@ def check_repeatable(state: TrainState, samples: Samples, trainer: Trainer, worl
 
 def _first_batch_loss(state: TrainState, samples: Samples, trainer: Trainer) -> float | None:
     """The examples are read anew each time, since the dataset may be what is random."""
-    sample = (samples.training() or [samples.validation()])[0]
     for with_gradients in (False, True):  # they take memory, but a gradient penalty needs them
+        sample = samples.first(with_gradients)
         try:
             with (
                 preserve_checkpoint_state(state, train_mode=True),

@@ -20,10 +20,20 @@ _SMALLEST_SCALE = 0.1
 
 def rounding_tolerance(state: TrainState, trainer: Trainer) -> float:
     """Return the relative gap between two of this run's losses that rounding can explain."""
-    weights = [p for p in state.model.parameters() if p.is_floating_point()]
-    if trainer.precision != "fp32" or any(weight.element_size() < 4 for weight in weights):
+    if trainer.precision != "fp32" or has_half_weights(state):
         return _ROUNDING_IN_HALF_PRECISION
+    return full_precision_tolerance(state)
+
+
+def full_precision_tolerance(state: TrainState) -> float:
+    """Return the relative gap that rounding can explain in float32, on this run's device."""
     return _ROUNDING_ON_CPU if state.device.type == "cpu" else _ROUNDING_ON_DEVICE
+
+
+def has_half_weights(state: TrainState) -> bool:
+    """Return whether any of the model's weights is in half precision."""
+    weights = [p for p in state.model.parameters() if p.is_floating_point()]
+    return any(weight.element_size() < 4 for weight in weights)
 
 
 def agree(first: float, second: float, tolerance: float) -> bool:

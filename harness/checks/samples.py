@@ -17,8 +17,10 @@ from harness.engine.train_state import TrainState
 from harness.engine.trainer import Trainer
 
 _USUAL_SIZE = 8
-_SMALLEST_SIZE = 4
-"""With no gradients kept, this many examples take less memory than one does in training."""
+_SMALLEST_TO_COMPARE = 4
+"""The probes that compare a batch's examples need this many, to find some that differ."""
+_SIZE_WITHOUT_GRADIENTS = 2
+"""With no gradients kept, a pass can take this many times as many examples in the same memory."""
 _BATCHES_FOR_PROBES = 16
 
 
@@ -38,9 +40,11 @@ class Samples:
         self._batch_size = batch_size
         self._from_stream: list[Sample] = []
         micro_batch_size = trainer.micro_batch_size or _USUAL_SIZE
-        self._size = min(_USUAL_SIZE, max(_SMALLEST_SIZE, micro_batch_size))
+        self._pass_size = min(micro_batch_size, batch_size)
+        self._size_to_compare = min(_USUAL_SIZE, max(_SMALLEST_TO_COMPARE, micro_batch_size))
+        self._size = min(self._size_to_compare, _SIZE_WITHOUT_GRADIENTS * self._pass_size)
         # `loss` may keep gradients, so its batch is no larger than a micro-batch.
-        self._batch_for_loss = self._first_validation_batch(micro_batch_size).batch
+        self._batch_for_loss = self._first_validation_batch(self._pass_size).batch
 
     def validation(self) -> Sample:
         """Return the first few validation examples or, if nothing is scored, training examples."""
@@ -53,10 +57,21 @@ class Samples:
             return []
         return self._first_update(self._size)
 
+    def first(self, with_gradients: bool = False) -> Sample:
+        """Return the first few training examples or, for a stream, validation examples.
+
+        For a pass `with_gradients` they are no more than a micro-batch has.
+        """
+        size = min(self._size, self._pass_size) if with_gradients else self._size
+        if "train" not in self._feed.sizes:
+            return self._first_validation_batch(size)
+        return self._first_update(size)[0]
+
     def batches(self) -> Generator[Sample, None, None]:
         """Yield some training batches and then some validation batches, as they are asked for."""
-        yield from self.training()[:_BATCHES_FOR_PROBES]
-        with closing(self._scored_batches(self._size)) as batches:
+        if "train" in self._feed.sizes:
+            yield from self._first_update(self._size_to_compare)[:_BATCHES_FOR_PROBES]
+        with closing(self._scored_batches(self._size_to_compare)) as batches:
             yield from islice(batches, _BATCHES_FOR_PROBES)
 
     def loss(self, state: TrainState) -> Tensor:
@@ -95,7 +110,7 @@ class Samples:
         if "train" in self._feed.sizes:
             return self._first_update(micro_batch_size)
         if not self._from_stream:
-            self._from_stream = self._first_update(min(micro_batch_size, self._size))
+            self._from_stream = self._first_update(min(micro_batch_size, self._size_to_compare))
         return copy.deepcopy(self._from_stream)
 
     def _first_update(self, micro_batch_size: int) -> list[Sample]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import fields
 
+from harness.checks.ownership import is_ours
 from harness.engine.findings import COUNTS
 from harness.engine.task import Task
 from harness.errors import FullKeyError, InputError, check_bool
@@ -58,8 +59,7 @@ def check_task(task: Task, info: DataInfo) -> None:
 
 def is_overridden(task: Task, method: str) -> bool:
     """Return whether the task's class gets this method from the user's code, and not from ours."""
-    defined_in = getattr(getattr(type(task), method), "__module__", "")
-    return not defined_in.startswith("harness.")
+    return not is_ours(getattr(type(task), method))
 
 
 def _refuse_hidden_class_attributes(task: Supervised) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.engine.task import Task
+from harness.system.copy_on_write import lazy_copies, shares_memory
 from harness.system.nested import map_nested
 from harness.system.tensors import tensors_equal, to_device
 
@@ -32,7 +33,9 @@ class TaskStateTracker:
         self._task: Any = task
         self._extra_parameters = extra_parameters
         self._device = device
-        self._initial = self._plain_attributes()
+        self._initial = _copied(self._plain_attributes())
+        self._spare_copies = {n: v for n, v in self._initial.items() if isinstance(v, Tensor)}
+        """The latest copy of each tensor, which serves again for as long as it is equal."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return the task's declared state and its changed attributes, where it has any."""
@@ -40,7 +43,7 @@ class TaskStateTracker:
         declared = self._declared_state()
         if declared:
             state["declared"] = declared
-        changed = self._changed_since(self._initial)
+        changed = _copied(self._changed_since(self._initial))
         if changed:  # NumPy's numbers can't be loaded from a checkpoint
             state["attributes"] = map_nested(changed, lambda v: v.item(), _is_numpy_number)
         return state
@@ -96,28 +99,43 @@ class TaskStateTracker:
 
     @contextmanager
     def _preserve_attributes(self) -> Iterator[None]:
+        """This surrounds each batch of an evaluation, so it copies no unchanged tensor."""
         before = self._plain_attributes()
         existing = set(vars(self._task))
-        try:
-            yield
-        finally:
-            for name in self._changed_since(before):
-                if name not in existing:
-                    del vars(self._task)[name]
-                elif name in before:
-                    object.__setattr__(self._task, name, before[name])
+        tensors = {name: value for name, value in before.items() if isinstance(value, Tensor)}
+        with lazy_copies(tensors.values()) as copies:
+            for name, tensor in tensors.items():
+                before[name] = copies[tensor] if tensor in copies else self._spare(name, tensor)
+            try:
+                yield
+            finally:
+                for name in self._changed_since(before):
+                    if name not in existing:
+                        del vars(self._task)[name]
+                    elif name in before:
+                        restored = _copied({name: before[name]})[name]
+                        object.__setattr__(self._task, name, restored)
+                before.clear()  # a lazy copy that outlived the block would turn into a real one
+
+    def _spare(self, name: str, tensor: Tensor) -> Tensor:
+        """Return a copy of a tensor that can't be copied lazily."""
+        spare = self._spare_copies.get(name)
+        is_same_kind = spare is not None and spare.dtype == tensor.dtype
+        if not is_same_kind or tensor.layout != torch.strided or _differ(tensor, spare):
+            self._spare_copies[name] = tensor.detach().clone()
+        return self._spare_copies[name]
 
     def _plain_attributes(self) -> dict[str, Any]:
-        """Return a copy of each plain attribute. `self.calls += 1` may start from the class's."""
+        """Return each plain attribute. `self.calls += 1` may start from the class's."""
         trained = set(self._extra_parameters.values())
         attributes = _class_attributes(type(self._task)) | vars(self._task)
-        copies = {}
+        plain = {}
         for name, value in attributes.items():
             is_plain = type(value) in _PLAIN_TYPES or _is_numpy_number(value)
             if not is_plain or name in _SET_BY_THE_ENGINE or value in trained:
                 continue
-            copies[name] = value.detach().clone() if isinstance(value, Tensor) else value
-        return copies
+            plain[name] = value
+        return plain
 
     def _changed_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
         changed = {}
@@ -167,11 +185,19 @@ def _class_attributes(task_class: type) -> dict[str, Any]:
     return attributes
 
 
+def _copied(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    copies = dict(attributes)
+    for name, value in attributes.items():
+        if isinstance(value, Tensor):
+            copies[name] = value.detach().clone()
+    return copies
+
+
 def _is_numpy_number(value: object) -> bool:
     return isinstance(value, np.number | np.bool_)
 
 
 def _differ(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return not tensors_equal(first, second)
+        return not (shares_memory(first, second) or tensors_equal(first, second))
     return type(first) is not type(second) or bool(first != second)

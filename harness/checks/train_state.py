@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.checks.model_attributes import ModelAttributeTracker
+from harness.checks.ownership import is_defined_in
 from harness.checks.task_state import TaskStateTracker, is_elsewhere, tensors_on
 from harness.engine.task import Task
 from harness.engine.train_state import TrainState
@@ -59,8 +60,7 @@ def volatile_weights(model: nn.Module) -> Iterator[Tensor]:
 def has_custom_mode_switch(module: nn.Module) -> bool:
     """Return whether a module has a `train` or `eval` of the user's, which may merge an adapter."""
     for method in (module.train, module.eval):
-        defined_in = getattr(method, "__module__", "")
-        if not defined_in.startswith(("torch.", "transformers.")):
+        if not is_defined_in(method, "torch", "transformers"):
             return True
     return False
 

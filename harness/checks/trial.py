@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from harness.checks.python_state import Snapshot, is_users
+from harness.checks.ownership import is_users
+from harness.checks.python_state import Snapshot
 from harness.engine.modes import modules_in_eval, set_modes
 from harness.engine.train_state import TrainState
 from harness.errors import FullKeyError, describe_error

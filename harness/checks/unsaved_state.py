@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
-from harness.checks.python_state import digests, holds_tensors, is_users
+from harness.checks.ownership import is_users
+from harness.checks.python_state import digests, holds_tensors
 from harness.engine.hook import Hook
 from harness.engine.train_state import TrainState
 

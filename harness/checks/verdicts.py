@@ -129,12 +129,14 @@ def judge_micro_batches(
 ) -> Verdict:
     """Judge micro-batches that have changed the run, given the same pair under `HoldStill`."""
     example_counters = _counted_examples(whole, split, whole_still)
-    explanation = _why_splitting_matters(whole, _counted_passes(whole, split) + example_counters)
+    counters = _counted_passes(whole, split) + example_counters
+    initialised = _initialised_from_data(whole, split)
+    explanation = _why_splitting_matters(whole, counters, initialised)
     has_failed = whole_still.error or split_still.error
     still_gap = first_gap(whole_still, split_still)
-    # A count of the examples so far differs even within the first pass.
-    has_counter_gap = still_gap and example_counters
-    if has_failed or whole_still.draws_random_numbers or has_counter_gap:
+    # A count of the examples so far differs even within the first pass, as do weights that it sets.
+    has_known_gap = still_gap and (example_counters or initialised)
+    if has_failed or whole_still.draws_random_numbers or has_known_gap:
         # Only a rough comparison is left.
         if explanation and _losses_are_of_a_size(whole, split):
             return Verdict(name, "explained", f"{explanation}. The losses are of the same size")
@@ -150,13 +152,16 @@ def judge_micro_batches(
     return _blame_the_loss(name, first_gap(whole, split))
 
 
-def _why_splitting_matters(whole: Trace, counters: list[str]) -> str:
+def _why_splitting_matters(whole: Trace, counters: list[str], initialised: list[str]) -> str:
     """Return what makes micro-batches differ in a plain loop too, or nothing."""
     reasons = []
     if whole.has_batch_norm:
         reasons.append("batch norm takes its statistics from each micro-batch")
     if whole.draws_random_numbers:
         reasons.append("dropout or other noise is drawn anew for each micro-batch")
+    if initialised:
+        places = join_names(initialised, _MOST_PLACES_SHOWN)
+        reasons.append(f"the first micro-batch initialises {places} from its own examples")
     if whole.moving_buffers:
         places = join_names(whole.moving_buffers, _MOST_PLACES_SHOWN)
         reasons.append(f"each micro-batch moves {places}")
@@ -174,6 +179,15 @@ def _blame_the_loss(name: str, gap: str | None) -> Verdict:
         "Return a mean, and say over what in task.count or `loss_count(batch)`. A loss or a "
         "collate function that compares examples can't be split",
     )
+
+
+def _initialised_from_data(whole: Trace, split: Trace) -> list[str]:
+    """Return the weights that the first pass sets, to values that depend on its examples."""
+    places = []
+    for place, norm in whole.set_by_first_pass.items():
+        if split.set_by_first_pass.get(place) != norm:
+            places.append(place)
+    return places
 
 
 def _counted_passes(whole: Trace, split: Trace) -> list[str]:

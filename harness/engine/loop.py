@@ -27,6 +27,7 @@ from harness.engine.records import (
     plain_metrics,
     snapshot_tensors,
 )
+from harness.engine.save_timer import SaveTimer
 from harness.engine.skip_step import SkipStep
 from harness.engine.step import Objective, Step
 from harness.engine.task import set_engine_step
@@ -37,6 +38,7 @@ from harness.errors import RunError
 from harness.monitor import Monitor
 from harness.store.samples import write_sample
 from harness.store.schema import Config, Cost, Evaluations, State
+from harness.system.copy_on_write import is_unwritten
 from harness.system.signals import StopRequest
 from harness.system.tensors import local_shard
 
@@ -115,7 +117,8 @@ class Engine:
         self._evaluated_model = self.model
         self._evaluated_at: int | None = None
         self._started_hooks: set[str] = set()
-        self._started_at = self._logged_at = self._saved_at = time.perf_counter()
+        self._started_at = self._logged_at = time.perf_counter()
+        self._save_timer = SaveTimer(self.trainer.checkpoint_minutes)
 
     def fit(self, until: int, on_stop: OnStop | None = None) -> None:
         """Train until that many updates are complete, a hook ends the run or a signal arrives."""
@@ -211,8 +214,9 @@ class Engine:
     def check_and_save(self) -> None:
         """Save a checkpoint, unless the run has diverged, which raises Diverged."""
         self._check_health()
+        began = time.perf_counter()
         self.save()
-        self._saved_at = time.perf_counter()
+        self._save_timer.note_save(began, time.perf_counter())
 
     def score(self, split: str) -> dict[str, float]:
         """Return the evaluated model's metrics on one split."""
@@ -284,8 +288,9 @@ class Engine:
     @contextmanager
     def _training(self, on_stop: OnStop | None) -> Iterator[Iterator[Update]]:
         """Start the hooks and open the training data, and close both however the loop ends."""
-        self._logged_at = self._saved_at = time.perf_counter()
-        self._started_at = self._saved_at - self.cost.elapsed
+        self._logged_at = time.perf_counter()
+        self._started_at = self._logged_at - self.cost.elapsed
+        self._save_timer.restart(self._logged_at)
         with ExitStack() as cleanup:
             for name in self.hooks:
                 self._start_hook(name)
@@ -329,11 +334,10 @@ class Engine:
     def _check_signals_and_timers(self) -> bool:
         """Log if it is time to, and return whether a save is overdue. All ranks decide alike."""
         now = time.perf_counter()
-        seconds_between_saves = 60 * (self.trainer.checkpoint_minutes or math.inf)
         self.signal, log_is_due, save_is_overdue = self.world.all_reduce_max(
             self.stop.number,
             now - self._logged_at > _SECONDS_BETWEEN_LOGS,
-            now - self._saved_at > seconds_between_saves,
+            now > self._save_timer.due_at,
         )
         if log_is_due:
             self._log()
@@ -416,6 +420,7 @@ class Engine:
 
 
 def _all_finite(parameters: Iterable[Tensor]) -> bool:
-    weights = [local_shard(p) for p in parameters if p.is_floating_point() or p.is_complex()]
+    written = [p for p in parameters if not is_unwritten(p)]  # not those under an adapter
+    weights = [local_shard(p) for p in written if p.is_floating_point() or p.is_complex()]
     nonempty = [weight for weight in weights if weight.numel()]  # a rank's shard may be empty
     return math.isfinite(nn.utils.get_total_norm(nonempty, math.inf))

@@ -12,7 +12,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from harness.system.tensors import local_shard, tensors_equal
+from harness.system.copy_on_write import preserve_weights
+from harness.system.tensors import tensors_equal
 
 _BATCH_NORMS = (
     nn.BatchNorm1d,
@@ -61,38 +62,22 @@ def eval_mode(model: nn.Module, weights_at_risk: Iterable[Tensor]) -> Iterator[N
     """Put a model in eval mode, and afterwards put back all that may have changed, bit for bit.
 
     That is its modes, its buffers, which parameters are frozen, and the values of
-    `weights_at_risk`. The other weights are not copied, which would take time and memory.
+    `weights_at_risk`.
     """
     in_eval = modules_in_eval(model)
     requires_grad = {parameter: parameter.requires_grad for parameter in model.parameters()}
     buffers = persistent_buffers(model)
     buffer_values = {name: buffer.detach().clone() for name, buffer in buffers.items()}
-    weight_values = _copy_to_cpu(weights_at_risk)
-    model.eval()
-    try:
-        yield
-    finally:
-        set_modes(model, in_eval)
-        with torch.no_grad():
-            for parameter, required in requires_grad.items():
-                parameter.requires_grad = required
-            _restore_weights(weight_values)
-            _restore_buffers(model, buffers, buffer_values)
-
-
-def _copy_to_cpu(weights: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    values = {}
-    for weight in set(weights):
-        if not nn.parameter.is_lazy(weight):
-            values[weight] = local_shard(weight).to("cpu", copy=True)
-    return values
-
-
-def _restore_weights(values: Mapping[Tensor, Tensor]) -> None:
-    for weight, value in values.items():
-        # Only a weight that changed is written to, since an expanded one can't be.
-        if not tensors_equal(local_shard(weight).cpu(), value):
-            local_shard(weight).copy_(value)
+    with preserve_weights(weights_at_risk):
+        model.eval()
+        try:
+            yield
+        finally:
+            set_modes(model, in_eval)
+            with torch.no_grad():
+                for parameter, required in requires_grad.items():
+                    parameter.requires_grad = required
+                _restore_buffers(model, buffers, buffer_values)
 
 
 def _restore_buffers(

@@ -27,6 +27,7 @@ class Trainer:
     They are a config's `trainer` keys. A length is a number of updates, or has a unit, as in
     `Trainer(duration="10ep", eval_every="10%")`. `duration` may also be a time, such as `"2h"`
     or `"90min"`. The run then measures `seconds_per_update`, unless that is given.
+    `checkpoint_minutes="auto"` saves every two minutes, or less often where saves are slow.
 
     >>> trainer = harness.Trainer(duration="10ep", micro_batch_size=16, grad_clip=1.0)
     """
@@ -36,7 +37,7 @@ class Trainer:
     monitor: str | None = None
     eval_every: Duration | None = "1ep"
     checkpoint_every: Duration | None = None
-    checkpoint_minutes: float | None = 2
+    checkpoint_minutes: float | str | None = "auto"
     keep_checkpoints: int = 2
     micro_batch_size: int | None = None
     grad_clip: float | None = None
@@ -125,7 +126,10 @@ class Trainer:
 
     def _check_numbers(self) -> None:
         """Check the numbers, and turn a count that was written as 2.0 or 1e3 into an int."""
-        if self.checkpoint_minutes is not None:
+        if isinstance(self.checkpoint_minutes, str) and self.checkpoint_minutes != "auto":
+            cause = f"must be a number, auto or null, not the text {self.checkpoint_minutes!r}"
+            raise InputError("checkpoint_minutes", cause)
+        if self.checkpoint_minutes not in (None, "auto"):
             check_float("checkpoint_minutes", self.checkpoint_minutes, strict=True)
         if self.seconds_per_update is not None:
             check_float("seconds_per_update", self.seconds_per_update, low=1e-9)

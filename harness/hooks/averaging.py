@@ -38,45 +38,83 @@ class WeightAverage(Hook):
         self._weights: list[Tensor] = []
         self._known_parameters: list[Tensor] = []
         self._averages: list[Tensor] = []
+        self._resting: set[int] = set()
+        """The places of the weights that have never moved, as those under an adapter. The average
+        of each is a lazy copy of it, which takes neither memory nor time."""
         self._total_weight = 0.0
         """The sum of `decay ** age` over the updates so far, by which the average is divided."""
 
     def on_fit_start(self, engine: Engine) -> None:
         from harness.hooks.clone import check_can_clone
 
-        device = engine.world.device
-        self._averages = [_at_least_float32(average.to(device)) for average in self._averages]
         check_can_clone(engine)
 
     def on_step_end(self, engine: Engine) -> None:
         import torch
 
+        from harness.system.copy_on_write import shares_memory
+
         if engine.groups.parameters is not self._known_parameters:  # a hook may swap a layer
             self._known_parameters = engine.groups.parameters
-            self._weights = _averageable(engine.model)
-        weights = [_at_least_float32(weight.detach()) for weight in self._weights]
-        if not self._averages:
-            self._averages = [weight.clone() for weight in weights]
+            self._pair_with_weights(engine.model)
+        for place in list(self._resting):
+            if not shares_memory(self._weights[place], self._averages[place]):
+                self._resting.remove(place)
+                self._averages[place] = _at_least_float32(self._averages[place]).clone()
+
+        moving = [place for place in range(len(self._weights)) if place not in self._resting]
+        weights = [_at_least_float32(self._weights[place].detach()) for place in moving]
+        averages = [self._averages[place] for place in moving]
         self._total_weight = self._total_weight * self.decay + 1
-        torch._foreach_lerp_(self._averages, weights, 1 / self._total_weight)
+        if moving:
+            torch._foreach_lerp_(averages, weights, 1 / self._total_weight)
 
     def model_to_evaluate(self, engine: Engine, model: nn.Module) -> nn.Module:
         from harness.hooks.clone import clone_model, refresh_batch_norms
+        from harness.system.copy_on_write import shares_memory
 
         if not self._averages:
             return model
         clone, _ = clone_model(model)
         for parameter, average in zip(_averageable(clone), self._averages, strict=True):
-            parameter.detach().copy_(average)
+            if not shares_memory(parameter, average):
+                parameter.detach().copy_(average)
         refresh_batch_norms(engine, clone, self.refresh_batches)
         return clone
 
     def state_dict(self) -> dict[str, Any]:
-        return {"average": self._averages, "mass": self._total_weight}
+        from harness.system.copy_on_write import has_changed
+
+        averages = list(self._averages)
+        for place, weight in enumerate(self._weights):
+            if place in self._resting or weight.requires_grad:
+                continue
+            # A checkpoint has the weight already, and its float32 form would be stored beside it.
+            if not has_changed(_at_least_float32(weight), averages[place]):
+                averages[place] = weight.detach()
+        return {"average": averages, "mass": self._total_weight}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._averages = list(state["average"])
         self._total_weight = state["mass"]
+        self._weights = []
+        self._known_parameters = []
+
+    def _pair_with_weights(self, model: nn.Module) -> None:
+        """Give each weight an average on its device: the one that it had, or else its own value."""
+        from harness.system.copy_on_write import has_changed, is_unwritten, lazy_copy
+
+        self._weights = _averageable(model)
+        earlier = self._averages or self._weights
+        self._averages = []
+        self._resting = set()
+        for place, (weight, average) in enumerate(zip(self._weights, earlier, strict=True)):
+            average = average.detach()
+            if is_unwritten(weight) and not has_changed(weight.to(average.dtype), average):
+                self._resting.add(place)
+                self._averages.append(lazy_copy(weight))
+            else:
+                self._averages.append(_at_least_float32(average).to(weight.device, copy=True))
 
 
 class ScheduleFreeWeights(BuiltIn):

@@ -17,12 +17,20 @@ from harness.engine.modes import training_batch_norms
 from harness.engine.precision import autocast
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError, describe_error
+from harness.system.copy_on_write import is_unwritten, lazy_copy
 from harness.system.nested import named_leaves
 
 
 def clone_model(model: nn.Module, optimizer: Any = None) -> tuple[nn.Module, Any]:
-    """Return deep copies of the model and the optimizer, which share their parameters."""
-    return copy.deepcopy((model, optimizer), detached_copies(model))
+    """Return deep copies of the model and the optimizer, which share their parameters.
+
+    The frozen weights under an adapter take no further memory, until one is written to.
+    """
+    memo = detached_copies(model)
+    for parameter in model.parameters():
+        if is_unwritten(parameter):
+            memo[id(parameter)] = nn.Parameter(lazy_copy(parameter), parameter.requires_grad)
+    return copy.deepcopy((model, optimizer), memo)
 
 
 def detached_copies(model: nn.Module) -> dict[int, Any]:

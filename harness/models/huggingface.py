@@ -56,6 +56,7 @@ from harness.models.lora import (
 )
 from harness.models.pretrained import Pretrained
 from harness.store.schema import Config, DataInfo
+from harness.system.copy_on_write import owns_its_memory
 from harness.system.tokenizers import load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -371,7 +372,7 @@ class HuggingFace(Pretrained):
             **self._files.source_arguments,
             **self._weights_arguments,
         )
-        _align_tensors(model)
+        _align_tensors(model, copies_mapped=self.stores_frozen_once)
         resized = {name for name, *_shapes in loading_info["mismatched_keys"]}
         is_for_other_classes = self._classifies and has_other_labels(self._config, info)
         if is_for_other_classes and not (resized or self._config_overrides.keys() & _LABEL_KEYS):
@@ -425,8 +426,12 @@ class HuggingFace(Pretrained):
         )
 
 
-def _align_tensors(model: nn.Module) -> None:
-    """Copy each tensor that is unaligned as it lies in the file: a BLAS rounds those otherwise."""
+def _align_tensors(model: nn.Module, copies_mapped: bool) -> None:
+    """Copy each tensor that is unaligned as it lies in the file: a BLAS rounds those otherwise.
+
+    `copies_mapped` copies the others too, since torch can't watch a mapped file for writes.
+    """
     for tensor in chain(model.parameters(), model.buffers()):
-        if tensor.data_ptr() % _TENSOR_ALIGNMENT_BYTES != 0:
+        is_aligned = tensor.data_ptr() % _TENSOR_ALIGNMENT_BYTES == 0
+        if not is_aligned or (copies_mapped and not owns_its_memory(tensor)):
             tensor.data = tensor.data.clone()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness.checks.python_state import is_users
+from harness.checks.ownership import is_users
 from harness.config.old_defaults import old_default
 from harness.config.plan import Plan
 from harness.data.seen_rows import History, Purpose, SeenRows

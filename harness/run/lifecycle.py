@@ -35,7 +35,7 @@ from harness.schedules.survey import Survey
 from harness.store.changes import differences
 from harness.store.curves import draw_curves
 from harness.store.folder import RunFolder, locked
-from harness.store.frozen_weights import FrozenWeights
+from harness.store.frozen_weights import FrozenWeights, watch_frozen_weights
 from harness.store.schema import Checkpoint, Launch, Result
 from harness.store.tables import EVALS, FROZEN_COLUMN, ROUNDS, STEPS, TableWriter, missing_rows
 from harness.system.tensors import is_out_of_memory
@@ -146,6 +146,8 @@ class Run:
         schedule_survey = Survey.of(self.training.scheduler.curve, engine.clock.total)
 
         is_new_branch = self.world.run_on_rank0(self._prepare_folder)
+        if self.world.rank != 0:  # rank 0 has done so as it stored them
+            watch_frozen_weights(self._model_to_store_once())
         if state:
             self.world.run_on_rank0(lambda: self._warn_of_missed_keep_points(state))
         if state is None:
@@ -224,10 +226,17 @@ class Run:
             other_runs.insert(0, pretrained.base_folder.parent)
         self.checkpointer.frozen_weights.write(
             pretrained.describe,
-            self.engine.model if pretrained.stores_frozen_once else None,
+            self._model_to_store_once(),
             overwrite=overwrite,
             other_runs=other_runs,
         )
+
+    def _model_to_store_once(self) -> torch.nn.Module | None:
+        """Return the model, if its frozen weights go into `base/` and not into checkpoints."""
+        pretrained = self.components.pretrained
+        if pretrained and pretrained.stores_frozen_once:
+            return self.engine.model
+        return None
 
     def _begin_branch(self, state: Checkpoint) -> None:
         """Save a branch's first checkpoint. On new data, hooks first forget the parent's losses."""

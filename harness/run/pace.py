@@ -23,6 +23,7 @@ from harness.clock import Duration, seconds_in
 from harness.config.plan import Plan
 from harness.engine.hook import Hook
 from harness.engine.loop import Engine
+from harness.engine.save_timer import seconds_between_saves
 from harness.errors import InputError, RunError, describe_error
 from harness.hooks import Thaw
 from harness.hooks.clone import detached_copies
@@ -79,8 +80,8 @@ class Costs:
         if trainer.checkpoint_every is not None:
             period = clock.first_period("trainer.checkpoint_every", trainer.checkpoint_every)
             saves += updates / period
-        if trainer.checkpoint_minutes:  # any other save starts that timer again
-            saves = max(saves, seconds / (60 * trainer.checkpoint_minutes))
+        # Any other save starts that timer again.
+        saves = max(saves, seconds / seconds_between_saves(trainer.checkpoint_minutes, self.save))
         return self.fixed + seconds + self.save * saves
 
     def updates_within(self, plan: Plan, seconds: float) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from harness.checks.ownership import is_defined_in
 from harness.checks.trace import Trace
 from harness.config.app import Job
 from harness.config.plan import Plan
@@ -158,15 +159,11 @@ def _reporters_to_leave_out(plan: Plan, keep_user_reporters: bool) -> list[str]:
     """Return the names of the hooks that only report, and that a rehearsal runs without."""
     names = []
     for name, hook in plan.hooks().items():
-        is_ours = any(_is_shipped_hook(kind) for kind in type(hook).__mro__)
+        is_ours = any(is_defined_in(kind, "harness.hooks") for kind in type(hook).__mro__)
         is_unwanted = hook.reports_only and (is_ours or not keep_user_reporters)
         if is_unwanted or name in ("progress", "tensorboard"):
             names.append(name)
     return names
-
-
-def _is_shipped_hook(kind: type) -> bool:
-    return kind.__module__.startswith("harness.hooks.")
 
 
 def _fitting(trainer_changes: Mapping[str, Any], has_validation: bool) -> dict[str, Any]:

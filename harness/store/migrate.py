@@ -88,6 +88,7 @@ CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
         in_classes=True,
     ),
     ChangedDefault(format=3, options=("config",), key="trainer.grad_clip", old=None),
+    ChangedDefault(format=3, options=("config",), key="trainer.checkpoint_minutes", old=2),
     ChangedDefault(
         format=3,
         options=("scheduler/cosine", "scheduler/linear"),

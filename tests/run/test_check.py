@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 import harness
@@ -116,5 +117,31 @@ def test_buffers_that_each_pass_moves_are_explained_and_hide_no_summed_loss():
     verdicts = verdicts_on(Fault("", "", model=normed).arguments)
     assert failures(verdicts) == {}
     assert "moves model.0.weight_u" in verdicts[MICRO_BATCHES].detail
+    summed = verdicts_on(Fault("", "", model=normed, task=SummedLoss).arguments)
+    assert "no mean" in failures(summed)[MICRO_BATCHES]
+
+
+class ActNorm(nn.Module):
+    """Sets its weights from the first batch that it sees, in either mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.register_buffer("is_set", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_set:
+            self.shift.data.copy_(-x.mean(0))
+            self.is_set.fill_(True)
+        return x + self.shift
+
+
+def test_initialising_from_the_data_is_explained_and_hides_no_summed_loss():
+    def normed():
+        return nn.Sequential(ActNorm(), nn.Linear(4, 3))
+
+    verdicts = verdicts_on(Fault("", "", model=normed).arguments)
+    assert failures(verdicts) == {}
+    assert "first micro-batch initialises model.0.shift" in verdicts[MICRO_BATCHES].detail
     summed = verdicts_on(Fault("", "", model=normed, task=SummedLoss).arguments)
     assert "no mean" in failures(summed)[MICRO_BATCHES]
