@@ -18,6 +18,7 @@ from pathlib import Path
 from scripts.benchmark.finetunes import finetunes, shards
 from scripts.benchmark.forecasts import forecasts
 from scripts.benchmark.instructions import instructions
+from scripts.benchmark.large_models import large_models
 from scripts.benchmark.sharding import sharding
 from scripts.benchmark.sweeps import halving, overhead, sweeps, tune
 from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
@@ -69,6 +70,7 @@ def parts(
         "startup": startup,
         "scaling": scaling,
         "sharding": sharding,
+        "large_models": large_models,
         "finetunes": finetunes,
         "instructions": partial(instructions, rows=alpaca),
         "shards": shards,
