@@ -1,7 +1,7 @@
 """`App` is the Hydra application: it composes configs, and makes plain jobs of them.
 
 `@hydra.main` gives no chance to look at a config before its folder is made, or at a grid before its
-jobs start, so this drives the object behind it. That is why Hydra is held below 1.4.
+jobs start, so this drives the object behind it. That is why Hydra has an upper bound.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from itertools import islice, product
 from pathlib import Path
 from typing import cast
 
-from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
@@ -29,6 +28,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from harness.clock import Clock
 from harness.config import CONF
 from harness.config.hydra_errors import reword_hydra_errors
+from harness.config.hydra_versions import allow_targets, register_resolver, use_current_defaults
 from harness.config.limits import check_interpolations
 from harness.config.loader import BaseConfigs, Loader
 from harness.config.model_defaults import optimizer_option_for, register_model_resolvers
@@ -44,7 +44,7 @@ from harness.store.folder import RunFolder
 from harness.store.migrate import upgrade_config
 from harness.store.schema import Config, Launch, defaults_format, with_defaults_format
 from harness.store.secrets import unresolved_keys
-from harness.store.settings import flatten
+from harness.store.settings import flatten, leaves
 from harness.store.sweep import SweepFolder
 
 MAX_JOBS = 10_000
@@ -88,10 +88,10 @@ class App:
         self.flags = _settle_flags(flags or {}, earlier or Launch())
         self.config_name = self.flags["config_name"] or "config"
 
-        version.setbase("1.3")
+        use_current_defaults()
         SourcesRegistry.instance().register(YamlFolder)
         run_name = new_run_name()
-        OmegaConf.register_new_resolver("run_name", lambda: run_name, replace=True)
+        register_resolver("run_name", lambda: run_name)
         register_model_resolvers()
         self.loader = Loader(_search_path(self.flags))
         self.hydra = Hydra("harness", self.loader)
@@ -148,7 +148,10 @@ class App:
 
     def hydra_context(self, composed: DictConfig) -> HydraContext:
         """Return the loader and the config's callbacks, in the form that Hydra's plugins take."""
-        return HydraContext(self.loader, Callbacks(composed))
+        callbacks = OmegaConf.to_container(composed.hydra.callbacks)
+        targets = [value for key, value in leaves(callbacks) if key.endswith("._target_")]
+        with allow_targets(targets):
+            return HydraContext(self.loader, Callbacks(composed))
 
     def resolve(self, composed: DictConfig) -> Config:
         """Return a composed config as the plain dict that a run stores."""

@@ -39,8 +39,11 @@ def _import_target(name: str, key: str) -> Callable[..., Any]:
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate as hydra_instantiate
 
+    from harness.config.hydra_versions import allow_targets
+
     try:
-        target: partial[Any] = hydra_instantiate({"_target_": name, "_partial_": True})
+        with allow_targets([name]):
+            target: partial[Any] = hydra_instantiate({"_target_": name, "_partial_": True})
     except InstantiationException as error:
         root_cause: BaseException = error
         while root_cause.__cause__:

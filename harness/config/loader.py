@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
-from itertools import filterfalse
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config.overrides import is_hydra_key, key_of, parse, raw_overrides
@@ -48,12 +48,21 @@ class Loader(ConfigLoaderImpl):
         overrides = config.hydra.overrides
         overrides.task = self.hide_secrets(raw_overrides(overrides.task))
         overrides.hydra = self.hide_secrets(raw_overrides(overrides.hydra))
-        public = list(filterfalse(self._would_show_a_secret, raw_overrides(overrides.task)))
-        if len(public) < len(overrides.task):  # people name their folders after this
-            style = config.hydra.job.config.override_dirname
-            config.hydra.job.override_dirname = get_overrides_dirname(
-                parse(public), style.exclude_keys, style.item_sep, style.kv_sep
-            )
+        self._keep_secrets_out_of_dirname(config.hydra)
+        return config
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        """Return the config of the sweep's job that has these overrides.
+
+        Hydra 1.4's own method goes round `load_configuration`, and so would leave secrets in. It
+        also refuses a sweep whose launcher's settings were filled in after composing, as ours are.
+        """
+        hydra = master_config.hydra
+        overrides = [*raw_overrides(hydra.overrides.hydra), *sweep_overrides]
+        config = self.load_configuration(hydra.job.config_name, overrides, RunMode.RUN)
+        OmegaConf.copy_cache(master_config, config)  # so that every job has the same `${now:...}`
         return config
 
     def sets_a_secret(self, override: str) -> bool:
@@ -99,6 +108,17 @@ class Loader(ConfigLoaderImpl):
         """Apply overrides that set, add or delete keys to `config`, in place."""
         self._apply_overrides_to_config(parse(overrides), config)
         self._secret_keys |= hide_in_composed(config)
+
+    def _keep_secrets_out_of_dirname(self, hydra: DictConfig) -> None:
+        """Leave secrets out of `hydra.job.override_dirname`, after which people name folders."""
+        overrides = raw_overrides(hydra.overrides.task)
+        private = list(filter(self._would_show_a_secret, overrides))
+        if not private:
+            return
+        style = hydra.job.config.override_dirname
+        style.exclude_keys.extend([key_of(override) for override in private])
+        public = [override for override in overrides if key_of(override) not in style.exclude_keys]
+        hydra.job.override_dirname = style.item_sep.join(sorted(public)).replace("=", style.kv_sep)
 
     def _would_show_a_secret(self, override: str) -> bool:
         """Return whether an override holds a secret once its interpolations are filled in."""

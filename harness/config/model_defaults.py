@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from harness.config.hydra_versions import register_resolver
 from harness.store.schema import Config
 
 _SECTIONS = ("trainer", "scheduler", "optimizer")
@@ -21,7 +22,7 @@ _SECTIONS = ("trainer", "scheduler", "optimizer")
 def register_model_resolvers() -> None:
     """Tell OmegaConf of the two interpolations."""
     for name, applies in _CONDITIONS.items():
-        OmegaConf.register_new_resolver(name, partial(_choose, applies), replace=True)
+        register_resolver(name, partial(_choose, applies))
 
 
 def optimizer_option_for(model: Any, option: Config) -> Config:

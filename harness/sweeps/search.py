@@ -8,9 +8,10 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, read_write
 
 from harness.config.app import App
+from harness.config.hydra_versions import register_resolver
 from harness.config.overrides import key_of, raw_overrides
 from harness.config.plan import Plan
 from harness.config.resolve import resolve_config
@@ -81,11 +82,10 @@ def _name_trials_as_jobs(sweep: HydraSweep) -> None:
         swept = [each for each in overrides if without_held_references(each) not in typed]
         return folder.job_name(resolve_config(_root_), swept)
 
-    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+    register_resolver("job_folder", job_folder)
     hydra = sweep.composed.hydra
     with read_write(hydra):
-        # The backslash keeps the interpolation unresolved until a trial is composed.
-        hydra.overrides.hydra.append("hydra.sweep.subdir='\\${job_folder:}'")
+        hydra.overrides.hydra.append("hydra.sweep.subdir=${job_folder:}")
 
 
 def _run_trial(app: App, jobs: Jobs, monitor: Monitor, composed: DictConfig) -> float:

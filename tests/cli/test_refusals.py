@@ -1,6 +1,7 @@
 # ruff: noqa: E501  (a table: one case a line)
 """Bad input gets one message that says what to write, and it gets that quickly."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -131,7 +132,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(cli, typed):
 def test_a_missing_plugin_is_refused_with_the_line_that_installs_it(monkeypatch, typed, extra):
     Path("bare/hydra_plugins").mkdir(parents=True)
     Path("bare/hydra_plugins/__init__.py").touch()  # hides the installed plugins
-    monkeypatch.setenv("PYTHONPATH", str(Path("bare").absolute()))
+    monkeypatch.setenv("PYTHONPATH", str(Path("bare").absolute()), prepend=os.pathsep)
     assert f"pip install 'lr-harness[{extra}]'" in finish(spawn("-m", "seed=0,1", typed), 2)
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from omegaconf import OmegaConf
 
 import harness
+from harness.config.hydra_versions import register_resolver
 from harness.models import MLP
 from harness.store import signatures
 from harness.store.named_code import code_in_config, code_in_overrides
@@ -167,7 +167,7 @@ def test_their_sweep_needs_trust_for_its_config_folder(cli):
 
 
 def test_no_resolver_that_they_name_is_called(cli, train):
-    OmegaConf.register_new_resolver("mark", mark, replace=True)
+    register_resolver("mark", mark)
     with as_someone_else():
         train("run", *PAUSED)
     file = checkpoints("run")[-1]

@@ -267,6 +267,8 @@ def test_optuna_searches_in_the_monitors_direction_and_survives_bad_trials(sweep
     rows = table("sweep/report.csv")
     assert len(rows) == 6
     assert {row["status"] for row in rows} == {"finished", "diverged"}
+    folders = [path for path in Path("sweep").iterdir() if path.is_dir()]
+    assert [path.name for path in folders if not (path / "result.json").exists()] == ["hparams"]
     best = max(result(job)["metrics"].get("val_accuracy", 0) for job in jobs())
     optimum = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert optimum["best_value"] == float(rows[0]["val_accuracy"]) == best
