@@ -185,7 +185,10 @@ class HuggingFace(Pretrained):
         if model.is_remote_code():
             self._model_with_own_code = model
         if self._activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            if hasattr(model, "activation_checkpointing_enable"):
+                model.activation_checkpointing_enable({"use_reentrant": False})
+            else:  # its name in the first releases of transformers 5
+                model.gradient_checkpointing_enable({"use_reentrant": False})
 
         # The two ways to build draw differently, and the adapter must start the same after both.
         reseed(seed, "lora")

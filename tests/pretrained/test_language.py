@@ -77,6 +77,7 @@ def train_in_plain_loop(model, length):
         ["model.activation_checkpointing=true"],
     ],
 )
+@pytest.mark.filterwarnings("error:.*is deprecated:FutureWarning:transformers")
 def test_a_full_fine_tune_is_a_plain_loops(cli, tiny_gpt, more):
     from transformers import AutoModelForCausalLM
 
