@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from harness.store.frozen_weights import FrozenWeights, is_placeholder
 from harness.store.origins import adapter_file
 from harness.store.schema import Checkpoint, Config
 from harness.store.trust import require_trusted_run
+from harness.system.shell import short_path
 
 _WRAPPER_PREFIX = re.compile(r"^module\.|\b_orig_mod\.")
 """What DataParallel and `torch.compile` put into the keys of a state dict."""
@@ -49,7 +51,7 @@ class SavedCheckpoint:
         checkpoints = checkpoint.Checkpoints(folder)
         state = checkpoints.newest(mapped=True)
         if state is None:
-            raise InputError(path, "has no checkpoint")
+            raise InputError(path, _why_no_checkpoint(path))
         if best:
             if state.progress.best is None:
                 raise InputError(path, "has not been evaluated, so it has no best checkpoint")
@@ -127,6 +129,18 @@ def init_from(source: str, model: nn.Module) -> None:
             _load_state_dict(model, weights, path)
     except InputError as error:
         raise InputError("init_from", str(error)) from error
+
+
+def _why_no_checkpoint(folder: Path) -> str:
+    """Return the cause for refusing a folder. For an export, it says how to use the weights."""
+    if adapter_file(folder):
+        origin = folder
+    elif (folder / "model.safetensors").is_file():
+        origin = folder / "model.safetensors"
+    else:
+        return "has no checkpoint"
+    override = shlex.quote(f"init_from={short_path(origin)}")
+    return f"is an export, and has no checkpoint. To start from its weights, use {override}"
 
 
 def _load_state_dict(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:

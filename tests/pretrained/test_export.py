@@ -137,3 +137,12 @@ def test_an_export_fills_the_working_directory_or_a_link(cli, train, monkeypatch
     cli("export", run, "--out", ".")
     assert sorted(path.name for path in Path().iterdir()) == files
     assert json.loads(Path("preprocessing.json").read_text())["step"] == 20
+
+
+def test_an_export_given_as_a_run_is_refused_with_an_override_that_works(cli, train):
+    cli("export", train("run"), "--out", "exported")
+    override = "init_from=exported/model.safetensors"
+    assert override in cli("evaluate", "exported", status=2).err
+    train("refused", "init_from=exported", status=2)
+    assert override in train.said.err
+    train("accepted", override)
