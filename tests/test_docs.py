@@ -43,16 +43,23 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in DOCS if f"(docs/{page.name})" not in readme] == []
 
 
-def training_commands():
-    """Return the overrides of each documented command that trains a run or a grid."""
-    text = "\n".join(page.read_text() for page in PAGES)
+def training_commands(page):
+    """Return the overrides of each command on a page that trains a run or a grid.
+
+    A shell variable must have been set further up the same page.
+    """
     variables = {}
-    for name, value in re.findall(r'^\$ (\w+)="(.*)"$', text, re.MULTILINE):
-        expanded = Template(value).substitute(variables)
-        assert variables.setdefault(name, expanded) == expanded, f"${name} has two meanings"
-    lines = re.findall(r"^(?:\$ .*|python )-m harness (?:-m )?((?:\$|\S+=).*)", text, re.MULTILINE)
-    lines = [line for line in lines if "hydra/sweeper=" not in line]  # a search is no grid
-    return [shlex.split(Template(line).substitute(variables), comments=True) for line in lines]
+    commands = []
+    for line in page.read_text().splitlines():
+        assignment = re.fullmatch(r'(?:\$ )?(\w+)="(.*)"', line)
+        if assignment:
+            name, value = assignment.groups()
+            variables[name] = Template(value).substitute(variables)
+        command = re.match(r"(?:\$ .*|python )-m harness (?:-m )?((?:\$|\S+=).*)", line)
+        if command and "hydra/sweeper=" not in line:  # a search is no grid
+            expanded = Template(command[1]).substitute(variables)
+            commands.append(shlex.split(expanded, comments=True))
+    return commands
 
 
 def covering_points(grid):
@@ -87,7 +94,9 @@ def check_command(monkeypatch):
 
 
 def test_the_overrides_of_the_long_commands_are_accepted(check_command):
-    commands = training_commands()
+    commands = []
+    for page in PAGES:
+        commands += training_commands(page)
     assert len(commands) > 30
     for overrides in commands:
         print(shlex.join(overrides))  # pytest shows it if the check fails
