@@ -1,6 +1,7 @@
 """Fit tried schedules, and forecast the loss of those that the overrides describe.
 
-A SOURCE is a run, a sweep, a CSV log with step, lr and loss, or two logs as LOSS.csv+RATES.csv.
+A SOURCE is a run, a sweep, or another trainer's log or its folder: trainer_state.json, event files,
+CSV or JSON Lines. Two logs are joined as LOSS.csv+RATES.csv.
 Comma lists give several candidates, which are ranked.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from harness.advice.forecast.comparison import compare_schedules
 from harness.advice.forecast.forecaster import Forecast, Forecaster
+from harness.advice.forecast.log_tables import LogOptions
 from harness.cli.arguments import Parser, absolute_path
 from harness.errors import InputError
 from harness.system.shell import harness_command, short_path
@@ -33,13 +35,17 @@ def run(arguments: list[str]) -> int:
         args.sources,
         args.overrides,
         vars(args),
-        metric=args.metric,
+        options=LogOptions(args.metric, args.step_column, args.rate_column, args.steps_per_epoch),
+        schedules=args.schedule,
         csv_file=args.csv,
         plot_file=args.plot,
         optimized_file=args.optimize,
         trust=args.trust,
     )
     _print_fit(comparison.forecaster)
+    if comparison.from_logs:
+        settings = [f"{key}={value}" for key, value in comparison.from_logs.items()]
+        print(f"\nTaken from the logs: {' '.join(settings)}")
     _print_ranking(comparison.ranked)
     _warn_of_doubts(comparison.ranked)
     for file in (args.csv, args.plot, args.optimize):
@@ -48,6 +54,8 @@ def run(arguments: list[str]) -> int:
     if args.optimize:
         command = harness_command(*comparison.train_arguments)
         print(f"The nearest ordinary option:\n  {comparison.nearest_option}")
+        if comparison.is_of_other_trainer:
+            _print_scheduler(args.optimize, comparison.ranked["optimised"])
         print(f"Train the optimised schedule with\n  {command}")
     return 0
 
@@ -65,6 +73,18 @@ def _parser() -> Parser:
         help="write the best rates for this length",
     )
     parser.add_argument("--metric", help="the loss to fit; default: the validation loss")
+    parser.add_argument("--step-column", metavar="NAME", help="a log's column of updates or epochs")
+    parser.add_argument("--rate-column", metavar="NAME", help="a log's column of learning rates")
+    parser.add_argument(
+        "--steps-per-epoch", type=int, metavar="N", help="the updates in one of a log's epochs"
+    )
+    parser.add_argument(
+        "--schedule",
+        action="append",
+        default=[],
+        metavar="OVERRIDES",
+        help="for each log without rates in turn, such as 'scheduler=cosine optimizer.lr=1e-3'",
+    )
     parser.add_argument("-m", "--multirun", action="store_true", default=True, help="is implied")
     parser.add_trust_flag()
     return parser
@@ -85,6 +105,8 @@ def _print_fit(forecaster: Forecaster) -> None:
         f"Fitted {runs[0].metric} of {len(runs)} {curves}, of up to {longest:,} updates, "
         f"with a mean error of {forecaster.fit_error:.2%}."
     )
+    if any(run.split == "unstated" for run in runs):
+        print("The logs don't say which set that loss is of. It is taken for a validation loss.")
     errors = forecaster.left_out_errors
     if not errors:
         return
@@ -92,6 +114,12 @@ def _print_fit(forecaster: Forecaster) -> None:
     width = max(len(name) for name, _, _ in errors)
     for name, mean_error, final_error in errors:
         print(f"  {name:{width}}  mean error {mean_error:6.2%}, final {final_error:6.2%}")
+
+
+def _print_scheduler(rates_file: Path, forecast: Forecast) -> None:
+    schedule = f"harness.schedules.Explicit(file={short_path(rates_file)!r})"
+    scheduler = f"harness.ScheduledLR(optimizer, {schedule}, {forecast.steps[-1] + 1})"
+    print(f"In your own script, the optimised schedule is\n  {scheduler}")
 
 
 def _print_ranking(ranked: Mapping[str, Forecast]) -> None:

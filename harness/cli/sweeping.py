@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from harness.advice.forecast.pilots import pilot_forecast_arguments
+from harness.advice.forecast.pilots import pilot_forecast_arguments, pilot_refusal
 from harness.cli.summary import signal_exit_status
 from harness.report.text import format_report
 from harness.store.sweep import SweepFolder
@@ -46,7 +46,12 @@ def _print_next_command(sweep: SweepResult) -> None:
         print(f"Some jobs are unfinished. Go on with:\n  {command}")
         return
     forecast_arguments = pilot_forecast_arguments(SweepFolder(sweep.folder))
-    if forecast_arguments:
+    if not forecast_arguments:
+        return
+    refusal = pilot_refusal(SweepFolder(sweep.folder))
+    if refusal:
+        print(f"No forecast can be made from these pilots:\n  {refusal}")
+    else:
         command = harness_command(*forecast_arguments)
         print(f"Forecast other schedules from these, or find the best one, with:\n  {command}")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
 from collections.abc import Collection, Container, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +25,7 @@ from harness.hooks.scheduler import Scheduler
 from harness.monitor import Monitor
 from harness.schedules import Curve, Frame, Noam, Plateau, Schedule
 from harness.schedules.fields import peaks
+from harness.schedules.rates_file import rates_checksum
 from harness.store.origins import adapter_file, origin_of
 from harness.store.schema import Config, DataInfo
 from harness.store.secrets import without_secrets
@@ -59,6 +59,8 @@ _OMITTED_WHEN_NULL = (
     "data.drop_last",
     "scheduler.cooldown_start",
     "scheduler.interpolate",
+    "scheduler.rate_column",
+    "scheduler.step_column",
 )
 """A user's class that is given as the `_target_` of one of our options need not take these."""
 
@@ -184,7 +186,9 @@ class Plan:
         clock = self.units.with_duration("trainer.duration", self.trainer.length)
         if width is not None:
             width = check_int("model.width", width)
-        return Frame(clock, settings.get("lr", 1.0), width=width, optimizer=settings)
+        guesses_steps = bool(old_default("scheduler.guesses_steps", self.config))
+        peak = settings.get("lr", 1.0)
+        return Frame(clock, peak, width=width, optimizer=settings, guesses_steps=guesses_steps)
 
     def with_pace(self, seconds_per_update: float) -> Plan:
         """Return this plan at a pace, which turns a duration that is a time into updates."""
@@ -304,8 +308,10 @@ class Plan:
         checksums = {}
         sections = {key: self.config.get(key) for key in ("scheduler", "optimizers")}
         for key, value in flatten(sections):
-            if is_location(key) and value is not None and Path(value).is_file():
-                checksums[key] = hashlib.sha256(Path(value).read_bytes()).hexdigest()[:8]
+            if is_location(key) and value is not None:
+                checksum = rates_checksum(Path(value))
+                if checksum:
+                    checksums[key] = checksum
         return checksums
 
     def _section(self, key: str) -> Config:

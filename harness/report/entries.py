@@ -81,6 +81,11 @@ def read_entries(folders: Iterable[Path]) -> list[Entry]:
     return [_read_entry(RunFolder(path)) for path in dict.fromkeys(run_paths)]
 
 
+def holds_runs(folder: Path) -> bool:
+    """Return whether a folder is a run, or has any below it."""
+    return next(_find_runs(folder, _MAX_DEPTH), None) is not None
+
+
 def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
     """Yield `folder` if it is a run, and otherwise the runs up to `depth` levels below it."""
     run = RunFolder(folder)

@@ -74,7 +74,8 @@ def _rates_file_counters(plan: Plan) -> dict[str, str]:
     counters = {}
     for key in plan.files():
         interval = settings.get(key.removesuffix("file") + "interval")
-        rates = read_rates(Path(settings[key]), str(interval).lower() == "epoch")
+        by_epoch = str(interval).lower() == "epoch"
+        rates = read_rates(Path(settings[key]), by_epoch, guesses_steps=plan.frame.guesses_steps)
         if rates.places is not None:
             counters[key] = str(rates.counter)
     return counters

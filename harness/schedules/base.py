@@ -43,6 +43,8 @@ class Frame:
     """False if the schedule drives another field, such as the weight decay."""
     depth: int = 0
     """How deep the schedule is nested in others."""
+    guesses_steps: bool = False
+    """Whether a rates file's steps go by names alone, and `50.000` is always fifty thousand."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from harness.clock import Clock, Duration, nearest_step
-from harness.errors import InputError, check_bool, check_float, check_list
+from harness.errors import InputError, check_bool, check_float, check_list, check_type
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.rates_file import Rates, read_rates
 
@@ -25,11 +25,13 @@ class Explicit(Schedule):
 
     - `phases`: pairs of a rate and a duration, such as `[[0.01, "5ep"], [0.1, "50%"]]`.
     - `rates`: one rate for each update, or with `interval="epoch"` for each epoch.
-    - `file`: a CSV file with a column of rates. A column of steps or epochs, if it has one, says
-      where each rate begins.
+    - `file`: a table or a trainer's log with a column of rates: CSV, JSON Lines, a
+      `trainer_state.json` or TensorBoard's event files. A column of steps or epochs, if it has one,
+      says where each rate belongs. `rate_column` and `step_column` name them where that is needed.
 
     `stretch` fits the rates to the run's length, and `peak` rescales them to that maximum.
-    `interpolate` joins the rows of `rates` or `file` by straight lines.
+    `interpolate` joins the rows of `rates` or `file` by straight lines. That is the default for a
+    log of every few updates in a format other than CSV.
 
     >>> curve = Explicit(phases=[[0.01, 2], [0.1, 2]]).bind(5)
     >>> [round(curve(k), 3) for k in range(5)]
@@ -42,6 +44,8 @@ class Explicit(Schedule):
     stretch: bool = False
     peak: float | None = None
     interpolate: bool | None = None
+    rate_column: str | None = None
+    step_column: str | None = None
 
     def define(self, frame: Frame) -> Curve:
         self._check_one_source()
@@ -52,7 +56,8 @@ class Explicit(Schedule):
                 raise InputError("interpolate", "joins the rows of a file or of rates, not phases")
             return self._phases_curve(frame.clock, stretch)
 
-        rows = self._read_rows(frame.clock)
+        rows = self._read_rows(frame)
+        interpolate = interpolate or rows.is_sample
         rates = self._rescaled(rows.values)
         if rows.places is None and not interpolate:
             length = frame.clock.total if stretch else len(rates)
@@ -68,11 +73,23 @@ class Explicit(Schedule):
         if len(keys_set) != 1:
             listed = " and ".join(keys_set) or "none"
             raise InputError("", f"set exactly one of phases, rates and file (found {listed})")
+        for key, name in (("rate_column", self.rate_column), ("step_column", self.step_column)):
+            if name is not None:
+                check_type(key, name, str)
+                if self.file is None:
+                    raise InputError(key, "names a column of a file, and file is not set")
 
-    def _read_rows(self, clock: Clock) -> Rates:
+    def _read_rows(self, frame: Frame) -> Rates:
         """Return the rows of `file` or of `rates`, whichever is set."""
         if self.file is not None:
-            return read_rates(Path(self.file), by_epoch=clock.counts_epochs)
+            return read_rates(
+                Path(self.file),
+                by_epoch=frame.clock.counts_epochs,
+                rate_column=self.rate_column,
+                step_column=self.step_column,
+                interpolate=self.interpolate,
+                guesses_steps=frame.guesses_steps,
+            )
         rates = check_list("rates", self.rates)
         return Rates([check_float(f"rates[{index}]", rate) for index, rate in enumerate(rates)])
 

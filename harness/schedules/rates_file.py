@@ -1,51 +1,79 @@
-"""Read the rates in a CSV file, as a run, a tracker or a spreadsheet saves it, and write one.
+"""Read the rates in a table or in a trainer's log, and write a table of them.
 
-A file's *counter* is the column of steps or epochs that says where each rate begins. The helpers
-here raise ValueError with a cause, which `reading` turns into a refusal that names the file.
+A file's *counter* is the column of steps or epochs that says where each rate belongs. The helpers
+here raise ValueError with a cause, which `refusing` turns into a refusal that names the file.
 """
 
 from __future__ import annotations
 
 import csv
+import hashlib
 import math
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.errors import join_names
+from harness.logs import columns, names
+from harness.logs.columns import Choice
+from harness.logs.locate import NO_LOGS, LogFiles, find_logs
+from harness.logs.numbers import parse_column, parse_steps
+from harness.logs.reading import read_log, refusing
+from harness.logs.series import Series, is_consecutive, read_series
+from harness.logs.table import Column, Log
+from harness.logs.warmup import with_whole_warmup
 from harness.system.files import atomic_write
-from harness.system.logs import Log, reading
-from harness.system.sheets import count
 
 
 class Rates(NamedTuple):
-    """The rates in a file, and where in a run each one begins."""
+    """The rates in a file, and where in a run each one belongs."""
 
     values: list[float]
     places: list[float] | None = None
-    """The step or epoch at which each begins, from 0. None if there is one for every interval."""
+    """The step or epoch of each, from 0. None if there is one for every interval."""
     counter: str = "step"
     """The name of the column that gave the places."""
     in_epochs: bool = False
     """Whether the places count epochs."""
+    is_sample: bool = False
+    """Whether a trainer logged them now and then, so that the others lie on lines between them."""
 
 
-def read_rates(path: Path, by_epoch: bool = False) -> Rates:
-    """Read a rates file. `by_epoch` says that the schedule's interval is an epoch."""
-    with reading(path, "file") as log:
-        rate_column = log.rates()
+def read_rates(
+    path: Path,
+    by_epoch: bool = False,
+    *,
+    rate_column: str | None = None,
+    step_column: str | None = None,
+    interpolate: bool | None = None,
+    guesses_steps: bool = False,
+) -> Rates:
+    """Read a rates file. `by_epoch` says that the schedule's interval is an epoch.
+
+    The next three arguments are those of `Explicit`, and `guesses_steps` is that of `Log`.
+    """
+    rate_choice = Choice("scheduler.rate_column", rate_column)
+    step_choice = Choice("scheduler.step_column", step_column)
+    named_columns = [name for name in (rate_column, step_column) if name]
+    with refusing(path, "file"):
+        log = read_log(_only_log(path), named_columns, guesses_steps)
+        candidates = columns.rate_columns(log, rate_choice)
+        if not candidates and rate_column is None:
+            candidates = columns.matching(log, names.is_unnamed)
+        rates = columns.only(log, candidates, "lr", rate_choice)
         if not log.rows:
             raise ValueError("has no rows under its header")
-        counter_column = _find_counter(log, rate_column, by_epoch)
-        if counter_column is None:
-            cause = "has no rate, and no step says where the others belong"
-            return Rates(_rate_of_every_row(log, rate_column, cause))
 
-        named_columns = [name for name in log.names if name]
-        if len(named_columns) == 2:
+        counter = _find_counter(log, rates, step_choice, by_epoch)
+        if counter is None:
+            _refuse_unnamed_counter(log, step_choice)
+            _refuse_gaps(log, rates, "has no rate, and no step says where the others belong")
+            return Rates(parse_column(log, rates))
+        if log.has_only(2):
             # A log of several things has gaps, but here a row with no rate would have no purpose.
-            _rate_of_every_row(log, rate_column, "has no rate")
-        return _placed_rates(log, rate_column, counter_column, by_epoch)
+            _refuse_gaps(log, rates, "has no rate")
+        return _placed_rates(log, rates, counter, by_epoch, interpolate)
 
 
 def write_rates(path: Path, rates: Iterable[float]) -> None:
@@ -56,57 +84,107 @@ def write_rates(path: Path, rates: Iterable[float]) -> None:
         writer.writerows(enumerate(rates))
 
 
-def _rate_of_every_row(log: Log, rate_column: int, cause: str) -> list[float]:
-    """Return the column's rates, or refuse the first row that has none, giving `cause`."""
-    rates = []
-    for (line, _), rate in zip(log.rows, log.cells(rate_column), strict=True):
-        if rate is None:
-            raise ValueError(f"line {line}: {cause}")
-        rates.append(rate)
-    return rates
+def rates_checksum(path: Path) -> str | None:
+    """Return a checksum of a rates file, or of the log in a folder. None if there is neither."""
+    if not path.is_file() and not path.is_dir():
+        return None
+    digest = hashlib.sha256()
+    with refusing(path, "scheduler.file"):
+        for file in _only_log(path).files:
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:8]
 
 
-def _placed_rates(log: Log, rate_column: int, counter_column: int, by_epoch: bool) -> Rates:
+def _only_log(path: Path) -> LogFiles:
+    logs = find_logs(path)
+    if not logs:
+        raise ValueError(f"holds {NO_LOGS}")
+    if len(logs) > 1:
+        folders = join_names(str(log.path) for log in logs)
+        raise ValueError(f"holds the logs of {len(logs)} runs. Name one of {folders}")
+    return logs[0]
+
+
+def _refuse_gaps(log: Log, rates: Column, cause: str) -> None:
+    """Refuse the first row that has no rate, giving `cause`."""
+    for row, row_with_rate in zip_longest(log.rows, rates.rows):
+        if row != row_with_rate:
+            raise ValueError(f"{log.row_word} {row}: {cause}")
+
+
+def _refuse_unnamed_counter(log: Log, step_choice: Choice) -> None:
+    """Refuse a log whose rows may be far apart, since nothing is known to say where they belong."""
+    if log.guesses_steps:
+        return
+    for column in columns.matching(log, names.mentions_steps):
+        counts = [int(str(cell)) for cell in column.cells if str(cell).isdecimal()]
+        gaps = [after - before for before, after in pairwise(counts)]
+        if gaps and min(gaps) > 0 and max(gaps) > 1:
+            columns.refuse_missing(log, "step", step_choice)
+
+
+def _placed_rates(
+    log: Log, rates: Column, counter: Column, by_epoch: bool, interpolate: bool | None
+) -> Rates:
     """Return the rates of a file that has a counter."""
-    counts, rates = log.series(rate_column, counter_column)
-    counter = log.names[counter_column]
-    in_epochs = counter_column == log.epochs
+    counts, values = read_series(log, rates, counter)
+    in_epochs = names.is_epoch(counter.name)
+    # Lightning calls a rate `lr-AdamW`, and counts its updates from 0.
+    is_lightning = log.format == "events" and rates.name.startswith("lr-")
+    numbers_updates = not in_epochs and (is_lightning or rates.shift is not None)
+    places = counts if numbers_updates else _counted_from_zero(counts)
+
     # Epochs that count 0, 1, 2 still need their places in a schedule whose interval is an update.
-    if _is_consecutive(counts) and (by_epoch or not in_epochs):
-        return Rates(rates)
-    each_row_is_an_epoch = in_epochs and len(counts) == len(log.rows)
+    if places[0] == 0 and is_consecutive(counts) and (by_epoch or not in_epochs):
+        return Rates(values)
+    each_row_is_an_epoch = in_epochs and (log.format != "csv" or len(counts) == len(log.rows))
     if by_epoch and not each_row_is_an_epoch:
         raise ValueError(
             "with interval=epoch it needs one row for each epoch, and "
-            f"{counter} does not count those"
+            f"{counter.name} does not count those"
         )
-    return Rates(rates, _counted_from_zero(counts), counter, in_epochs)
+
+    is_sample = log.format != "csv" and not in_epochs
+    if interpolate is None:
+        # Lightning logs at update 0 only a rate that it sets as each epoch begins.
+        holds_for_an_epoch = is_lightning and places[0] == 0
+        is_sample = is_sample and not holds_for_an_epoch and not log.has_only(2)
+    if not is_sample or interpolate is False:
+        return Rates(values, places, counter.name, in_epochs)
+    places, values = with_whole_warmup(Series(places, values))
+    return Rates(values, places, counter.name, is_sample=True)
 
 
-def _find_counter(log: Log, rate_column: int, by_epoch: bool) -> int | None:
-    """Return the index of the counter's column, or None if the file has none."""
-    if log.epochs is not None and (by_epoch or log.steps is None):
-        rows = zip(log.cells(log.epochs), log.cells(rate_column), strict=True)
-        epochs_with_rate = [epoch for epoch, rate in rows if rate is not None]
-        if len(set(epochs_with_rate)) == len(epochs_with_rate):
-            return log.epochs
+def _find_counter(log: Log, rates: Column, choice: Choice, by_epoch: bool) -> Column | None:
+    """Return the counter's column, or None if the file has none."""
+    counter = columns.counter_of(log, rates, choice)
+    if choice.name is not None:
+        return counter
+    epochs = columns.epoch_column(log)
+    if epochs is not None and (by_epoch or counter is epochs):
+        epoch_of = dict(zip(epochs.rows, parse_column(log, epochs), strict=True))
+        distinct_epochs = len({epoch_of.get(row) for row in rates.rows})
+        if distinct_epochs == len(rates.rows):
+            return epochs
+        # A resumed run logs a few epochs again, where a log of updates has many rows in each.
+        may_be_resumed = log.format != "csv" or _goes_back(list(epoch_of.values()))
+        if may_be_resumed and 2 * distinct_epochs > len(rates.rows) and not log.guesses_steps:
+            return epochs
         if by_epoch:
             raise ValueError("with interval=epoch it needs one row for each epoch, and has several")
+        return columns.step_column(log)
 
     # A full table of `step` and `lr`, such as a run's steps.csv, goes by its `step`. That holds
     # even beside a column such as `global_step`, which in any other log would come first.
-    names = [name.lower() for name in log.names]
-    if "step" in names and names.index("step") != log.steps and names[rate_column] == "lr":
-        step_column = names.index("step")
-        steps = [step or 0 for step in log.cells(step_column, count)]
-        if None not in log.cells(rate_column) and _is_consecutive(steps):
-            return step_column
-    return log.steps
+    if rates.name.lower() == "lr" and rates.rows == log.rows:
+        for steps in columns.matching(log, lambda name: name.lower() == "step")[:1]:
+            if steps is not counter and is_consecutive(parse_steps(log, steps) or [0]):
+                return steps
+    return counter
 
 
-def _is_consecutive(counts: list[float]) -> bool:
-    """Return whether the counts are 0, 1, 2... or 1, 2, 3..."""
-    return counts[0] in (0, 1) and all(after == before + 1 for before, after in pairwise(counts))
+def _goes_back(counts: list[float]) -> bool:
+    return any(after < before for before, after in pairwise(counts))
 
 
 def _counted_from_zero(counts: list[float]) -> list[float]:
@@ -119,7 +197,7 @@ def _counts_from_one(counts: list[float]) -> bool:
     """Guess whether a counter starts from one: 1, 2, 3 and 1, 31, 61 do, and 1, 30, 60 does not."""
     if counts[0] != 1:
         return False
-    if _is_consecutive(counts):
+    if is_consecutive(counts):
         return True
     gaps = [after - before for before, after in pairwise(counts)]
     if len(gaps) < 2 or any(gap % 1 != 0 for gap in gaps):

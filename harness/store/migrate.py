@@ -19,6 +19,7 @@ Format 2 differs from format 3 in these:
 - A row of text got its special tokens, and any space before its completion, whatever it held.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
 - Nothing was signed, secrets were stored, and a job's hash took them in.
+- A rates file's steps went by their column's name alone, and `50.000` was fifty thousand.
 - A shipped option came before the user's of the same name.
 - Some defaults were others, which `CHANGED_DEFAULTS` lists.
 
@@ -113,6 +114,7 @@ CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
     ChangedDefault(format=3, options=("model/huggingface",), key="model.head", old="causal"),
     ChangedDefault(format=3, options=(), key="data.takes_text_as_plain", old=True, in_classes=True),
     ChangedDefault(format=3, options=(), key="data.sets_stream_epoch", old=False, in_classes=True),
+    ChangedDefault(format=3, options=(), key="scheduler.guesses_steps", old=True, in_classes=True),
 )
 """Every default that has changed since format 1, oldest change first."""
 

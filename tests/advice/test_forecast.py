@@ -274,6 +274,64 @@ def test_pilots_end_with_a_command_whose_optimum_trains(cli):
     assert "is not a loss" in cli("forecast", "pilots", "--metric", "val_perplexity", status=2).err
 
 
+def test_pilots_that_overfit_say_what_to_do_in_place_of_a_command(cli):
+    labels = np.random.default_rng(0).integers(2, size=32)
+    inputs = np.random.default_rng(1).integers(256, size=(32, 8, 8), dtype=np.uint8)
+    np.savez("noise.npz", x_train=inputs, y_train=labels, x_val=inputs // 2, y_val=1 - labels)
+    data = ["data=arrays", "data.path=noise.npz", "data.batch_size=32", "model=mlp"]
+    pilots = ["experiment=forecast_pilots", "trainer.duration=25", "hydra.sweep.dir=pilots"]
+    out = cli(*pilots, *data).out
+    assert "-m harness forecast" not in out
+    advice = out.splitlines()[-1].strip()
+    assert "Train the pilots again on more data" in advice
+    assert advice in cli("forecast", "pilots", status=2).err
+
+
+def test_the_peak_the_warmup_and_the_length_are_the_logs_unless_given(cli):
+    def forecast_rates(*overrides):
+        out = cli("forecast", *LOGS, *overrides, "--csv", "out.csv").out
+        assert "It is taken for a validation loss" in out
+        steps = np.array(column(".", "step", "out.csv"), dtype=int)
+        return steps, column(".", "lr", "out.csv")
+
+    steps, rates = forecast_rates("scheduler=wsd")
+    assert rates == pytest.approx(rates_of(WSD(warmup_steps=WARMUP), LENGTH)[steps])
+    assert steps[-1] == LENGTH - 1
+    steps, rates = forecast_rates("optimizer.lr=0.001", "scheduler.warmup_steps=7")
+    assert rates == pytest.approx(rates_of(Cosine(warmup_steps=7), LENGTH)[steps] / 2)
+    steps, rates = forecast_rates("scheduler=explicit", "scheduler.file=drop.csv")
+    assert rates == PILOTS["drop"][steps].tolist()
+    _, rates = forecast_rates("scheduler=diffusers", "scheduler.name=constant")
+    assert set(rates) == {PEAK}
+
+
+def test_logs_without_rates_take_them_from_stated_schedules(cli):
+    expected = harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH).loss[-1]
+    for name in ("cosine", "drop"):
+        losses = true_losses(PILOTS[name], EVAL_STEPS)
+        write_columns(f"{name}.csv", {"step": EVAL_STEPS, "val_loss": losses})
+    common = " ".join(LIKE_PILOTS)
+    cosine = ["--schedule", f"scheduler=cosine {common}"]
+    drop = ["--schedule", "scheduler=multistep scheduler.milestones=[1200] scheduler.gamma=0.3"]
+    assert "optimizer.lr: is required" in cli("forecast", *LOGS, *cosine, *drop, status=2).err
+    assert "is given 3 times" in cli("forecast", *LOGS, *cosine * 3, status=2).err
+    assert "has no effect" in cli("forecast", LOGS[0], *cosine, status=2).err
+
+    drop[1] += f" {common}"
+    cli("forecast", *LOGS, *cosine, *drop, "--csv", "out.csv")
+    assert column(".", "loss", "out.csv")[-1] == pytest.approx(expected)
+
+
+def test_a_training_loss_is_doubted_and_never_fitted_with_a_validation_loss():
+    for name, rates in PILOTS.items():
+        write_log(f"{name}.csv", rates, header="step,lr,loss,grad_norm")
+    forecast = harness.Forecaster(LOGS).predict(Cosine(warmup_steps=WARMUP), LENGTH)
+    assert "this is a training loss" in forecast.doubts[0]
+    write_log("drop.csv", PILOTS["drop"], header="step,lr,val_loss")
+    with pytest.raises(harness.InputError, match="is a training loss, and drop has a validation"):
+        harness.Forecaster(LOGS)
+
+
 def test_runs_of_other_models_are_refused(cli):
     cli("-m", *TINY, "trainer.eval_every=2", "model.depth=1,2", "hydra.sweep.dir=sweep")
     assert "model.depth: is 1 and 2" in cli("forecast", "sweep", status=2).err

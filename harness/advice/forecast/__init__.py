@@ -2,10 +2,11 @@
 
 In the order of the work:
 
-- `log_tables` reads other trainers' logs, and `sources` turns those and run folders into `curves`.
+- `log_tables` reads other trainers' logs, with `loss_columns` and any `stated_schedule`.
+- `sources` turns those and run folders into `curves`.
 - `refusals` rejects curves that the law does not hold for.
 - `law` is the formula for the loss, `age_bins` makes it cheap to compute, and `fitting` fits it.
 - `forecaster` applies it to a schedule, with a `band` that `doubts` widen.
 - `best_schedule` searches for the schedule with the lowest forecast.
-- `candidates`, `figure` and `pilots` serve the command line.
+- `candidates`, `from_logs`, `figure` and `pilots` serve the command line.
 """

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from harness.advice.forecast.arrays import Floats
 from harness.advice.forecast.best_schedule import nearest_option
 from harness.advice.forecast.curves import known_steps_per_epoch, warmup_length
 from harness.advice.forecast.forecaster import Forecast, Forecaster
+from harness.advice.forecast.from_logs import settings_from_logs, with_settings
 from harness.advice.forecast.refusals import first_setup_difference
 from harness.clock import Clock, NeedsData
 from harness.config.app import App
@@ -38,8 +39,9 @@ class Candidates:
     """The untried runs that some overrides describe. Comma lists in them give several.
 
     The overrides apply on top of the config of the first fitted run, the base run. If all the
-    curves are from logs, they apply on top of the default config. `flags` holds Hydra's flags, such
-    as `config_dir`. `trust` lets the code run that the base run names, if that is someone else's.
+    curves are from logs, they apply on top of the default config, with the logs' peak, warmup and
+    length. `flags` holds Hydra's flags, such as `config_dir`. `trust` lets the code run that the
+    base run names, if that is someone else's.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class Candidates:
             require_trusted_run(folder, self._base_run.config, trust)
             self._launch = replace(folder.launch(), overrides=self._base_run.launch.overrides)
         self._app = App(flags, self._launch, to_run=False)
+        self.from_logs: dict[str, float] = {}
+        """The settings that the candidates so far have taken from the logs, by key."""
 
         grid = self._app.points(overrides)
         if len(grid) > _MAX_CANDIDATES:
@@ -68,6 +72,11 @@ class Candidates:
         for candidate in grid:
             label = " ".join(override for override in candidate if override not in shared)
             self._overrides_by_label[label or "forecast"] = candidate
+
+    @property
+    def has_base_run(self) -> bool:
+        """Whether some curve is of a run that was trained here, from a config."""
+        return self._base_run is not None
 
     def forecasts(self) -> dict[str, Forecast]:
         """Return each candidate's forecast, under the overrides that set it apart."""
@@ -130,10 +139,7 @@ class Candidates:
         """Return the plan of one candidate, having checked that its schedule can be built."""
         keys = set(map(key_of, overrides))
         if self._base_run is None:
-            config = self._app.job(self._app.compose(overrides)).config
-            # The default data is not what the logs were trained on, so its size must not be used.
-            names_data = any(key.partition(".")[0] == "data" for key in keys)
-            plan = Plan(config, None if names_data else Clock(), keys)
+            plan = self._plan_like_logs(overrides, keys)
         else:
             config = self._app.amend(self._base_run.config, overrides)
             difference = first_setup_difference(self._base_run.config, config)
@@ -145,12 +151,33 @@ class Candidates:
                     "schedule or length, on the same model and data",
                 )
             plan = Plan(config, self._base_clock, keys)
-        try:
+        with _counting_updates():
             plan.scheduler()
-        except NeedsData as error:
-            raise InputError(
-                error.key, "the data's size is not known here: count in updates"
-            ) from error
+        return plan
+
+    def _plan_like_logs(self, overrides: Sequence[str], keys: set[str]) -> Plan:
+        """Return the plan of a candidate that has no base run."""
+        curves = self._forecaster.runs
+        job = self._app.job(self._app.compose(overrides))
+        settings = settings_from_logs(curves, self._app, job, keys)
+        # The default data is not what the logs were trained on, so its size must not be used.
+        names_data = any(key.partition(".")[0] == "data" for key in keys)
+        units = None if names_data else Clock(steps_per_epoch=known_steps_per_epoch(curves))
+
+        try:
+            plan = Plan(with_settings(job.config, settings), units, keys)
+            with _counting_updates():
+                curve = plan.scheduler().curve
+        except InputError as error:
+            if error.key != "scheduler.warmup_steps" or error.key not in settings:
+                raise
+            del settings[error.key]  # as for a port of a schedule that has no warmup
+            plan = Plan(with_settings(job.config, settings), units, keys)
+            with _counting_updates():
+                curve = plan.scheduler().curve
+        if curve.absolute:
+            settings.pop("optimizer.lr", None)
+        self.from_logs |= settings
         return plan
 
     @cached_property
@@ -168,6 +195,16 @@ class Candidates:
             batch_size=data_config.get("batch_size"),
             tokens_per_example=data_config.get("tokens_per_example"),
         )
+
+
+@contextmanager
+def _counting_updates() -> Iterator[None]:
+    """Refuse a length inside the block that only the data's size could convert to updates."""
+    try:
+        yield
+    except NeedsData as error:
+        cause = "the data's size is not known here: count in updates"
+        raise InputError(error.key, cause) from error
 
 
 def _find_base_run(forecaster: Forecaster) -> Entry | None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from harness.advice.forecast.candidates import Candidates
 from harness.advice.forecast.forecaster import Forecast, Forecaster
+from harness.advice.forecast.log_tables import LogOptions, split_source
+from harness.advice.forecast.stated_schedule import StatedSchedule
 from harness.config.overrides import key_of
 from harness.errors import InputError
+from harness.logs.locate import find_logs
 from harness.store.folder import check_output
 from harness.system.files import atomic_write
 from harness.system.sheets import as_text
@@ -27,6 +30,10 @@ class Comparison:
     """The overrides of the ordinary schedule that is nearest the optimised one, if there is one."""
     train_arguments: Sequence[str]
     """The arguments that train the optimised schedule, if there is one."""
+    from_logs: Mapping[str, float]
+    """The settings that were not given, and were taken from the logs."""
+    is_of_other_trainer: bool
+    """Whether no curve is of a run that a config of ours describes."""
 
 
 def compare_schedules(
@@ -34,7 +41,8 @@ def compare_schedules(
     overrides: list[str],
     flags: Mapping[str, str | None],
     *,
-    metric: str | None = None,
+    options: LogOptions,
+    schedules: Sequence[str] = (),
     csv_file: Path | None = None,
     plot_file: Path | None = None,
     optimized_file: Path | None = None,
@@ -42,11 +50,13 @@ def compare_schedules(
 ) -> Comparison:
     """Fit the runs and logs in `sources`, and forecast each schedule that `overrides` describe.
 
-    `flags` are Hydra's config flags. The curves are written to `csv_file` and drawn in `plot_file`.
+    `flags` are Hydra's config flags. `schedules` has the overrides of the logs that have no rates.
+    The curves are written to `csv_file` and drawn in `plot_file`.
     With `optimized_file`, the best rates for the run's length are found and written there too.
     `trust` lets the code run that someone else's run names.
     """
-    forecaster = Forecaster(sources, metric)
+    stated = [StatedSchedule(text, flags).curve for text in schedules]
+    forecaster = Forecaster(sources, **asdict(options), schedules=stated)
     candidates = Candidates(forecaster, flags, overrides, trust)
     outputs = {"--csv": csv_file, "--plot": plot_file, "--optimize": optimized_file}
     _check_outputs(outputs, _input_files(sources, overrides))
@@ -67,7 +77,14 @@ def compare_schedules(
         from harness.advice.forecast.figure import draw
 
         draw(forecaster, ranked, plot_file)
-    return Comparison(forecaster, ranked, nearest_option, train_arguments)
+    return Comparison(
+        forecaster,
+        ranked,
+        nearest_option,
+        train_arguments,
+        from_logs=candidates.from_logs,
+        is_of_other_trainer=not candidates.has_base_run,
+    )
 
 
 def _rank(forecasts: Mapping[str, Forecast]) -> dict[str, Forecast]:
@@ -78,15 +95,19 @@ def _rank(forecasts: Mapping[str, Forecast]) -> dict[str, Forecast]:
 
 
 def _input_files(sources: Sequence[str], overrides: Sequence[str]) -> set[Path]:
-    """Return every path that may be read: the sources, their halves and any rates files."""
-    names = list(sources)
+    """Return every file that may be read: the sources' logs and any rates files."""
+    paths: set[Path] = set()
     for source in sources:
-        names += source.split("+")
+        paths.update(split_source(source))
     for override in overrides:
         if key_of(override).endswith(".file"):
             values = override.partition("=")[2].split(",")
-            names += [value.strip("'") for value in values]
-    return {Path(name).expanduser().resolve() for name in names}
+            paths.update(Path(value.strip("'")).expanduser() for value in values)
+    files = set()
+    for path in paths:
+        for log_files in find_logs(path):
+            files.update([file.resolve() for file in log_files.files])
+    return files
 
 
 def _check_outputs(outputs: Mapping[str, Path | None], inputs: set[Path]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from harness.advice.forecast.arrays import Floats, Ints
+from harness.advice.forecast.loss_columns import Split
 from harness.report.entries import Entry
 
 MAX_UPDATES = 10**7
@@ -33,6 +34,8 @@ class LossCurve:
     """The run folder, or None for a curve that was read from a log."""
     steps_per_epoch: int | None = None
     """The length of an epoch, which is known if the run went past its first."""
+    split: Split = "validation"
+    """The set that the losses were measured on."""
 
     @property
     def peak(self) -> float:

@@ -170,7 +170,7 @@ def _unusual_training(curves: Sequence[LossCurve]) -> Iterator[Doubt]:
             "the batch size or the data changes within a run, which the law can't see",
             widening=0.02,
         )
-    if any("train" in curve.metric.lower() for curve in curves):
+    if any(curve.split == "training" for curve in curves):
         yield Doubt(
             "this is a training loss, which is noisy, and hides overfitting", widening=0.005
         )

@@ -23,10 +23,11 @@ from harness.advice.forecast.doubts import (
 )
 from harness.advice.forecast.fitting import fit_law, select_points
 from harness.advice.forecast.law import Points
+from harness.advice.forecast.log_tables import LogOptions
 from harness.advice.forecast.refusals import check_curves
-from harness.advice.forecast.sources import read_sources
+from harness.advice.forecast.sources import FitSchedule, read_sources
 from harness.clock import Duration, epochs_from_argument
-from harness.errors import InputError, check_float, check_type
+from harness.errors import InputError, check_float, check_int, check_type
 from harness.schedules import Curve, Explicit, Schedule
 
 log = logging.getLogger(__name__)
@@ -69,18 +70,33 @@ class Forecast:
 class Forecaster:
     """Predicts the loss of untried schedules, from the loss curves of a few tried ones.
 
-    Each of `sources` is a run folder, a sweep folder, a CSV log with a step, a rate and a loss, or
-    two logs as `LOSS.csv+RATES.csv`. The runs may differ only in schedule, peak and length.
-    `metric` names the loss to fit, which by default is the validation loss. The fit is made at
-    once, and `fit_error` is its mean relative error.
+    Each of `sources` is a run folder, a sweep folder, another trainer's log or its folder, or two
+    logs as `LOSS.csv+RATES.csv`. The runs may differ only in schedule, peak and length.
+    `metric` names the loss to fit, which by default is the validation loss. `step_column` and
+    `rate_column` name a log's columns, and `steps_per_epoch` is for a log by epoch. `schedules`
+    has a curve for each log without rates, such as `Cosine().bind(1000, peak=1e-3)`. The fit is
+    made at once, and `fit_error` is its mean relative error.
     """
 
     def __init__(
-        self, sources: Iterable[str | Path] | str | Path, metric: str | None = None
+        self,
+        sources: Iterable[str | Path] | str | Path,
+        metric: str | None = None,
+        *,
+        step_column: str | None = None,
+        rate_column: str | None = None,
+        steps_per_epoch: int | None = None,
+        schedules: Sequence[Curve | FitSchedule] = (),
     ) -> None:
         if isinstance(sources, str | Path):
             sources = [sources]
-        curves = read_sources(sources, metric)
+        if steps_per_epoch is not None:
+            steps_per_epoch = check_int("--steps-per-epoch", steps_per_epoch, high=MAX_UPDATES)
+        if not isinstance(schedules, Sequence) or not all(map(callable, schedules)):
+            cause = "must be a list of curves, such as [Cosine().bind(1000, peak=1e-3)]"
+            raise InputError("schedules", cause)
+        options = LogOptions(metric, step_column, rate_column, steps_per_epoch)
+        curves = read_sources(sources, options, schedules)
         self._diverged = [curve for curve in curves if curve.diverged]
         for curve in self._diverged:
             log.warning("%s diverged, and is left out of the fit", curve.name)

@@ -1,155 +1,316 @@
-"""Read another trainer's log into a table of losses and rates for each run in it.
+"""Read other trainers' logs into a table of losses and rates for each run in them.
 
-This is the only part of the forecast that knows of file formats, and of how trainers and trackers
-name their columns. What the numbers mean is left to `sources`.
+`harness.logs` reads the files. Here the columns are chosen, and their steps are made updates.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.advice.forecast.loss_columns import Split, choose_loss, has_loss, split_of
 from harness.errors import InputError
-from harness.system.logs import Log, Series, is_rate, reading, words
+from harness.logs import columns, names
+from harness.logs.columns import Choice
+from harness.logs.locate import NO_LOGS, LogFiles, find_logs
+from harness.logs.numbers import parse_column
+from harness.logs.reading import read_log, refusing
+from harness.logs.series import Series, is_consecutive, read_series, shifted
+from harness.logs.table import Column, Log
 
-_LOSS_WORDS = re.compile(r"loss|\b(nll|ce|xent|cross entropy|bpb|bpc)\b")
-_HELD_OUT_WORDS = re.compile(r"\b(val|valid|validation|eval|dev|test)\b")
-_OTHER_METRIC_WORDS = re.compile(
-    r"\b(acc|accuracy|f1|auroc|auc|precision|recall|bleu|reward|perplexity|ppl)\b"
-)
-# W&B exports the runs of a chart side by side, with columns that are named `RUN - METRIC`.
-_RUN_SEPARATOR = " - "
-# TensorBoard exports one scalar a file, in a column of this name.
-_UNNAMED_COLUMN = "value"
+logger = logging.getLogger(__name__)
+
+# Losses at steps 1, 2, 3 count epochs, if the rates' steps go this many times as far.
+_MIN_UPDATES_IN_EPOCH = 3
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    """What the user says of the logs. Each is the flag of that name."""
+
+    metric: str | None = None
+    step_column: str | None = None
+    rate_column: str | None = None
+    steps_per_epoch: int | None = None
+
+    @property
+    def step_choice(self) -> Choice:
+        """The choice of the column of steps."""
+        return Choice("--step-column", self.step_column)
+
+    @property
+    def rate_choice(self) -> Choice:
+        """The choice of the column of rates."""
+        return Choice("--rate-column", self.rate_column)
 
 
 @dataclass(frozen=True)
 class LogTable:
-    """What a log says of one run. Losses and rates each have steps of their own, with gaps."""
+    """What a log says of one run. Losses and rates each have updates of their own, with gaps."""
 
     name: str
     origin: str
     """The file, with the run's name if the file gives one, for messages."""
     metric: str
+    split: Split
     losses: Series
-    rates: Series
+    rates: Series | None
+    """None if the log has no rates, and the user has stated schedules."""
+    steps_per_epoch: int | None
 
 
-def read_log(source: str, metric: str | None) -> list[LogTable]:
-    """Read a CSV log, or two as `LOSS.csv+RATES.csv`, into a table for each of its runs.
-
-    `metric` names the column of losses. By default it is the validation loss, or the only loss.
-    """
-    loss_file, rate_file = _split_source(source)
-    # `reading` turns a ValueError in its block into a refusal that names the file.
-    with reading(loss_file, "") as log:
-        losses = _read_losses(log, metric)
-        if loss_file == rate_file:
-            if not any(map(is_rate, log.names)):
-                raise ValueError(
-                    "has no column named lr. Join it with the rates' file: "
-                    f"{loss_file.name}+RATES.csv"
-                )
-            rates = _read_rates(log, list(losses))
-    if loss_file != rate_file:
-        with reading(rate_file, "") as log:
-            rates = _read_rates(log, list(losses))
+def read_tables(source: str, options: LogOptions, may_lack_rates: bool) -> list[LogTable]:
+    """Read a log, a folder of logs, or two logs as `LOSS+RATES`, into a table for each run."""
+    loss_path, rate_path = split_source(source)
+    rate_log = None
+    if rate_path != loss_path:
+        rate_logs = _read_logs(rate_path, options)
+        if len(rate_logs) > 1:
+            raise InputError(rate_path, "holds the logs of several runs. Name one of them")
+        rate_log = rate_logs[0]
 
     tables = []
-    for run, (column_name, series) in losses.items():
-        origin = f"{loss_file} ({run})" if run else str(loss_file)
-        loss_name = _metric_name(column_name, loss_file, origin)
-        tables.append(LogTable(run or loss_file.stem, origin, loss_name, series, rates[run]))
+    for loss_log in _with_losses(_read_logs(loss_path, options), options):
+        runs = _runs_with_losses(loss_log.log, options)
+        for run in runs:
+            rates = rate_log.of_run(run, is_only_run=len(runs) == 1) if rate_log else None
+            tables.append(_read_table(loss_log.of_run(run), rates, options, may_lack_rates))
     return tables
 
 
-def names_a_loss(metric: str) -> bool:
-    """Return whether a metric is a loss, by its name."""
-    return bool(_LOSS_WORDS.search(words(metric)))
-
-
-def _split_source(source: str) -> tuple[Path, Path]:
-    """Return the file of the losses and that of the rates, which may be the same."""
+def split_source(source: str) -> tuple[Path, Path]:
+    """Return the path of the losses and that of the rates, which may be the same."""
     # A file's own name may hold a plus, so try the whole text first, and then each plus in turn.
     pairs = [(source, source)]
     for index, character in enumerate(source):
         if character == "+":
             pairs.append((source[:index], source[index + 1 :]))
     for loss_name, rate_name in pairs:
-        loss_file = Path(loss_name).expanduser()
-        rate_file = Path(rate_name).expanduser()
-        if loss_file.is_file() and rate_file.is_file():
-            return loss_file, rate_file
-    raise InputError(
-        source, "is not a run, a sweep, a CSV log, or two of those as LOSS.csv+RATES.csv"
+        loss_path = Path(loss_name).expanduser()
+        rate_path = Path(rate_name).expanduser()
+        if loss_name and rate_name and loss_path.exists() and rate_path.exists():
+            return loss_path, rate_path
+    raise InputError(source, "is not a run, a sweep, a log, or two logs as LOSS.csv+RATES.csv")
+
+
+@dataclass(frozen=True)
+class _RunLog:
+    """A log, with where it was read from."""
+
+    log: Log
+    path: Path
+    run: str = ""
+    """The run's name, if the log's columns give one."""
+
+    @property
+    def origin(self) -> str:
+        return f"{self.path} ({self.run})" if self.run else str(self.path)
+
+    def of_run(self, run: str, is_only_run: bool = False) -> _RunLog:
+        """Leave out the columns of other runs. If there is only one, its name need not match."""
+        run_names = {names.run_of(column.name) for column in self.log.columns} - {""}
+        if is_only_run and len(run_names) <= 1:
+            return self
+        kept = [column for column in self.log.columns if names.run_of(column.name) in ("", run)]
+        return _RunLog(replace(self.log, columns=kept), self.path, run)
+
+
+def _read_logs(path: Path, options: LogOptions) -> list[_RunLog]:
+    with refusing(path):
+        all_files = find_logs(path)
+    if not all_files:
+        raise InputError(path, f"holds no runs, and {NO_LOGS}")
+    return [_read_one_log(log_files, options) for log_files in all_files]
+
+
+def _read_one_log(log_files: LogFiles, options: LogOptions) -> _RunLog:
+    named_columns = [name for name in (options.step_column, options.rate_column) if name]
+    with refusing(log_files.path):
+        return _RunLog(read_log(log_files, named_columns), log_files.path)
+
+
+def _with_losses(logs: list[_RunLog], options: LogOptions) -> list[_RunLog]:
+    """Leave out a folder's runs that ended before they logged a loss, unless all did."""
+    usable = [run_log for run_log in logs if has_loss(run_log.log, options.metric)]
+    if not usable:
+        return logs
+    for run_log in logs:
+        if run_log not in usable:
+            logger.warning("%s is left out: it has no %s", run_log.path, options.metric or "loss")
+    return usable
+
+
+def _runs_with_losses(log: Log, options: LogOptions) -> list[str]:
+    """Return the names of the runs that lie side by side in a log. Most have one, called ""."""
+    losses = columns.matching(log, names.is_loss)
+    if options.metric:
+        losses = columns.named(log, options.metric) or losses
+    return list(dict.fromkeys(names.run_of(column.name) for column in losses)) or [""]
+
+
+def _read_table(
+    loss_log: _RunLog, rate_log: _RunLog | None, options: LogOptions, may_lack_rates: bool
+) -> LogTable:
+    with refusing(loss_log.origin):
+        loss_column = choose_loss(loss_log.log, options.metric, loss_log.path)
+        loss_counter = _counter(loss_log.log, loss_column, options.step_choice)
+        # A NaN is let through, since it may show that the run diverged.
+        losses = read_series(loss_log.log, loss_column, loss_counter, any_number=True)
+        losses_by_epoch = _counts_epochs(loss_log.log, loss_counter, losses, options)
+        loss_updates = losses
+        if losses_by_epoch:
+            loss_updates = _at_ends_of_epochs(
+                losses, _first_epoch(loss_log.log, loss_counter), options
+            )
+
+    source = rate_log or loss_log
+    with refusing(source.origin):
+        rate_column = _choose_rates(source, options, rate_log is not None, may_lack_rates)
+        rates = None
+        if rate_column:
+            rates = _read_rates(source.log, rate_column, losses, losses_by_epoch, options)
+
+    return LogTable(
+        name=loss_log.run or _short_name(loss_log.path),
+        origin=loss_log.origin,
+        metric="loss"
+        if names.is_unnamed(loss_column.name)
+        else names.without_run(loss_column.name),
+        split=split_of(loss_log.log, loss_column, loss_log.path),
+        losses=loss_updates,
+        rates=rates,
+        steps_per_epoch=options.steps_per_epoch or _logged_epoch_length(loss_log.log),
     )
 
 
-def _read_losses(log: Log, metric: str | None) -> dict[str, tuple[str, Series]]:
-    """Return, by run, the name of the chosen column of losses and its values."""
-    losses = {}
-    for run, columns in _group_by_run(log, log.columns(_is_loss_column)).items():
-        column = _choose_loss_column(log, columns, metric)
-        # A NaN is let through, since it shows that the run diverged.
-        series = log.series(column, _step_column(log), any_number=True)
-        losses[run] = (log.names[column], series)
-    return losses
+def _short_name(path: Path) -> str:
+    return str(path) if path.is_dir() else path.stem
 
 
-def _read_rates(log: Log, runs: Sequence[str]) -> dict[str, Series]:
-    """Return the rates of each of `runs`. If there is only one run, its name need not match."""
-    columns_by_run = _group_by_run(log, log.columns(is_rate))
-    has_several_runs = len(runs) > 1 or len(columns_by_run) > 1
-    rates = {}
-    for run in runs:
-        columns = columns_by_run.get(run, []) if has_several_runs else None
-        rates[run] = log.series(log.rates(columns), _step_column(log))
+def _counter(log: Log, column: Column, choice: Choice) -> Column:
+    counter = columns.counter_of(log, column, choice)
+    if counter is None:
+        columns.refuse_missing(log, "step", choice)
+    return counter
+
+
+def _choose_rates(
+    source: _RunLog, options: LogOptions, is_rates_file: bool, may_lack_rates: bool
+) -> Column | None:
+    log = source.log
+    candidates = columns.rate_columns(log, options.rate_choice)
+    if not candidates and options.rate_column is None:
+        if is_rates_file:
+            candidates = columns.matching(log, names.is_unnamed)
+        elif may_lack_rates:
+            return None
+        else:
+            advice = (
+                ". If it has no rates, state its schedule, as in --schedule 'scheduler=cosine "
+                f"optimizer.lr=1e-3'. Or join it with the rates' file: {source.path}+RATES.csv"
+            )
+            columns.refuse_missing(log, "lr", options.rate_choice, advice)
+    return columns.only(log, candidates, "lr", options.rate_choice)
+
+
+def _read_rates(
+    log: Log, column: Column, losses: Series, losses_by_epoch: bool, options: LogOptions
+) -> Series:
+    """Return the rates by update. `losses` still have the steps that their log gave them."""
+    counter = _counter(log, column, options.step_choice)
+    rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
+    goes_much_further = rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
+    if names.is_epoch(counter.name) or (losses_by_epoch and not goes_much_further):
+        return _through_epochs(rates, _first_epoch(log, counter), options)
+    if goes_much_further and not losses_by_epoch and is_consecutive(losses.at):
+        raise ValueError(
+            f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
+            "the losses count epochs, give the updates in an epoch with --steps-per-epoch N"
+        )
     return rates
 
 
-def _group_by_run(log: Log, columns: Sequence[int]) -> dict[str, list[int]]:
-    """Group columns by the run that they name. A log that names no runs has one, called ""."""
-    if not columns:
-        return {"": []}
-    columns_by_run: dict[str, list[int]] = {}
-    for column in columns:
-        run = log.names[column].rpartition(_RUN_SEPARATOR)[0]
-        columns_by_run.setdefault(run, []).append(column)
-    return columns_by_run
+def _without_blanks(rates: Series, name: str) -> Series:
+    """Leave out the rows whose rate is NaN, as NumPy writes an empty cell."""
+    filled = Series([], [])
+    for at, rate in zip(rates.at, rates.values, strict=True):
+        if rate < 0 or rate == math.inf:
+            raise ValueError(
+                f"{name} is {rate} at step {at:g}, but must be finite and not negative"
+            )
+        if not math.isnan(rate):
+            filled.at.append(at)
+            filled.values.append(rate)
+    if not filled.at:
+        raise ValueError(f"has no rows with a value for {name}")
+    return filled
 
 
-def _is_loss_column(name: str) -> bool:
-    return names_a_loss(name) and "scale" not in words(name)  # not fp16's loss scale
+def _counts_epochs(log: Log, counter: Column, losses: Series, options: LogOptions) -> bool:
+    """Return whether the losses' counter counts epochs.
+
+    Scripts often give TensorBoard the epoch as its step. That shows as a loss at every step, in a
+    row that has no epoch of its own, and the user confirms it by giving the length of an epoch.
+    """
+    if names.is_epoch(counter.name):
+        return True
+    if options.steps_per_epoch is None or not is_consecutive(losses.at):
+        return False
+    epochs = columns.epoch_column(log)
+    return epochs is None or len(set(epochs.cells)) >= len(losses.at)
 
 
-def _choose_loss_column(log: Log, columns: list[int], metric: str | None) -> int:
-    if metric:
-        accepted = (words(metric), _UNNAMED_COLUMN)
-        matches = [column for column in columns if words(log.names[column]) in accepted]
-    else:
-        held_out = [column for column in columns if _is_held_out(log.names[column])]
-        matches = held_out or columns
-    return log.only(matches, metric or "loss", "Choose one with --metric")
+def _first_epoch(log: Log, counter: Column) -> int | None:
+    """Return the first epoch's number, 0 or 1. None if the counter gives the share that is done."""
+    epochs = parse_column(log, counter)
+    if any(epoch % 1 for epoch in epochs):
+        return None
+    return 0 if min(epochs) == 0 else 1
 
 
-def _is_held_out(name: str) -> bool:
-    return bool(_HELD_OUT_WORDS.search(words(name)))
-
-
-def _step_column(log: Log) -> int:
-    if log.steps is None:
-        raise ValueError("has no column named step, and a forecast counts updates")
-    return log.steps
-
-
-def _metric_name(column_name: str, file: Path, origin: str) -> str:
-    """Return what to call a column of losses. For an unnamed one, the file's name is the clue."""
-    if column_name.lower() != _UNNAMED_COLUMN:
-        return column_name.rpartition(_RUN_SEPARATOR)[2]
-    if _OTHER_METRIC_WORDS.search(words(file.stem)):
-        raise InputError(
-            origin, "by its name this is not a loss, and the law holds only for losses"
+def _epoch_length(options: LogOptions) -> int:
+    if options.steps_per_epoch is None:
+        raise ValueError(
+            "counts epochs, and a forecast counts updates. Give the updates in an epoch with "
+            "--steps-per-epoch N, or name a column of updates with --step-column NAME"
         )
-    return "loss"
+    return options.steps_per_epoch
+
+
+def _at_ends_of_epochs(series: Series, first_epoch: int | None, options: LogOptions) -> Series:
+    """Put each value at the last update of its epoch."""
+    length = _epoch_length(options)
+    epochs_ahead = 1 if first_epoch == 0 else 0
+    updates_done: list[float] = [round((epoch + epochs_ahead) * length) for epoch in series.at]
+    return shifted(Series(updates_done, series.values), -1)
+
+
+def _through_epochs(rates: Series, first_epoch: int | None, options: LogOptions) -> Series:
+    """Hold each rate from the first update of its epoch to the last."""
+    at_ends = _at_ends_of_epochs(rates, first_epoch, options)
+    if first_epoch is None:
+        return at_ends
+    length = _epoch_length(options)
+    held = Series([], [])
+    for last_update, rate in zip(at_ends.at, at_ends.values, strict=True):
+        for update in sorted({last_update - length + 1, last_update}):
+            held.at.append(update)
+            held.values.append(rate)
+    return held
+
+
+def _logged_epoch_length(log: Log) -> int | None:
+    """Return about how many updates an epoch has, if the log went past its first."""
+    epochs = columns.epoch_column(log)
+    steps = columns.step_column(log)
+    if epochs is None or steps is None or len(set(epochs.cells)) < 2:
+        return None
+    with suppress(ValueError):  # the epochs only serve a doubt, so odd ones cost no forecast
+        series = read_series(log, epochs, steps)
+        epochs_done = series.values[-1] + (_first_epoch(log, epochs) == 0)
+        if epochs_done > 1:
+            return round((series.at[-1] + 1) / epochs_done) or None
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from harness.config.plan import Plan
+from harness.errors import InputError
 from harness.store.sweep import SweepFolder
 from harness.store.trust import Untrusted, require_trusted_run
 from harness.system.process import working_in
@@ -36,3 +37,20 @@ def pilot_forecast_arguments(folder: SweepFolder) -> list[str]:
         "--optimize",
         "best.csv",
     ]
+
+
+def pilot_refusal(folder: SweepFolder) -> str | None:
+    """Return why no forecast can be made from these pilots and what to do, or None if one can."""
+    # These load SciPy, which no other sweep needs.
+    from harness.advice.forecast.fitting import select_points
+    from harness.advice.forecast.log_tables import LogOptions
+    from harness.advice.forecast.refusals import check_curves
+    from harness.advice.forecast.sources import read_sources
+
+    try:
+        curves = read_sources([folder.path], LogOptions())
+        fitted_curves, _ = select_points([curve for curve in curves if not curve.diverged])
+        check_curves(fitted_curves)
+    except InputError as error:
+        return str(error)
+    return None

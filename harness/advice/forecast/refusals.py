@@ -37,6 +37,7 @@ def check_curves(curves: Sequence[LossCurve]) -> None:
     entries = [curve.entry for curve in curves if curve.entry]
     for entry in entries[1:]:
         _check_same_setup(entries[0], entry)
+    _check_same_split(curves)
     for curve in curves:
         _check_is_falling_loss(curve)
     if not any(curve.decays for curve in curves):
@@ -70,6 +71,18 @@ def _check_same_setup(first: Entry, second: Entry) -> None:
         )
 
 
+def _check_same_split(curves: Sequence[LossCurve]) -> None:
+    curve_by_split = {curve.split: curve for curve in curves}
+    if "training" in curve_by_split and "validation" in curve_by_split:
+        training = curve_by_split["training"]
+        validation = curve_by_split["validation"]
+        raise InputError(
+            training.name,
+            f"its {training.metric} is a training loss, and {validation.name} has a validation "
+            "loss. Leave one out, or name a loss that all have with --metric",
+        )
+
+
 def _check_is_falling_loss(curve: LossCurve) -> None:
     if curve.losses.min() <= 0:
         raise InputError(
@@ -87,10 +100,13 @@ def _check_is_falling_loss(curve: LossCurve) -> None:
     if rise:
         epochs = int(len(curve.rates) / (curve.steps_per_epoch or math.inf))
         repetition = f", after {epochs} epochs over the same data" if epochs > 1 else ""
+        updates_to_lowest = curve.steps[curve.losses.argmin()] + 1
         raise InputError(
             curve.name,
             f"its {curve.metric} rises by {rise:.0%} from its lowest{repetition}. The run overfits "
-            "or is unstable, and the law knows neither: a forecast from it can't be trusted",
+            "or is unstable, and the law knows neither: a forecast from it can't be trusted. "
+            f"Train the pilots again on more data, with a lower peak, or for {updates_to_lowest:,} "
+            "updates at most. For a run that repeats its data, `tune` chooses a schedule by trials",
         )
 
 

@@ -4,49 +4,111 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from harness.advice.forecast.arrays import Floats
 from harness.advice.forecast.curves import MAX_UPDATES, LossCurve
-from harness.advice.forecast.log_tables import LogTable, names_a_loss, read_log
-from harness.errors import InputError, suggest
-from harness.report.entries import Entry, read_entries
+from harness.advice.forecast.log_tables import LogOptions, LogTable, read_tables
+from harness.advice.forecast.loss_columns import is_other_metric
+from harness.errors import InputError, join_names, suggest
+from harness.logs.names import is_loss, is_training
+from harness.logs.series import Series
+from harness.logs.warmup import with_whole_warmup
+from harness.report.entries import Entry, holds_runs, read_entries
+from harness.schedules import Curve
 from harness.store.tables import EVALS, STEPS
 
 log = logging.getLogger(__name__)
+
+FitSchedule = Callable[[int, int | None], Curve]
+"""Gives a run's curve, from the length of its log and that of an epoch."""
 
 _JOB_HASH = re.compile(r"-[0-9a-f]{10}$")  # which ends the name of a sweep's job folder
 _LATEST_FIRST_RATE = 0.2  # a log must give a rate within this share of the run
 
 
-def read_sources(sources: Iterable[str | Path], metric: str | None = None) -> list[LossCurve]:
+def read_sources(
+    sources: Iterable[str | Path],
+    options: LogOptions,
+    schedules: Sequence[Curve | FitSchedule] = (),
+) -> list[LossCurve]:
     """Return a curve for each run in `sources`. A source that is named twice counts once.
 
-    `metric` names a loss. The default is `val_loss`, or whichever column of a log is one.
+    `schedules` are those of the logs that have no rates: one for each in turn, or one for all.
     """
-    if metric is not None and not names_a_loss(metric):
-        raise InputError(
-            "--metric",
-            f"{metric} is not a loss, and the law holds only for losses such as cross-entropy",
-        )
-    curves: list[LossCurve] = []
+    if options.metric is not None and is_other_metric(options.metric):
+        raise _not_a_loss(options.metric)
+    runs: list[LossCurve | LogTable] = []
+    already_read = set()
     for source in dict.fromkeys(map(str, sources)):
         path = Path(source).expanduser()
-        if not path.is_dir():
-            curves += [_curve_from_table(table) for table in read_log(source, metric)]
+        if not (path.is_dir() and holds_runs(path)):
+            runs += read_tables(source, options, may_lack_rates=bool(schedules))
             continue
-        # A run may be named by itself and again as part of its sweep.
-        already_read = {curve.entry.path for curve in curves if curve.entry}
+        metric = options.metric or "val_loss"
+        if not is_loss(metric):
+            raise _not_a_loss(metric)
         for entry in read_entries([path.absolute()]):
-            if entry.path in already_read:
+            if entry.path in already_read:  # by itself, and again as part of its sweep
                 continue
-            curve = _curve_from_run(entry, metric or "val_loss")
+            already_read.add(entry.path)
+            curve = _curve_from_run(entry, metric)
             if curve is not None:
-                curves.append(curve)
+                runs.append(curve)
+
+    tables = [run for run in runs if isinstance(run, LogTable)]
+    if not tables:
+        _refuse_options_of_logs(options)
+    stated = iter(_one_for_each_without_rates(schedules, tables))
+    name_counts = Counter(run.name for run in runs)
+    curves = []
+    for run in runs:
+        if isinstance(run, LossCurve):
+            curves.append(run)
+            continue
+        curve = _curve_from_table(run, run.rates or next(stated))
+        if name_counts[run.name] > 1:  # as when each is a trainer_state.json
+            curve = replace(curve, name=run.origin)
+        curves.append(curve)
     return curves
+
+
+def _not_a_loss(metric: str) -> InputError:
+    cause = f"{metric} is not a loss, and the law holds only for losses such as cross-entropy"
+    return InputError("--metric", cause)
+
+
+def _refuse_options_of_logs(options: LogOptions) -> None:
+    flags = {
+        "--step-column": options.step_column,
+        "--rate-column": options.rate_column,
+        "--steps-per-epoch": options.steps_per_epoch,
+    }
+    for flag, value in flags.items():
+        if value is not None:
+            raise InputError(flag, "has no effect, since no source is another trainer's log")
+
+
+def _one_for_each_without_rates(
+    schedules: Sequence[Curve | FitSchedule], tables: Sequence[LogTable]
+) -> Sequence[Curve | FitSchedule]:
+    origins = [table.origin for table in tables if table.rates is None]
+    if schedules and not origins:
+        raise InputError("--schedule", "has no effect, since every source has rates of its own")
+    if len(schedules) == 1:
+        return list(schedules) * len(origins)
+    if len(schedules) != len(origins):
+        raise InputError(
+            "--schedule",
+            f"is given {len(schedules)} times. Give it once for each log without rates, in this "
+            f"order: {join_names(origins, 10)}",
+        )
+    return schedules
 
 
 def _curve_from_run(entry: Entry, metric: str) -> LossCurve | None:
@@ -72,6 +134,7 @@ def _curve_from_run(entry: Entry, metric: str) -> LossCurve | None:
         metric=metric,
         entry=entry,
         steps_per_epoch=steps_per_epoch,
+        split="training" if is_training(metric) else "validation",
     )
 
 
@@ -88,42 +151,77 @@ def _read_run_rates(entry: Entry) -> tuple[list[float], int | None]:
     return rates, steps_per_epoch
 
 
-def _curve_from_table(table: LogTable) -> LossCurve:
-    steps = np.array(table.losses.at)
+def _curve_from_table(table: LogTable, rate_source: Series | Curve | FitSchedule) -> LossCurve:
+    steps = np.array(table.losses.at, dtype=float)
     if steps[-1] >= MAX_UPDATES or (steps % 1).any():
-        raise InputError(table.origin, f"its steps must count updates, and at most {MAX_UPDATES:,}")
+        raise InputError(
+            table.origin,
+            f"its steps must count updates, and at most {MAX_UPDATES:,}. If another column "
+            "counts those, name it with --step-column",
+        )
+    losses = np.array(table.losses.values, dtype=float)
+    if not _ends_diverged(losses):
+        is_finite = np.isfinite(losses)
+        steps = steps[is_finite]
+        losses = losses[is_finite]
+
+    length = int(steps[-1]) + 1
+    if isinstance(rate_source, Series):
+        rates = _interpolate_rates(rate_source, length, table.origin)
+    else:
+        rates = _stated_rates(rate_source, length, table)
     return LossCurve(
         name=table.name,
-        rates=_interpolate_rates(table, length=int(steps[-1]) + 1),
+        rates=rates,
         steps=steps.astype(np.int64),
-        losses=np.array(table.losses.values),
+        losses=losses,
         metric=table.metric,
+        steps_per_epoch=table.steps_per_epoch,
+        split=table.split,
     )
 
 
-def _interpolate_rates(table: LogTable, length: int) -> Floats:
+def _ends_diverged(losses: Floats) -> bool:
+    """Return whether the losses stop being finite for good.
+
+    Some logs have NaN for an empty cell, so the last stretch must be longer than any gap before.
+    """
+    finite_rows = np.flatnonzero(np.isfinite(losses))
+    if len(finite_rows) == 0:
+        return True
+    longest_gap = np.diff(finite_rows).max(initial=1) - 1
+    return bool(len(losses) - 1 - finite_rows[-1] > longest_gap)
+
+
+def _stated_rates(schedule: Curve | FitSchedule, length: int, table: LogTable) -> Floats:
+    curve = schedule if isinstance(schedule, Curve) else schedule(length, table.steps_per_epoch)
+    rates = np.fromiter(map(curve.at, range(length)), float, length)
+    if not np.isfinite(rates).all() or rates.min() < 0 or rates.max() == 0:
+        raise InputError("--schedule", "its rates must be finite, not negative, and not all zero")
+    return rates
+
+
+def _interpolate_rates(logged: Series, length: int, origin: str) -> Floats:
     """Return a rate for each of `length` updates, on straight lines between the logged ones."""
-    steps = list(table.rates.at)
-    rates = list(table.rates.values)
+    steps, rates = logged
 
     # The last rate is held to the end. That is only safe for one logging interval, or if the rate
     # had stopped changing.
-    longest_gap = max(np.diff([0, *steps]))
+    longest_gap = np.diff(steps, prepend=-1).max()
     ends_early = steps[-1] + longest_gap < length - 1
     is_still_changing = len(rates) > 1 and rates[-1] != rates[-2]
     if ends_early and is_still_changing:
         raise InputError(
-            table.origin,
-            f"its rates end at step {steps[-1]:,g}, and its losses go on to {length - 1:,}",
+            origin,
+            f"its rates end at step {steps[-1]:,.0f}, and its losses go on to {length - 1:,}",
         )
-    if steps[0] > _LATEST_FIRST_RATE * length or max(rates) == 0:
+    if max(rates) == 0:
+        raise InputError(origin, "its rates are all zero")
+    if steps[0] > _LATEST_FIRST_RATE * length:
         raise InputError(
-            table.origin,
-            f"has no rates before step {steps[0]:,g}, and the law needs the whole schedule",
+            origin,
+            f"has no rates before step {steps[0]:,.0f} of {length:,}, and the law needs the whole "
+            "schedule. Log the rate more often, and from the run's start",
         )
-
-    begins_in_warmup = steps[0] > 0 and len(rates) > 1 and rates[1] > rates[0]
-    if begins_in_warmup:  # which is taken to have started from 0
-        steps.insert(0, 0)
-        rates.insert(0, 0)
+    steps, rates = with_whole_warmup(logged)
     return np.asarray(np.interp(np.arange(length), steps, rates))

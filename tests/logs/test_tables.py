@@ -1,0 +1,194 @@
+"""Logs in CSV and JSON Lines, with the names, counters and gaps that other trainers give them."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from harness import InputError
+from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.sources import read_sources
+from harness.config.app import App
+from harness.config.plan import Plan
+from harness.schedules import Explicit
+from harness.store.schema import with_defaults_format
+from tests.support import column
+
+
+def read(content, **options):
+    Path("log.txt").write_text(content)
+    (curve,) = read_sources(["log.txt"], LogOptions(**options))
+    return curve
+
+
+def json_lines(*rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+NESTED = json_lines(
+    {"config": {"seed": 0, "amp": True}},
+    {"iter": 0, "lr": [4, 4], "val": {"loss": None}},
+    {"iter": 1, "train": {"loss": 9}, "val": {"loss": 3}},
+    {"iter": 3, "lr": [1, 1], "val": {"loss": 2}},
+)
+PHASES = json_lines(
+    {"step": 0, "split": "train", "lr": 4, "loss": 9},
+    {"step": 1, "split": "val", "loss": 3},
+    {"step": 3, "split": "val", "loss": 2},
+    {"step": 3, "split": "train", "lr": 1, "loss": 9},
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (NESTED, {}),
+        (NESTED + '{"iter": 4, "l', {}),
+        ("\ufeff" + NESTED.replace("\n", "\r\n\r\n"), {}),
+        (PHASES, {}),
+        (json.dumps([json.loads(line) for line in PHASES.splitlines()], indent=2), {}),
+        ("step,lr,val_loss\n0,4,nan\n1,nan,3\n2,nan,nan\n3,1,2\n4,1,nan\n", {}),
+        ("step,lr,val_loss,test_loss\n0,4\n1,,3\n3,1,2,7\n", {}),
+        ("step,lr,val_loss\n0.000,4\n1.000,,3\n3.000,1,2\n", {}),
+        ("step,lr,val_loss\n0,4\n1,,3\n3,0,9\nstep,lr,val_loss\n3,1,2\n", {}),
+        ("update,a - _step,a - lr,a - val_loss\n0,0,4\n1,5,,3\n3,6,1,2\n", {}),
+        ("Step,a - global_step,a - lr,a - val_loss\n0,0,4\n5,1,,3\n6,3,1,2\n", {}),
+        ("train_step,lr,val_loss\n0,4\n1,,3\n3,1,2\n", {"step_column": "train_step"}),
+        (
+            "Results\nt,eta,val\n0,4\n1,,3\n3,1,2\n",
+            {"step_column": "t", "rate_column": "eta", "metric": "val"},
+        ),
+    ],
+)
+def test_each_form_gives_the_same_curve(content, options):
+    curve = read(content, **options)
+    assert curve.rates.tolist() == [4, 3, 2, 1]
+    assert (curve.steps.tolist(), curve.losses.tolist()) == ([1, 3], [3, 2])
+    assert curve.split == "validation"
+
+
+TIMM = "epoch,train_loss,eval_loss,eval_top1,lr\n0,9,3,50,4\n1,9,2,60,1\n"
+DEIT = json_lines(
+    {"train_lr": 4, "train_loss": 9, "test_loss": 3, "epoch": 0},
+    {"train_lr": 7, "train_loss": 9, "test_loss": 7, "epoch": 1},
+    {"train_lr": 1, "train_loss": 9, "test_loss": 2, "epoch": 1},
+)
+EPOCHS_AS_STEPS = "step,lr,val_loss\n1,4,3\n2,1,2\n"
+
+
+@pytest.mark.parametrize("content", [TIMM, DEIT, EPOCHS_AS_STEPS])
+def test_an_epochs_rate_holds_through_it_and_its_loss_is_at_its_end(content):
+    curve = read(content, steps_per_epoch=3)
+    assert curve.rates.tolist() == [4, 4, 4, 1, 1, 1]
+    assert (curve.steps.tolist(), curve.losses.tolist()) == ([2, 5], [3, 2])
+
+    repeated = Explicit(file="log.txt", interval="epoch").bind(6, steps_per_epoch=3)
+    assert [repeated(k) for k in range(6)] == [4, 4, 4, 1, 1, 1]
+
+
+def test_losses_by_epoch_beside_rates_by_update_are_told_apart():
+    # mmengine gives a validation row the epoch as its step.
+    content = json_lines(
+        {"lr": 4, "loss": 9, "epoch": 1, "step": 1},
+        {"val_loss": 3, "step": 1},
+        {"lr": 1, "loss": 9, "epoch": 2, "step": 19},
+        {"val_loss": 2, "step": 2},
+    )
+    with pytest.raises(InputError, match="--steps-per-epoch N"):
+        read(content)
+    curve = read(content, steps_per_epoch=10)
+    assert (curve.steps.tolist(), curve.rates[19]) == ([9, 19], 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "last_step"),
+    [
+        ("step,lr,loss\n50.000,0.001,3\n900.000,0.001,2\n", 900),
+        ("step,lr,loss\n50.000,1,3\n1000.000,1,2\n", 1000),
+        ("step;lr;loss\n1.000;0,001;3\n9.000;0,001;2\n", 9000),
+        ('step,lr,loss\n50,0.001,3\n"2,000",0.001,2\n', 2000),
+        ("step,lr,loss\n1.500,1,3\n9.000,1,2\n", 9000),
+    ],
+)
+def test_three_digits_after_a_mark_are_read_as_the_rest_of_the_file_shows(content, last_step):
+    assert read(content).steps[-1] == last_step
+
+
+@pytest.mark.parametrize(
+    ("content", "split"),
+    [
+        ("step,lr,loss\n0,1,3\n", "unstated"),
+        ("step,lr,loss,grad_norm\n0,1,3,1\n", "training"),
+        ("step,lr,train_loss\n0,1,3\n", "training"),
+        ("step,lr,eval_pretrain_loss\n0,1,3\n", "validation"),
+    ],
+)
+def test_a_loss_is_held_out_only_if_its_name_says_so(content, split):
+    assert read(content).split == split
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("train_step,lr,loss\n0,1,3\n", "only train_step, lr, loss. .* --step-column train_step"),
+        ("step,a $lr,b lr,loss\n0,1,2,3\n", r"a \$lr, b lr. .* --rate-column 'a \$lr'"),
+        ("step,loss\n0,3\n", "only step, loss. .*--rate-column NAME.*--schedule"),
+        ("t,eta,val\n0,1,3\n", "only t, eta, val. .*--metric NAME"),
+        (TIMM, "counts epochs.*--steps-per-epoch N"),
+        ("step,lr,loss\n1.000,1,3\n9.000,1,2\n", "line 2: step is 1.000, which may be 1 or 1000"),
+        ('{"step": 0, "lr": 1}\n{"step": 1, "l\n{"step": 2}\n', "line 2 is not JSON"),
+        ('{"step": 0, "lr": 1}\n3\n', "line 2 is not a JSON object"),
+        ('{"step": 0, "lr": "fast", "loss": 3}\n', "line 1: lr is 'fast'"),
+        ('{"log_history": []}', "has nothing logged"),
+        ('{"a":' * 100_000, "nests too deeply"),
+        ("step,lr,loss\n500,1,3\n900,1,2\n", "no rates before step 500 of 901"),
+    ],
+    ids=range(12),
+)
+def test_a_refusal_names_the_cause_and_the_cure(content, message):
+    with pytest.raises(InputError, match=f"log.txt: .*{message}"):
+        read(content)
+
+
+def test_losses_that_stay_nan_are_a_divergence():
+    assert read("step,lr,loss\n0,1,nan\n1,1,3\n2,1,2\n3,1,nan\n").diverged
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "trainer_state.json", "events.out.tfevents.1"])
+def test_a_log_past_the_limit_is_refused_unread(name):
+    Path(name).touch()
+    os.truncate(name, 2**34)
+    with pytest.raises(InputError, match="past the limit of 256 MiB"):
+        read_sources([name], LogOptions())
+
+
+def test_a_rates_files_refusal_prints_the_override_that_cures_it(cli):
+    Path("log.csv").write_text('train_step,"lr, body",head lr\n0,4,8\n2,1,2\n')
+    command = ["preview", "scheduler=explicit", "scheduler.file=log.csv", "trainer.duration=4"]
+    for _ in ("rate", "step"):
+        message = cli(*command, status=2).err
+        command += shlex.split(message.replace(" with ", " as in ").rpartition(" as in ")[2])
+    cli(*command, "--csv", "out.csv")
+    assert column(".", "lr", "out.csv") == [4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "as_it_was", "as_it_is"),
+    [
+        ("step,lr\n0.000,4\n2.000,1\n", [4, 4, 4, 4], [4, 4, 1, 1]),
+        ("update,a - _step,a - lr\n0,0,4\n2,1,1\n", [4, 1, 1, 1], [4, 4, 1, 1]),
+    ],
+)
+def test_a_run_of_format_2_keeps_its_reading_of_a_rates_file(content, as_it_was, as_it_is):
+    Path("rates.csv").write_text(content)
+    app = App()
+    config = app.job(app.compose(["scheduler=chain"])).config
+    config["scheduler"]["phases"][0]["schedule"] = {
+        "_target_": "harness.schedules.Explicit",
+        "file": "rates.csv",
+    }
+    for version, rates in ((2, as_it_was), (3, as_it_is)):
+        curve = Plan(with_defaults_format(config, version)).scheduler().curve
+        assert [curve(k) for k in range(4)] == rates
