@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from harness.logs.series import Series
 
+_DECIMALS = 3  # of an update, so that rounding does not move the end of a warmup past a whole one
+
 
 def with_whole_warmup(rates: Series) -> Series:
     """Add the two ends of the warmup, if the log begins after update 0 with a rate that rises.
@@ -20,10 +22,9 @@ def with_whole_warmup(rates: Series) -> Series:
     peak = max(values)
     top = values.index(peak)
     slope = (values[top - 1] - values[top - 2]) / (steps[top - 1] - steps[top - 2])
-    updates_between = steps[top] - steps[top - 1]
-    if slope * updates_between > peak - values[top - 1]:
-        updates_to_peak = round((peak - values[top - 1]) / slope)
-        if 0 < updates_to_peak < updates_between:
-            steps.insert(top, steps[top - 1] + updates_to_peak)
+    if slope > 0:
+        corner = round(steps[top - 1] + (peak - values[top - 1]) / slope, _DECIMALS)
+        if steps[top - 1] < corner < steps[top]:
+            steps.insert(top, corner)
             values.insert(top, peak)
     return Series(steps, values)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -208,9 +209,10 @@ def _choose_rates(
         elif may_lack_rates:
             return None
         else:
+            joined = shlex.quote(f"{source.path}+RATES.csv")
             advice = (
-                ". If it has no rates, state its schedule, as in --schedule 'scheduler=cosine "
-                f"optimizer.lr=1e-3'. Or join it with the rates' file: {source.path}+RATES.csv"
+                f". Has it no rates? Join it with the rates' file, as {joined}, or state its "
+                "schedule, as in --schedule 'scheduler=cosine optimizer.lr=1e-3'"
             )
             columns.refuse_missing(log, "lr", options.rate_choice, advice)
     return columns.only(log, candidates, "lr", options.rate_choice)
