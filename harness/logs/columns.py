@@ -62,16 +62,24 @@ def only(log: Log, columns: Sequence[Column], what: str, choice: Choice) -> Colu
 
 def refuse_missing(log: Log, what: str, choice: Choice, other_advice: str = "") -> NoReturn:
     """Say that no column holds the step, lr or loss, list them all, and show how to name one."""
-    column_names = [column.name for column in matching(log, bool)]
-    if not column_names:
+    if not matching(log, bool):
         raise ValueError("has nothing logged in it")
-    is_likely = {"step": names.mentions_steps, "lr": names.is_rate, "loss": names.is_loss}[what]
-    likely_names = [name for name in column_names if is_likely(name)]
-    example = names.without_run(likely_names[0]) if likely_names else "NAME"
     raise ValueError(
-        f"has no column named {choice.name or what}, only {join_names(column_names, _MAX_LISTED)}. "
-        f"Name the right one with {choice.as_typed(example)}{other_advice}"
+        f"has no column named {choice.name or what}, only {list_names(log)}. "
+        f"Name the right one with {likely_choice(log, what, choice)}{other_advice}"
     )
+
+
+def list_names(log: Log) -> str:
+    """List a log's columns for a message."""
+    return join_names((column.name for column in matching(log, bool)), _MAX_LISTED)
+
+
+def likely_choice(log: Log, what: str, choice: Choice) -> str:
+    """Return what to type to choose the column of the step, lr or loss, with a name that may do."""
+    is_likely = {"step": names.mentions_steps, "lr": names.is_rate, "loss": names.is_loss}[what]
+    likely = matching(log, is_likely)
+    return choice.as_typed(names.without_run(likely[0].name) if likely else "NAME")
 
 
 def rate_columns(log: Log, choice: Choice) -> list[Column]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -64,7 +64,7 @@ class Explicit(Schedule):
             return _evenly_spread_curve(rates, length)
         positions = _row_positions(rows, frame.clock, stretch, interpolate)
         if interpolate:
-            return _interpolated_curve(rates, positions)
+            return replace(_interpolated_curve(rates, positions), notes=_missing_start(rows))
         return _stepwise_curve(rates, positions)
 
     def _check_one_source(self) -> None:
@@ -126,6 +126,17 @@ class Explicit(Schedule):
         if highest == 0:
             raise InputError("peak", "can't rescale rates that are all zero")
         return [rate / highest * peak for rate in rates]
+
+
+def _missing_start(rows: Rates) -> tuple[str, ...]:
+    """Return a warning if a trainer's log begins too late to show whether it warmed up."""
+    if not rows.is_sample or not rows.places or rows.places[0] <= 1:
+        return ()
+    note = (
+        f"the log has no rate before update {rows.places[0]:,.0f}, so the first one holds until "
+        "then. If that run warmed up, set warmup_steps"
+    )
+    return (note,)
 
 
 def _row_positions(rows: Rates, clock: Clock, stretch: bool, interpolate: bool) -> list[float]:

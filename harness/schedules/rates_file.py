@@ -66,8 +66,10 @@ def read_rates(
             raise ValueError("has no rows under its header")
 
         counter = _find_counter(log, rates, step_choice, by_epoch)
-        if counter is None:
+        falls_back_on_epochs = log.format != "csv" and not columns.step_column(log) and not by_epoch
+        if counter is None or (falls_back_on_epochs and step_column is None):
             _refuse_unnamed_counter(log, step_choice)
+        if counter is None:
             _refuse_gaps(log, rates, "has no rate, and no step says where the others belong")
             return Rates(parse_column(log, rates))
         if log.has_only(2):
@@ -113,7 +115,7 @@ def _refuse_gaps(log: Log, rates: Column, cause: str) -> None:
 
 
 def _refuse_unnamed_counter(log: Log, step_choice: Choice) -> None:
-    """Refuse a log whose rows may be far apart, since nothing is known to say where they belong."""
+    """Refuse a log that seems to count its updates in a column of an unusual name."""
     if log.guesses_steps:
         return
     for column in columns.matching(log, names.mentions_steps):

@@ -136,6 +136,7 @@ def test_a_loss_is_held_out_only_if_its_name_says_so(content, split):
         ("step,a $lr,b lr,loss\n0,1,2,3\n", r"a \$lr, b lr. .* --rate-column 'a \$lr'"),
         ("step,loss\n0,3\n", "only step, loss. .*--rate-column NAME.*--schedule"),
         ("t,eta,val\n0,1,3\n", "only t, eta, val. .*--metric NAME"),
+        ("epoch,current_steps,lr,loss\n0.5,9,1,3\n", "--step-column current_steps"),
         (TIMM, "counts epochs.*--steps-per-epoch N"),
         ("step,lr,loss\n1.000,1,3\n9.000,1,2\n", "line 2: step is 1.000, which may be 1 or 1000"),
         ('{"step": 0, "lr": 1}\n{"step": 1, "l\n{"step": 2}\n', "line 2 is not JSON"),
@@ -145,7 +146,7 @@ def test_a_loss_is_held_out_only_if_its_name_says_so(content, split):
         ('{"a":' * 100_000, "nests too deeply"),
         ("step,lr,loss\n500,1,3\n900,1,2\n", "no rates before step 500 of 901"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_refusal_names_the_cause_and_the_cure(content, message):
     with pytest.raises(InputError, match=f"log.txt: .*{message}"):
@@ -172,6 +173,14 @@ def test_a_rates_files_refusal_prints_the_override_that_cures_it(cli):
         command += shlex.split(message.replace(" with ", " as in ").rpartition(" as in ")[2])
     cli(*command, "--csv", "out.csv")
     assert column(".", "lr", "out.csv") == [4, 4, 1, 1]
+
+
+def test_a_log_that_begins_too_late_to_show_a_warmup_says_so():
+    rows = [{"step": 4, "lr": 3, "loss": 9}, {"step": 6, "lr": 1, "loss": 9}]
+    Path("log.jsonl").write_text(json_lines(*rows))
+    curve = Explicit(file="log.jsonl").bind(8)
+    assert [curve(k) for k in range(8)] == [3, 3, 3, 3, 3, 2, 1, 1]
+    assert "no rate before update 4" in curve.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -199,8 +199,8 @@ def _length_out_of_range(length: int, fitted: Sequence[LossCurve]) -> Iterator[D
     ratio = length / max(len(curve.rates) for curve in fitted)
     if ratio > _DOUBTFUL_LENGTH_RATIO:
         yield Doubt(
-            f"it is {ratio:.3g} times as long as the longest fitted run, and the law was "
-            "tried up to 3",
+            f"it is {ratio:.3g} times as long as the longest fitted run, and the law's error "
+            "grows with the length",
             widening=0.005 * math.log2(ratio / _DOUBTFUL_LENGTH_RATIO),
             is_grave=ratio > _GRAVE_LENGTH_RATIO,
         )

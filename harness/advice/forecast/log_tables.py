@@ -157,7 +157,7 @@ def _read_table(
 ) -> LogTable:
     with refusing(loss_log.origin):
         loss_column = choose_loss(loss_log.log, options.metric, loss_log.path)
-        loss_counter = _counter(loss_log.log, loss_column, options.step_choice)
+        loss_counter = _counter(loss_log.log, loss_column, options)
         # A NaN is let through, since it may show that the run diverged.
         losses = read_series(loss_log.log, loss_column, loss_counter, any_number=True)
         losses_by_epoch = _counts_epochs(loss_log.log, loss_counter, losses, options)
@@ -191,10 +191,18 @@ def _short_name(path: Path) -> str:
     return str(path) if path.is_dir() else path.stem
 
 
-def _counter(log: Log, column: Column, choice: Choice) -> Column:
+def _counter(log: Log, column: Column, options: LogOptions) -> Column:
+    """Return the column of steps or epochs, if those can be made updates."""
+    choice = options.step_choice
     counter = columns.counter_of(log, column, choice)
     if counter is None:
         columns.refuse_missing(log, "step", choice)
+    if names.is_epoch(counter.name) and options.steps_per_epoch is None:
+        raise ValueError(
+            "counts epochs, and a forecast counts updates. Give the updates in an epoch with "
+            f"--steps-per-epoch N. Or if one of {columns.list_names(log)} counts updates, name it "
+            f"with {columns.likely_choice(log, 'step', choice)}"
+        )
     return counter
 
 
@@ -222,7 +230,7 @@ def _read_rates(
     log: Log, column: Column, losses: Series, losses_by_epoch: bool, options: LogOptions
 ) -> Series:
     """Return the rates by update. `losses` still have the steps that their log gave them."""
-    counter = _counter(log, column, options.step_choice)
+    counter = _counter(log, column, options)
     rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
     goes_much_further = rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
     if names.is_epoch(counter.name) or (losses_by_epoch and not goes_much_further):
@@ -273,18 +281,10 @@ def _first_epoch(log: Log, counter: Column) -> int | None:
     return 0 if min(epochs) == 0 else 1
 
 
-def _epoch_length(options: LogOptions) -> int:
-    if options.steps_per_epoch is None:
-        raise ValueError(
-            "counts epochs, and a forecast counts updates. Give the updates in an epoch with "
-            "--steps-per-epoch N, or name a column of updates with --step-column NAME"
-        )
-    return options.steps_per_epoch
-
-
 def _at_ends_of_epochs(series: Series, first_epoch: int | None, options: LogOptions) -> Series:
     """Put each value at the last update of its epoch."""
-    length = _epoch_length(options)
+    length = options.steps_per_epoch
+    assert length is not None
     epochs_ahead = 1 if first_epoch == 0 else 0
     updates_done: list[float] = [round((epoch + epochs_ahead) * length) for epoch in series.at]
     return shifted(Series(updates_done, series.values), -1)
@@ -295,7 +295,8 @@ def _through_epochs(rates: Series, first_epoch: int | None, options: LogOptions)
     at_ends = _at_ends_of_epochs(rates, first_epoch, options)
     if first_epoch is None:
         return at_ends
-    length = _epoch_length(options)
+    length = options.steps_per_epoch
+    assert length is not None
     held = Series([], [])
     for last_update, rate in zip(at_ends.at, at_ends.values, strict=True):
         for update in sorted({last_update - length + 1, last_update}):
