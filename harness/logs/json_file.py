@@ -18,7 +18,9 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 def is_json(path: Path) -> bool:
-    """Return whether a file begins with a JSON object. Many such logs are called log.txt."""
+    """Return whether a file is JSON by its name, or by its start, as many a log.txt is."""
+    if path.suffix.lower() in (".json", ".jsonl"):
+        return True
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return bool(_JSON_START.match(file.read(_SNIFFED_CHARACTERS)))
 
@@ -26,7 +28,7 @@ def is_json(path: Path) -> bool:
 def read_json(path: Path) -> Log:
     """Read a file for which `is_json` holds."""
     documents = _documents(path.read_text(encoding="utf-8-sig", errors="replace"))
-    line, first = next(documents)
+    line, first = next(documents, (1, {}))
     if isinstance(first, dict) and "log_history" in first:
         log = _read_list(first["log_history"])
         # The key came with transformers 4.50, and the mended rate with the release after it.

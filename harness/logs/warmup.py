@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from harness.logs.series import Series
 
-_DECIMALS = 3  # of an update, so that rounding does not move the end of a warmup past a whole one
+_DECIMALS = 6  # of an update, so that rounding does not move the end of a warmup past a whole one
 
 
 def with_whole_warmup(rates: Series) -> Series:

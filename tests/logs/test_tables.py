@@ -137,6 +137,7 @@ def test_a_loss_is_held_out_only_if_its_name_says_so(content, split):
         ("step,loss\n0,3\n", "only step, loss. .*--rate-column NAME.*--schedule"),
         ("t,eta,val\n0,1,3\n", "only t, eta, val. .*--metric NAME"),
         ("epoch,current_steps,lr,loss\n0.5,9,1,3\n", "--step-column current_steps"),
+        ("step,lr,val_loss\n0,1,\n", "no rows with a value for val_loss"),
         (TIMM, "counts epochs.*--steps-per-epoch N"),
         ("step,lr,loss\n1.000,1,3\n9.000,1,2\n", "line 2: step is 1.000, which may be 1 or 1000"),
         ('{"step": 0, "lr": 1}\n{"step": 1, "l\n{"step": 2}\n', "line 2 is not JSON"),
@@ -146,7 +147,7 @@ def test_a_loss_is_held_out_only_if_its_name_says_so(content, split):
         ('{"a":' * 100_000, "nests too deeply"),
         ("step,lr,loss\n500,1,3\n900,1,2\n", "no rates before step 500 of 901"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_refusal_names_the_cause_and_the_cure(content, message):
     with pytest.raises(InputError, match=f"log.txt: .*{message}"):

@@ -28,7 +28,7 @@ def is_other_metric(name: str) -> bool:
 
 def has_loss(log: Log, metric: str | None) -> bool:
     """Return whether a log has a column that may be the loss to fit."""
-    return bool(_candidates(_by_phase(log), metric))
+    return any(column.cells for column in _candidates(_by_phase(log), metric))
 
 
 def choose_loss(log: Log, metric: str | None, path: Path) -> Column:
@@ -58,7 +58,8 @@ def _candidates(log: Log, metric: str | None) -> list[Column]:
     unnamed = columns.matching(log, names.is_unnamed)
     if metric:
         return columns.named(log, metric) or unnamed
-    losses = [column for column in columns.matching(log, names.is_loss) if column.cells]
+    all_losses = columns.matching(log, names.is_loss)
+    losses = [column for column in all_losses if column.cells] or all_losses[:1]
     held_out = [column for column in losses if _is_validation(column)]
     not_test = [column for column in held_out if "test" not in names.words(column.name).split()]
     return not_test or held_out or losses or unnamed
