@@ -56,7 +56,9 @@ def run(arguments: list[str]) -> int:
         print(f"The nearest ordinary option:\n  {comparison.nearest_option}")
         if comparison.is_of_other_trainer:
             _print_scheduler(args.optimize, comparison.ranked["optimised"])
-        print(f"Train the optimised schedule with\n  {command}")
+            print(f"To train it here, add your model and your data to\n  {command}")
+        else:
+            print(f"Train the optimised schedule with\n  {command}")
     return 0
 
 
