@@ -1,4 +1,4 @@
-"""Run command lines, or a module, on two ranks. The test's process stands in for torchrun."""
+"""Run command lines, or a module, on ranks. The test's process stands in for torchrun."""
 
 import contextlib
 import io
@@ -14,18 +14,23 @@ RANKS = 2
 
 
 def run_module_on_two_ranks(module, *arguments):
-    """Run a module on each rank, check that both exit with 0, and return each one's output."""
+    """As `run_module_on_ranks`, on two."""
+    return run_module_on_ranks(RANKS, module, *arguments)
+
+
+def run_module_on_ranks(ranks, module, *arguments):
+    """Run a module on each rank, check that all exit with 0, and return each one's output."""
     store = TCPStore("127.0.0.1", 0, is_master=True)
     shared = {
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_WORLD_SIZE": str(RANKS),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
     }
     processes = []
     try:
-        for rank in range(RANKS):
+        for rank in range(ranks):
             env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             processes.append(fork(*arguments, module=module, env=env))
         return [finish(process) for process in processes]
@@ -35,9 +40,14 @@ def run_module_on_two_ranks(module, *arguments):
 
 
 def on_two_ranks(*commands):
+    """As `on_ranks`, on two."""
+    return on_ranks(RANKS, *commands)
+
+
+def on_ranks(ranks, *commands):
     """Run command lines in turn, and return each one's exit status and output on rank 0."""
     Path("commands.json").write_text(json.dumps(commands, default=str))
-    run_module_on_two_ranks(__name__)
+    run_module_on_ranks(ranks, __name__)
     return _read_outcomes(rank=0)
 
 

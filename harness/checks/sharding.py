@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from harness.checks.hooks import runs_on_rank0_alone
 from harness.config.plan import Plan
-from harness.distributed.fsdp import ShardedExchange, cannot_shard
+from harness.distributed.fsdp import ShardedExchange
+from harness.distributed.paths import cannot_shard
 from harness.engine.hook import Hook, Listeners
 from harness.engine.train_state import TrainState
 from harness.errors import join_names

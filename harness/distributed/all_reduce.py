@@ -1,4 +1,4 @@
-"""Average the gradients of ranks that each hold the whole model."""
+"""Average the gradients of ranks that each hold the whole model, where DDP can't."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ _SPARSE = 2
 class AllReduceExchange(GradientExchange):
     """Averages the gradients once, after the last backward pass.
 
-    That works for any model, where DistributedDataParallel's hooks need to know its graph.
+    Nothing overlaps, and in return it takes any gradients, including sparse ones.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, rescaled_tables: Sequence[Tensor] = ()) -> None:
         self._world = world
+        self._rescaled_tables = rescaled_tables
 
     def finish(self, parameters: Sequence[Tensor]) -> None:
         """Leave the ranks' mean in each `.grad`. A parameter that no rank used still has none."""
@@ -41,12 +42,25 @@ class AllReduceExchange(GradientExchange):
                 dense_gradients.append(parameter.grad)
         ranks = self._world.size
         exchange_in_buckets(dense_gradients, lambda flat: dist.all_reduce(flat.div_(ranks)))
+        agree_on_rescaled_rows(self._rescaled_tables)
 
     def _sparse_mean(self, parameter: Tensor) -> Tensor:
         """Sparse gradients differ in size from rank to rank, so they are sent as objects."""
         local = None if parameter.grad is None else parameter.grad.cpu()
         gradients = [gradient for gradient in self._world.gather(local) if gradient is not None]
         return (reduce(torch.add, gradients) / self._world.size).to(parameter.device)
+
+
+@torch.no_grad()
+def agree_on_rescaled_rows(tables: Sequence[Tensor]) -> None:
+    """Give every rank the rows that any rank's embedding has shrunk to its `max_norm`.
+
+    An embedding does that in place, to the rows that it looks up, so the ranks would drift apart.
+    """
+    for table in tables:
+        sizes = table.abs().contiguous()
+        dist.all_reduce(sizes, dist.ReduceOp.MIN)
+        table.copy_(sizes.copysign_(table))
 
 
 def _gradient_kind(parameter: Tensor) -> int:

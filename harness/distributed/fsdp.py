@@ -4,31 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from harness.distributed.mixed_precision import (
+    BF16_POLICY,
+    has_float32_weights,
+    run_norms_in_float32,
+)
+from harness.distributed.paths import PathCheck, cannot_shard
 from harness.distributed.world import DistributedWorld
 from harness.engine.exchange import GradientExchange
-from harness.errors import FullKeyError
 from harness.system.nested import map_nested
 from harness.system.tensors import local_shard
-
-_END_OF_PASS = 0
-"""The position that ranks compare as a forward pass ends. Blocks are numbered from 1."""
-_HASH_RANGE = 2**62
-"""A hash and its negative must both fit a 64-bit integer."""
-
-
-def cannot_shard(what: str) -> FullKeyError:
-    """Return the error that refuses `trainer.shard` together with `what`."""
-    return FullKeyError("trainer.shard", f"can't be used with {what}")
 
 
 class ShardedExchange(GradientExchange):
@@ -40,7 +35,7 @@ class ShardedExchange(GradientExchange):
 
     needs_equal_passes = True
 
-    def __init__(self, model: nn.Module, world: DistributedWorld) -> None:
+    def __init__(self, model: nn.Module, world: DistributedWorld, gathers_in_bf16: bool) -> None:
         """The model is on the CPU, and only this rank's shards of it go to the device."""
         self.model = model
         self.world = world
@@ -54,13 +49,28 @@ class ShardedExchange(GradientExchange):
         self._last_inputs: tuple[Any, Any] = ((), {})
         self._passes_may_differ = False
         self._forbidden_for = ""
+        self._is_in_backward = False
+        self._gathers_in_bf16 = gathers_in_bf16 and has_float32_weights(model)
+        self._pass_contexts = ExitStack()
 
-        for number, block in enumerate(_find_blocks(model), start=1):
+        blocks = _find_blocks(model)
+        self._path_check = PathCheck(cast(list[FSDPModule], blocks), world)
+        for index, block in enumerate(blocks):
             self._shard(block)
-            block.register_forward_pre_hook(partial(self._check_same_path, number), prepend=True)
+            block.register_forward_pre_hook(partial(self._before_block, index), prepend=True)
         self._shard(model)
+        if self._gathers_in_bf16:
+            run_norms_in_float32(model)
         model.register_forward_pre_hook(self._before_pass, prepend=True, with_kwargs=True)
         model.register_forward_hook(self._after_pass, always_call=True)
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Make a backward pass, in which FSDP2 reduces each block's gradients to their shards."""
+        self._is_in_backward = True
+        try:
+            loss.backward()
+        finally:
+            self._is_in_backward = False
 
     def gradient_receivers(self, parameters: Sequence[Tensor]) -> Iterable[Tensor]:
         """Return the gathered parameters, which get their gradients before those are reduced."""
@@ -100,46 +110,44 @@ class ShardedExchange(GradientExchange):
 
     def _shard(self, module: nn.Module) -> None:
         module.register_forward_hook(_clone_views)
+        policy = BF16_POLICY if self._gathers_in_bf16 else MixedPrecisionPolicy()
         # Without `reshard_after_forward`, the root would stay gathered after an evaluation.
-        fully_shard(module, mesh=self.mesh, reshard_after_forward=True)
+        fully_shard(module, mesh=self.mesh, reshard_after_forward=True, mp_policy=policy)
         module.register_forward_pre_hook(self._note_unsharded)
 
     def _before_pass(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self._forbidden_for:
             raise cannot_shard(self._forbidden_for)
+        if self._is_in_backward:  # activation checkpointing repeats a call that has been checked
+            return
         self._last_inputs = (args, kwargs)
         if self._passes_may_differ:
             self.world.any(True)  # the announcement that `unequal_passes` waits for
         # The last backward pass must have reached the same parameters on every rank.
-        reached = hash(frozenset(self._got_gradients)) % _HASH_RANGE
+        self._path_check.begin_pass(model.training, evidence=hash(frozenset(self._got_gradients)))
         self._got_gradients = set()
-        self._check_same_path(reached)
+        if self._gathers_in_bf16:  # a hook may call the model on float32 inputs, outside autocast
+            device_type = self.world.device.type
+            self._pass_contexts.enter_context(torch.autocast(device_type, torch.bfloat16))
+
+    def _before_block(self, index: int, block: nn.Module, args: Any) -> None:
+        if not self._is_in_backward:
+            self._path_check.reach(index)
 
     def _after_pass(self, model: nn.Module, args: Any, output: Any) -> None:
-        if self._forbidden_for:
+        self._pass_contexts.close()
+        if self._forbidden_for or self._is_in_backward:
             return
         if output is not None:
-            self._check_same_path(_END_OF_PASS)
+            self._path_check.end_pass()
             return
         # The pass raised, which leaves weights gathered. The trials before training go on after it.
+        self._path_check.abandon_pass()
         if hasattr(model, "reset_iter_state"):  # only later versions of torch have it
             model.reset_iter_state()  # type: ignore[operator]
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-    def _check_same_path(self, position: int, *hook_arguments: object) -> None:
-        """Refuse the model unless every rank is at the same `position` in it.
-
-        FSDP pairs the ranks' collectives by their order alone. If the ranks took different paths,
-        it would mix up blocks or gradients of the same size.
-        """
-        highest, negated_lowest = self.world.all_reduce_max(position, -position)
-        if highest != -negated_lowest:
-            raise cannot_shard(
-                "a model whose ranks run or train different layers in one pass, as with LayerDrop "
-                "or an expert that gets no tokens"
-            )
 
     def _note_unsharded(self, module: nn.Module, args: Any) -> None:
         for parameter in module.parameters():

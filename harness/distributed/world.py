@@ -40,6 +40,16 @@ class DistributedWorld(World):
         dist.all_reduce(number, group=self.control)
         return number.item()
 
+    def start_max(self, *values: int) -> Callable[[], tuple[int, ...]]:
+        """Start an `all_reduce_max`, and return a function that waits for its result."""
+        wait = self._start(torch.tensor(values, dtype=torch.int64), dist.ReduceOp.MAX)
+        return lambda: tuple(wait().tolist())
+
+    def start_sum(self, value: float) -> Callable[[], float]:
+        """Start an `all_reduce_sum` of a number, and return a function that waits for it."""
+        wait = self._start(torch.tensor(value, dtype=torch.float64), dist.ReduceOp.SUM)
+        return lambda: wait().item()
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.size
@@ -66,17 +76,27 @@ class DistributedWorld(World):
             raise outcome
         return cast(T, outcome)
 
+    def _start(self, tensor: Tensor, operation: Any) -> Callable[[], Tensor]:
+        work = dist.all_reduce(tensor, operation, self.control, async_op=True)
+
+        def wait() -> Tensor:
+            assert work is not None
+            work.wait()
+            return tensor
+
+        return wait
+
 
 def exchange_in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
     """Apply an in-place collective to many tensors, in a few messages and in a fixed order.
 
-    Tensors of one type are joined into flat buckets, and get their new values back from them.
+    Tensors of one device and type are joined into flat buckets, and get their new values back.
     """
     buckets: defaultdict[object, list[Tensor]] = defaultdict(list)
     elements = 0
     for tensor in tensors:
         elements += tensor.numel()
-        buckets[tensor.dtype, elements // _BUCKET_ELEMENTS].append(tensor)
+        buckets[tensor.device, tensor.dtype, elements // _BUCKET_ELEMENTS].append(tensor)
 
     for bucket in buckets.values():
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])

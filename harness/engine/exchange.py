@@ -13,23 +13,34 @@ _NO_CONTEXT = nullcontext()
 class GradientExchange:
     """The exchange of a process that trains alone, which has nothing to exchange.
 
-    `harness.distributed` has a subclass for ranks that each hold the whole model, and one for
-    ranks that each hold a shard of it.
+    `harness.distributed` has subclasses for ranks that each hold the whole model, and one for
+    ranks that each hold a shard of it. To compute a gradient, the step calls `begin`, then
+    `backward` for each micro-batch, and then `finish`.
     """
 
     needs_equal_passes = False
     """Whether every rank must make the same number of forward passes in an update."""
 
-    def micro_batch(self, is_last: bool) -> AbstractContextManager[None]:
-        """Return the context for one micro-batch's forward and backward pass.
+    def for_objective(self) -> GradientExchange:
+        """Return the exchange that is to serve one optimizer, for the whole run."""
+        return self
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        """Get ready to exchange these parameters' gradients, before the first forward pass."""
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Make one micro-batch's backward pass.
 
         `is_last` says that the gradients are complete after this one, so an exchange may begin
-        during its backward pass.
+        during it.
         """
-        return _NO_CONTEXT
+        loss.backward()
 
     def finish(self, parameters: Sequence[Tensor]) -> None:
         """Leave the ranks' mean gradient in each `.grad`, after the last backward pass."""
+
+    def release(self) -> None:
+        """Give up whatever is held for training. A later `begin` may take it up again."""
 
     def gradient_receivers(self, parameters: Sequence[Tensor]) -> Iterable[Tensor]:
         """Return the tensors for which this rank's backward pass computes gradients."""

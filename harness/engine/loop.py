@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from harness.engine import samples
+from harness.engine.evaluated_model import EvaluatedModel
 from harness.engine.evaluation import Evaluator
 from harness.engine.exchange import GradientExchange
 from harness.engine.feed import BatchSplit, Feed, Update, validation_sets
 from harness.engine.hook import Hook, Listeners
-from harness.engine.precision import autocast
-from harness.engine.randomness import preserve_generators, reseed
+from harness.engine.randomness import reseed
 from harness.engine.records import (
     Record,
     average_losses,
@@ -36,7 +36,6 @@ from harness.engine.trainer import Intervals, Trainer
 from harness.engine.world import World
 from harness.errors import RunError
 from harness.monitor import Monitor
-from harness.store.samples import write_sample
 from harness.store.schema import Config, Cost, Evaluations, State
 from harness.system.copy_on_write import is_unwritten
 from harness.system.signals import StopRequest
@@ -114,8 +113,7 @@ class Engine:
         self._validates = bool(validation_sets(self.feed))
         self._read_position: Callable[[], Any] | None = None
         self._unlogged: list[Record] = []
-        self._evaluated_model = self.model
-        self._evaluated_at: int | None = None
+        self._evaluated_model = EvaluatedModel()
         self._started_hooks: set[str] = set()
         self._started_at = self._logged_at = time.perf_counter()
         self._save_timer = SaveTimer(self.trainer.checkpoint_minutes)
@@ -162,27 +160,12 @@ class Engine:
         """
         self._skip.request()
 
-    @contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
+    def evaluating(self) -> AbstractContextManager[nn.Module]:
         """Yield the model that an evaluation would score, in eval mode and without gradients.
 
         Afterwards the model, the task and the random generators are as they were.
         """
-        state = self.train_state
-        with preserve_generators(self.world.device):
-            # It is not kept for an evaluation, since hooks may yet change the weights.
-            is_known = self._evaluated_at == self.step
-            model = self._evaluated_model if is_known else self._make_evaluated_model()
-        with (
-            preserve_generators(self.world.device),
-            state.task_state.preserve(),
-            state.model_attributes.undo_counting(model),
-            state.eval_mode(model),
-            state.task_in_eval_mode(),
-            torch.no_grad(),
-            autocast(self.trainer, self.world.device),
-        ):
-            yield model
+        return self._evaluated_model.lend(self)
 
     def log_image(self, name: str, image: Any) -> None:
         """Log an image to the run's `samples/`, TensorBoard and the trackers.
@@ -190,13 +173,11 @@ class Engine:
         It is a PIL image, or a tensor of shape (H, W), (C, H, W) or, for a grid, (N, C, H, W).
         A tensor holds floats from 0 to 1, or bytes.
         """
-        from harness.engine.images import encode_png  # torchvision is slow to import
-
-        self._log_sample(name, ".png", encode_png(image))
+        samples.log_image(self, name, image)
 
     def log_text(self, name: str, text: str) -> None:
         """Log a text to the run's `samples/`, TensorBoard and the trackers."""
-        self._log_sample(name, ".txt", str(text).encode(errors="replace"))
+        samples.log_text(self, name, text)
 
     # What the run calls.
 
@@ -231,10 +212,7 @@ class Engine:
 
     def evaluated_model(self) -> nn.Module:
         """Return the model that metrics describe: the trained one, unless a hook swaps it."""
-        if self._evaluated_at != self.step:
-            self._evaluated_model = self._make_evaluated_model()
-            self._evaluated_at = self.step
-        return self._evaluated_model
+        return self._evaluated_model.current(self)
 
     def state(self, other_ranks: Sequence[dict[str, Any]] = ()) -> State:
         """Return all that a resume needs. `other_ranks` are the task's states on ranks 1 and up."""
@@ -279,8 +257,7 @@ class Engine:
         self.evaluations = state.progress
         self.cost = state.cost
         self._set_data_position(state.data_position)
-        self._evaluated_model = self.model
-        self._evaluated_at = None
+        self._evaluated_model.forget()
         self._started_hooks = set(state.started_hooks)
 
     # The parts of the loop.
@@ -292,6 +269,7 @@ class Engine:
         self._started_at = self._logged_at - self.cost.elapsed
         self._save_timer.restart(self._logged_at)
         with ExitStack() as cleanup:
+            cleanup.callback(self.train_step.release)
             for name in self.hooks:
                 self._start_hook(name)
                 if name in self.listeners["on_fit_end"]:
@@ -395,17 +373,6 @@ class Engine:
     def _diverged(self, symptom: str) -> Diverged:
         rate = self.record.get("lr", math.nan)
         return Diverged(f"{symptom} step {self.step - 1}, at rate {rate:.4g}")
-
-    def _make_evaluated_model(self) -> nn.Module:
-        model = self.model
-        for swap in self.listeners["model_to_evaluate"].values():
-            model = swap(self, model)
-        return model
-
-    def _log_sample(self, name: str, suffix: str, content: bytes) -> None:
-        if self.world.rank == 0:
-            with preserve_generators():  # a tracker's client may draw random numbers
-                self.emit("on_sample", write_sample(self.folder, name, self.step, suffix, content))
 
     def _hook_states(self) -> dict[str, dict[str, Any]]:
         states = {name: hook.state_dict() for name, hook in self.hooks.items()}

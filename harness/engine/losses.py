@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -55,22 +55,34 @@ def loss_weights(task: Task, micro_batches: Sequence[MicroBatch], world: World) 
     It is the micro-batch's share of all that the whole batch counts, on all ranks. That is
     multiplied by the number of ranks, because their gradients are then averaged.
     """
+    return start_loss_weights(task, micro_batches, world)()
+
+
+def start_loss_weights(
+    task: Task, micro_batches: Sequence[MicroBatch], world: World
+) -> Callable[[], Sequence[Count]]:
+    """Return a function that gives the `loss_weights`. Meanwhile the ranks add up their counts."""
     counts: list[Any] = [check_count(task.loss_count(batch)) for batch, _ in micro_batches]
     if any(count is None for count in counts):
-        return [share * world.size for _, share in micro_batches]
+        return lambda: [share * world.size for _, share in micro_batches]
 
     for index, (_, share) in enumerate(micro_batches):
         if not share:  # a filler, which only keeps this rank in step with the others
             counts[index] = counts[index] * 0
 
     if not any(isinstance(count, Tensor) for count in counts):
-        total = world.all_reduce_sum(sum(counts)) or 1
-        return [count / total * world.size for count in counts]
+        wait_for_total = world.start_sum(sum(counts))
+
+        def divide_by_total() -> Sequence[Count]:
+            total = wait_for_total() or 1
+            return [count / total * world.size for count in counts]
+
+        return divide_by_total
 
     # The same sum again, for counts that are on a device, where reading them would wait.
     stacked = torch.stack([torch.as_tensor(c, device=world.device).float() for c in counts])
     weights = stacked / world.all_reduce_sum(stacked.sum()) * world.size
-    return weights.nan_to_num().unbind()
+    return weights.nan_to_num().unbind
 
 
 def apply_weight(loss: Tensor, weight: Count) -> Tensor:

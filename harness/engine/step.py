@@ -17,11 +17,13 @@ from harness.engine.losses import (
     loss_weights,
     named_losses,
     set_gradients_aside,
+    start_loss_weights,
     zero_gradients_if_empty,
 )
 from harness.engine.precision import autocast
 from harness.engine.records import Record
 from harness.engine.skip_step import SkipStep, StepSkipped
+from harness.engine.task import Count
 from harness.engine.train_state import TrainState
 from harness.engine.trainer import Trainer
 from harness.engine.world import World
@@ -48,6 +50,8 @@ class Objective:
     """That of a further optimizer. Its columns end in it, as `loss_critic` does."""
     is_due: Callable[[int], bool] = lambda step: True
     """Takes an update's number, and returns whether a further optimizer steps in it."""
+    is_harmless_when_empty: bool = False
+    """Whether the loss is sure to have a gradient of 0 on a micro-batch with nothing to count."""
 
 
 class Step:
@@ -72,6 +76,7 @@ class Step:
         self.trainer = trainer
         self.world = world
         self.exchange = exchange
+        self._exchanges = {objective: exchange.for_objective() for objective in objectives}
         self.skip = skip
         self.loss_names = {"loss"}
         """The keys of a record that hold only this rank's part of a loss."""
@@ -122,7 +127,8 @@ class Step:
         for (batch, _), weight in zip(micro_batches, weights, strict=True):
             if self.trainer.compile:
                 torch.compiler.cudagraph_mark_step_begin()
-            parts.append(self._forward(self._main, batch, weight)["loss"].detach())
+            losses = self._weigh(self._forward(self._main, batch), weight)
+            parts.append(losses["loss"].detach())
         return sum(self.world.gather(float(sum(parts)))) / self.world.size
 
     def load_state(self, state: State) -> None:
@@ -130,6 +136,11 @@ class Step:
         if state.scaler:
             self.scaler.load_state_dict(state.scaler)
         self._skipped.fill_(state.skipped_steps)
+
+    def release(self) -> None:
+        """Free what the ranks' exchange holds, now that training has stopped."""
+        for exchange in self._exchanges.values():
+            exchange.release()
 
     def _agree_on_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that get saved."""
@@ -210,6 +221,8 @@ class Step:
         if self.trainer.compile:
             torch.compiler.cudagraph_mark_step_begin()
 
+        exchange = self._exchanges[objective]
+        exchange.begin(groups.owned)
         if groups.foreign:  # a generator's loss goes through the discriminator, and the reverse
             with set_gradients_aside(groups.foreign):
                 losses = self._accumulate_gradients(objective, micro_batches)
@@ -221,7 +234,7 @@ class Step:
             self.loss_names.update(losses)
         record.update(losses)
 
-        self.exchange.finish(groups.owned)
+        exchange.finish(groups.owned)
         groups.add_unfrozen_parameters()
         if skip or self.trainer.grad_clip or self.trainer.log_grad_norm:
             self._measure_and_clip(groups, record, skip)
@@ -231,29 +244,39 @@ class Step:
         self, objective: Objective, micro_batches: Sequence[MicroBatch]
     ) -> dict[str, Tensor]:
         """Make a forward and a backward pass for each micro-batch. Returns the summed losses."""
-        weights = loss_weights(self.train_state.task, micro_batches, self.world)
+        wait_for_weights = start_loss_weights(self.train_state.task, micro_batches, self.world)
+        weights: Sequence[Count] = ()
         is_whole_batch = len(micro_batches) == 1 and self.world.size == 1
         sums: dict[str, Tensor] = {}
-        for index, (batch, _) in enumerate(micro_batches):
+        for index, (batch, share) in enumerate(micro_batches):
+            losses = self._forward(objective, batch)
+            weights = weights or wait_for_weights()
             weight = weights[index]
-            # A weight on the device is never read, so any part of a batch may be empty.
-            may_be_empty = not is_whole_batch if isinstance(weight, Tensor) else not weight
-            with self.exchange.micro_batch(is_last=index == len(micro_batches) - 1):
-                losses = self._forward(objective, batch, weight)
-                if not may_be_empty:
-                    self._backward(losses["loss"])
-                elif losses["loss"].requires_grad:
-                    receivers = self.exchange.gradient_receivers(objective.groups.owned)
-                    with zero_gradients_if_empty(weight, receivers):
-                        self._backward(losses["loss"])
+            losses = self._weigh(losses, weight)
+
+            if isinstance(weight, Tensor) and share:
+                # A weight on the device is never read, so any part of a batch may be empty.
+                needs_guard = not (is_whole_batch or objective.is_harmless_when_empty)
+            else:
+                needs_guard = not (share and weight)
+            is_last = index == len(micro_batches) - 1
+            if not needs_guard:
+                self._backward(objective, losses["loss"], is_last)
+            elif losses["loss"].requires_grad:
+                receivers = self.exchange.gradient_receivers(objective.groups.owned)
+                with zero_gradients_if_empty(weight, receivers):
+                    self._backward(objective, losses["loss"], is_last)
+
             for name, loss in losses.items():
                 sums[name] = sums[name] + loss.detach() if name in sums else loss.detach()
         return sums
 
-    def _forward(self, objective: Objective, batch: Any, weight: Any) -> dict[str, Tensor]:
-        """Return a micro-batch's losses, times its weight in the batch."""
+    def _forward(self, objective: Objective, batch: Any) -> dict[str, Tensor]:
         with autocast(self.trainer, self.world.device):
-            losses = named_losses(objective.loss(batch))
+            return named_losses(objective.loss(batch))
+
+    def _weigh(self, losses: dict[str, Tensor], weight: Count) -> dict[str, Tensor]:
+        """Return a micro-batch's losses, times its weight in the batch."""
         # Multiplying also makes a copy. That is needed even at weight 1 for a compiled graph's
         # output, which the next pass overwrites, and for a part, which may be a parameter.
         needs_copy = self.trainer.compile or len(losses) > 1
@@ -261,10 +284,10 @@ class Step:
             return {name: apply_weight(loss, weight) for name, loss in losses.items()}
         return losses
 
-    def _backward(self, loss: Tensor) -> None:
+    def _backward(self, objective: Objective, loss: Tensor, is_last: bool) -> None:
         if self._is_fp16:
             loss = self.scaler.scale(loss)
-        loss.backward()
+        self._exchanges[objective].backward(loss, is_last)
 
     def _measure_and_clip(
         self, groups: ParameterGroups, record: Record, skip: SkipStep | None

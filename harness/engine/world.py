@@ -33,6 +33,14 @@ class World:
         """Return the value's sum over the ranks. A tensor stays on its device."""
         return value
 
+    def start_max(self, *values: int) -> Callable[[], tuple[int, ...]]:
+        """Start an `all_reduce_max`, and return a function that waits for its result."""
+        return lambda: values
+
+    def start_sum(self, value: float) -> Callable[[], float]:
+        """Start an `all_reduce_sum` of a number, and return a function that waits for it."""
+        return lambda: value
+
     def any(self, condition: bool) -> bool:
         """Return whether `condition` is true on at least one rank."""
         return bool(self.all_reduce_max(condition)[0])

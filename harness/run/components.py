@@ -18,7 +18,6 @@ from harness.checks.task import check_task
 from harness.checks.train_state import inspect_train_state
 from harness.config.plan import Plan
 from harness.data.seen_rows import History
-from harness.distributed.all_reduce import AllReduceExchange
 from harness.distributed.ranks import init_distributed
 from harness.distributed.world import DistributedWorld
 from harness.engine.evaluation import Evaluator
@@ -34,7 +33,8 @@ from harness.run.data import load_data
 from harness.run.placement import place_model
 from harness.run.saved import init_from
 from harness.run.torch_settings import torch_settings, warn_of_ineffective_settings
-from harness.store.schema import DataInfo
+from harness.store import migrate
+from harness.store.schema import DataInfo, defaults_format
 from harness.system.process import hand_memory_back
 from harness.tasks import Automatic
 
@@ -55,6 +55,7 @@ class Components:
     pretrained: Pretrained | None
     train_state: TrainState
     exchange: GradientExchange
+    """That of the shards, if there are any. Otherwise `run.exchange` chooses one for training."""
     is_sharded: bool
     batch_split: BatchSplit
     evaluator: Evaluator
@@ -128,7 +129,7 @@ def _build(
         exchange = _shard(model, plan, pretrained, world, load_weights)
     else:
         place_model(model, world.device, info.channels_last)
-        exchange = AllReduceExchange(world) if world.size > 1 else GradientExchange()
+        exchange = GradientExchange()
 
     state = inspect_train_state(model, task, world.device)
     probes = Probes(
@@ -194,4 +195,6 @@ def _shard(
         load_weights(model)
     check_model_can_shard(model)
     assert isinstance(world, DistributedWorld)
-    return ShardedExchange(model, world)
+    is_bf16 = plan.trainer.precision == "bf16"
+    gathers_in_bf16 = is_bf16 and migrate.gathers_in_bf16(defaults_format(plan.config))
+    return ShardedExchange(model, world, gathers_in_bf16)

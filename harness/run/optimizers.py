@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from harness.checks.empty_batches import is_harmless_when_empty
 from harness.checks.extra_optimizers import check_extra_optimizer, find_loss
 from harness.checks.optimizer import (
     argument_names,
@@ -114,7 +115,8 @@ def _main_objective(components: Components, groups: ParameterGroups) -> Objectiv
     def loss(batch: Any) -> Any:
         return task.loss(model, batch)
 
-    return _objective(loss, groups)
+    is_harmless = is_harmless_when_empty(task, components.world.device)
+    return _objective(loss, groups, is_harmless_when_empty=is_harmless)
 
 
 def _objective(loss: Callable[[Any], Any], groups: ParameterGroups, **details: Any) -> Objective:

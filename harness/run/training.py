@@ -22,6 +22,7 @@ from harness.hooks import Thaw
 from harness.hooks.extra_scheduler import ExtraScheduler
 from harness.hooks.scheduler import Scheduler
 from harness.run.components import Components
+from harness.run.exchange import choose_exchange
 from harness.run.optimizers import build_objectives
 from harness.store import migrate
 from harness.store.schema import State
@@ -120,7 +121,7 @@ def build_training(
     engine = Engine(
         train_state=state,
         objectives=objectives,
-        exchange=components.exchange,
+        exchange=choose_exchange(components, objectives, hooks),
         feed=components.feed,
         batch_split=components.batch_split,
         evaluator=components.evaluator,

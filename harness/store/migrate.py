@@ -21,6 +21,7 @@ Format 2 differs from format 3 in these:
 - Nothing was signed, secrets were stored, and a job's hash took them in.
 - A rates file's steps went by their column's name alone, and `50.000` was fifty thousand.
 - A shipped option came before the user's of the same name.
+- Ranks summed their gradients without DDP, and gathered shards in float32 at any precision.
 - Some defaults were others, which `CHANGED_DEFAULTS` lists.
 
 A missing key means what its default in `harness.store.schema` does, so most need no code here.
@@ -237,6 +238,16 @@ def prefers_shipped_options(version: int) -> bool:
 def hashed_secrets(version: int | None) -> bool:
     """Return whether the hash in the name of a job of that format took in its secrets."""
     return version is not None and version < 3
+
+
+def exchanges_with_ddp(version: int) -> bool:
+    """Return whether the ranks of a run that began in that format sum their gradients by DDP."""
+    return version >= 3
+
+
+def gathers_in_bf16(version: int) -> bool:
+    """Return whether a sharded bf16 run that began in that format gathers its weights in bf16."""
+    return version >= 3
 
 
 def findings_of(state: State) -> dict[str, Any]:

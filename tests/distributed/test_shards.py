@@ -9,9 +9,22 @@ import torch
 from safetensors.torch import load_file
 
 import harness
+import harness.tasks
 from tests.commands import all_on_two_ranks, on_two_ranks
+from tests.distributed.test_ddp import TRAFFIC
 from tests.pretrained.conftest import tiny_gpt  # noqa: F401
-from tests.support import NOISY, TINY, checkpoints, column, hook, plain, result, table, tiny
+from tests.support import (
+    NOISY,
+    TINY,
+    amended,
+    checkpoints,
+    column,
+    hook,
+    plain,
+    result,
+    table,
+    tiny,
+)
 
 SHARD = "trainer.shard=true"
 GPT = ["model=gpt", "model.width=16", "model.depth=2", "trainer.device=cpu", "optimizer.lr=0.01"]
@@ -69,6 +82,57 @@ class Routed(torch.nn.Module):
         return self.ways[index](x.flatten(1))
 
 
+class Wandering(torch.nn.Sequential):
+    """From its seventh update on it skips a block: the same one on all ranks, or each another."""
+
+    def __init__(self, alike):
+        blocks = [torch.nn.Sequential(torch.nn.Linear(64, 64)) for _ in range(3)]
+        super().__init__(torch.nn.Flatten(), *blocks, torch.nn.Linear(64, 10))
+        self.alike = alike
+        self.skips = False
+
+    def forward(self, x):
+        skipped = 2 if self.alike or torch.distributed.get_rank() == 1 else None
+        for index, layer in enumerate(self):
+            if not (self.skips and self.training and index == skipped):
+                x = layer(x)
+        return x
+
+
+class StartSkipping(harness.Hook):
+    def on_step_start(self, engine):
+        engine.model.skips = engine.step >= 6
+
+
+WANDERING = ["model=custom", "model._target_=tests.distributed.test_shards.Wandering"]
+WANDERING += ["+hooks.skip._target_=tests.distributed.test_shards.StartSkipping"]
+WANDERING += ["trainer.device=cpu", "trainer.duration=8", "data.limit=40", "data.batch_size=4"]
+
+
+class SavedBytes(harness.tasks.NextToken):
+    """Logs the bytes that a forward pass leaves in memory for the backward pass."""
+
+    def loss(self, model, batch):
+        saved = []
+
+        def keep(tensor):
+            saved.append(tensor.untyped_storage())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            loss = super().loss(model, batch)
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in saved}
+        return {"loss": loss, "saved": sum(sizes.values())}
+
+
+class Sampling(harness.Hook):
+    """Calls the model on every rank, outside of autocast."""
+
+    def on_fit_end(self, engine):
+        with torch.no_grad():
+            engine.model(torch.zeros(2, 1, 8, 8))
+
+
 def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
     replaced = ("model.", "optimizer.", "data.batch")
     padded = [override for override in tiny_gpt if not override.startswith(replaced)]
@@ -82,6 +146,7 @@ def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
         "checkpointed": [*tiny_gpt, "trainer.device=cpu", "model.activation_checkpointing=true"],
         "thawed": [*TEXT, "hooks=thaw", "hooks.thaw.at=3", "optimizer.layer_decay=0.5"],
         "ramped": [*TEXT, "data.batch_ramp=[[1,2],[3,2]]", "optimizer=sgd"],  # one goes without
+        "wandering": [*WANDERING, "+model.alike=true"],
         "guarded": [
             *TINY,
             "hooks=spike_guard",
@@ -99,6 +164,35 @@ def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
     assert result("guarded/two")["metrics"] == pytest.approx(result("guarded/one")["metrics"])
     for norm in ("grad_norm", "grad_norm_l1"):
         assert column("clipped/two", norm) == pytest.approx(column("clipped/one", norm), rel=1e-4)
+
+
+def test_bf16_shards_keep_no_whole_weights_and_no_block_adds_a_blocking_call(cli):
+    bf16 = [SHARD, "trainer.precision=bf16"]
+    wide = amended(TEXT, "model.width=256", "data.batch_size=2", "trainer.duration=1")
+    wide += ["~task", "+task._target_=tests.distributed.test_shards.SavedBytes"]
+    wide += ["+task.count=targets"]
+    normed = tiny("data.batch_size=32", "data.limit=64", "trainer.duration=4")
+    normed += ["model.batch_norm=true", "hooks=thaw", "hooks.thaw.at=2"]
+    sampling = "+hooks.sampling._target_=tests.distributed.test_shards.Sampling"
+    deep = amended(TEXT, "model.depth=4", "trainer.duration=4")
+    all_on_two_ranks(
+        [*wide, *bf16, at("wide")],
+        [*TEXT, *bf16, at("text")],
+        [*normed, *bf16, sampling, at("normed")],
+        [*normed, *bf16, sampling, "trainer.stop_at=1", at("paused")],
+        ["resume", "paused"],
+        [*normed, at("normed_whole")],
+        [*deep, SHARD, TRAFFIC, at("deep")],
+    )
+    whole_model_in_bf16 = 2 * sum(weight.numel() for weight in weights("wide").values())
+    assert column("wide", "saved")[0] < whole_model_in_bf16 / 8
+    assert {weight.dtype for weight in weights("wide").values()} == {torch.float32}
+
+    cli(*TEXT, at("text_one"))
+    assert column("text", "loss") == pytest.approx(column("text_one", "loss"), rel=0.02)
+    assert column("normed", "loss") == pytest.approx(column("normed_whole", "loss"), rel=0.02)
+    assert plain(weights("paused")) == plain(weights("normed"))
+    assert column("deep", "blocking")[2:] == [2, 2]  # to compare paths, and to agree on signals
 
 
 def test_shards_resume_to_the_bit_and_hand_over_to_whole_models_and_back(cli):
@@ -165,6 +259,7 @@ def test_what_shards_cannot_do_is_refused_by_name(tiny_gpt):  # noqa: F811
     ]
     refused["run or train different"] = [*routed, "+model.blocks=true"]
     refused["different layers"] = [*routed, "+model.blocks=false"]
+    refused["as with LayerDrop"] = [*WANDERING, "+model.alike=false"]
     commands = [[*overrides, SHARD, at(i)] for i, overrides in enumerate(refused.values())]
     outcomes = on_two_ranks(*commands)
     for name, (status, said) in zip(refused, outcomes, strict=True):

@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from harness.schedules import Constant
 from harness.tasks import Classification
 from tests.support import assert_same_run, column, hook, last, own, plain, result
 from tests.zoo import cases
+from tests.zoo.loops import by_harness
+from tests.zoo.test_zoo import assert_as_by_hand
 
 CUSTOM = [*own(), "task=regression", "model=custom", "trainer.device=cpu"]
 FROZEN = [*CUSTOM, "model._target_=tests.user_code.Frozen"]
@@ -204,6 +207,21 @@ def test_counts_that_stay_on_a_device_give_the_same_weights(monkeypatch):
         loss = apply_weight(task.loss(model, batches[2]), weights[2])
         loss.backward()
     assert loss == 0 and not any(p.grad.any() for p in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "is_hooked"),
+    [("segmentation", False), ("causal_as_next_token", False), ("class_weights", True)],
+)
+def test_parameters_are_hooked_only_if_an_empty_micro_batch_could_spoil_them(
+    name, is_hooked, monkeypatch
+):
+    """The last two cases have examples with nothing to count."""
+    monkeypatch.setattr("harness.engine.losses.check_count", torch.as_tensor)  # as on a device
+    with patch("harness.engine.step.zero_gradients_if_empty", wraps=zero_gradients_if_empty) as spy:
+        by_harness(name, "run", micro_batch_size=1)
+    assert spy.called == is_hooked
+    assert_as_by_hand(name, "run")
 
 
 def test_a_batch_with_no_target_counts_for_nothing():

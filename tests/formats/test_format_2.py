@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import all_on_two_ranks
+from tests.commands import all_on_two_ranks, on_two_ranks
 from tests.formats import code
 from tests.formats.stored import TOLERANCE, copy_stored_folders, old_losses
 from tests.support import column, result
@@ -99,6 +99,11 @@ def test_a_sharded_run_continues(cli, ranks):
         all_on_two_ranks(["resume", "sharded"])
     assert column("sharded", "elapsed")[:6] == stored_timings("sharded")
     assert_ended_as_in_its_release("sharded")
+
+
+def test_ranks_go_on_summing_in_the_order_of_their_release():
+    ((status, said),) = on_two_ranks(["resume", "run"])
+    assert status == 0 and "without DDP, since an earlier version began this run" in said
 
 
 def test_a_folder_of_fit_with_class_weights_and_scores_continues():

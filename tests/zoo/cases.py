@@ -68,14 +68,20 @@ class Event(Hook):
         self.event(engine.model, engine.optimizer, engine.step)
 
 
-def case(build):
-    """Add the decorated function to `CASES`."""
+def register(cases):
+    """Return a decorator that adds a function to `cases`."""
 
-    def seeded():
-        torch.manual_seed(0)
-        return build()
+    def add(build):
+        def seeded():
+            torch.manual_seed(0)
+            return build()
 
-    CASES[build.__name__] = seeded
+        cases[build.__name__] = seeded
+
+    return add
+
+
+case = register(CASES)
 
 
 def net(*middle):

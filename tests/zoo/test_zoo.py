@@ -8,44 +8,33 @@ from harness.hooks import WeightAverage
 from tests.commands import run_module_on_two_ranks
 from tests.support import checkpoints, column, last, plain, result
 from tests.zoo.cases import CASES, Ramp
-from tests.zoo.loops import by_hand, by_harness
+from tests.zoo.loops import (
+    ALSO_UNPAUSED,
+    by_hand,
+    by_hand_on_two_ranks,
+    by_harness,
+    micro_batch_size_on_two_ranks,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-ON_TWO_RANKS = [
-    "causal",
-    "peft_lora",
-    "loralib_layer",
-    "class_weights",
-    "a_task_with_parameters",
-    "thawed_and_frozen_by_a_hook",
-    "a_group_added_by_a_hook",
-    "frozen_batch_norm",
-    "reparameterised",
-    "lazy",
-    "reentrant_checkpointing",
-    "unused_parameters",
-    "sparse_gradients",
-    "half_precision",
-    "wrapped",
-    "a_closure",
-    "a_task_that_drifts",
-]
 
 
 def assert_as_by_hand(name, folder, micro=None):
     """Assert that a run's losses and weights are those of the plain loop, to rounding."""
-    expected = by_hand(name, micro)
+    assert_like_plain_run(folder, by_hand(name, micro))
+
+
+def assert_like_plain_run(folder, expected):
     tolerance = expected.case.tolerance
     close = {"rel": tolerance, "abs": tolerance}
-    assert column(folder, "loss") == pytest.approx(expected.losses, **close)
+    assert column(folder, "loss") == pytest.approx(expected.losses, **close), folder
     assert result(folder)["metrics"]["val_loss"] == pytest.approx(expected.validation_loss, **close)
     weights = last(folder)["model"]
     torch.testing.assert_close(weights, expected.weights, rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(a, b):
-    assert column(a, "loss") == column(b, "loss")
+    assert column(a, "loss") == column(b, "loss"), a
     assert result(a)["metrics"] == result(b)["metrics"]
     for key in ("model", "optimizer", "task", "flags"):
         assert plain(last(a)[key]) == plain(last(b)[key])
@@ -86,9 +75,11 @@ def test_it_is_averaged_saved_and_loaded(name):
 
 
 def test_two_ranks_train_as_a_plain_loop():
-    run_module_on_two_ranks("tests.zoo.loops", *ON_TWO_RANKS)
-    for name in ON_TWO_RANKS:
-        assert_as_by_hand(name, f"{name}/whole")
-        assert_as_by_hand(name, f"{name}/cut")
+    run_module_on_two_ranks("tests.zoo.loops")
+    for name in CASES:
+        assert_like_plain_run(f"{name}/whole", by_hand_on_two_ranks(name))
+        micro_batch_size = micro_batch_size_on_two_ranks(name)
+        assert_like_plain_run(f"{name}/paused", by_hand_on_two_ranks(name, micro_batch_size))
+    for name in ALSO_UNPAUSED:
         assert_same_bits(f"{name}/paused", f"{name}/cut")
     assert_same_bits("by_rank/paused", "by_rank/straight")
