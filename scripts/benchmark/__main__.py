@@ -22,6 +22,7 @@ from scripts.benchmark.large_models import large_models
 from scripts.benchmark.sharding import sharding
 from scripts.benchmark.sweeps import halving, overhead, sweeps, tune
 from scripts.benchmark.timing import HARNESS, LEAVE_AT_FIRST_UPDATE, TABLE_HEADER, measure, race
+from scripts.benchmark.two_hosts import two_hosts
 from scripts.benchmark.updates import bf16, guard, mlp, resnet, scaling
 from scripts.benchmark.verifying import verifying
 
@@ -69,6 +70,7 @@ def parts(
         "overhead": overhead,
         "startup": startup,
         "scaling": scaling,
+        "two_hosts": two_hosts,
         "sharding": sharding,
         "large_models": large_models,
         "finetunes": finetunes,
