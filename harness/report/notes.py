@@ -40,6 +40,9 @@ def _significance_notes(scored: list[Row]) -> list[str]:
         return []
     first, second = scored[:2]
     if min(len(first.scores), len(second.scores)) < 2:
+        if first.mean == second.mean:
+            tie = f"The best ({first.label()}) ties with the next ({second.label()})"
+            return [f"{tie}: add seed=0,1,2, or rank by a loss."]
         return ["With one run each, a small gap may be chance: add seed=0,1,2."]
     p = welch_p_value(first, second)
     verdict = "is ahead of" if p < 1 - CONFIDENCE else "is not distinguishable from"

@@ -79,7 +79,9 @@ def confidence_notes(choice: Choice) -> list[str]:
     else:
         notes.append(_drift_note(*choice.rungs))
     if choice.setting.peak < choice.rungs[-1].peak:
-        notes.append(f"The whole run is longer and bears less, so it gets {choice.setting.peak:g}.")
+        notes.append(
+            f"A longer run wants a lower peak, so the whole run gets {choice.setting.peak:g}."
+        )
     if choice.rungs[-1].updates < _MISLEADING_UPDATES:
         notes.append("Trials this short can mislead.")
 

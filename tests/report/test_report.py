@@ -239,3 +239,10 @@ def test_ticks_and_labels_are_plain_numbers(cli, monkeypatch, values):
     assert "00000" not in cli("report", "runs").out
     assert labels
     assert not any("$" in label for label in labels)
+
+
+@pytest.mark.parametrize(("second", "is_tie"), [(0.9, True), (0.8, False)])
+def test_a_tie_for_the_first_place_is_pointed_out(cli, second, is_tie):
+    write_run(0.9, rate=1)
+    write_run(second, rate=2)
+    assert ("ties with the next" in cli("report", "runs").out) == is_tie
