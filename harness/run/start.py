@@ -11,6 +11,7 @@ from harness.checks.plan import check_plan
 from harness.config.plan import Plan
 from harness.run.compatibility import check_folder, earlier_result
 from harness.run.context import RunContext
+from harness.run.trackers import complete_trackers
 from harness.store.folder import RunFolder
 from harness.store.origins import OriginCopy, origin_of
 from harness.store.schema import Launch, Result
@@ -37,6 +38,8 @@ def train(plan: Plan, path: Path, launch: Launch, context: RunContext | None = N
     result = None if plan.objects else earlier_result(folder, plan)
     if result:
         _check_data_of_finished_run(folder, plan, launch)
+        with working_in(launch.cwd):
+            complete_trackers(plan, folder, result)
         return Outcome(result, was_over=True)
 
     plan = _from_sweeps_copy(plan, folder)

@@ -269,6 +269,7 @@ def test_a_sweep_of_format_2_finds_the_jobs_whose_names_took_a_secret_in(cli):
 def test_trackers_get_no_secret(cli, monkeypatch):
     arguments = [*tiny(*SHORT), "hooks=[wandb,mlflow]", CLIENT, f"+hooks.mine.token={SECRET}"]
     monkeypatch.setattr(sys, "argv", ["harness", *arguments])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "mlruns")
     said = cli(*arguments, "hydra.run.dir=run")
     assert next(Path("mlruns").rglob("hooks.mine.token")).read_text() == "???"
     assert b"hooks.mine.token=???" in next(Path("run/wandb").rglob("*.wandb")).read_bytes()
