@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import logging
+import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -27,10 +28,12 @@ from harness.store.schema import NOT_RUN, Result
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
 from harness.sweeps.jobs import Jobs
+from harness.system.process import load_torch
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_GPU_DEVICE_FILES = ("nvidia*", "nvhost*", "kfd", "dxg")  # NVIDIA, its Jetson, AMD and WSL
 
 
 def launcher_kind(composed: DictConfig) -> str:
@@ -78,7 +81,7 @@ class HydraLauncher:
         """Return a fresh instance of Hydra's launcher, set up for this sweep."""
         composed = copy.deepcopy(self._composed)
         devices = {str(job.config["trainer"].get("device")).lower() for job in grid.jobs.values()}
-        tune(composed, jobs.sweep, len(grid.runnable), wants_gpu=devices != {"cpu"})
+        tune(composed, jobs.sweep, len(grid.runnable), devices)
         search_path = self._hydra_context.config_loader.get_search_path()
         loader = LauncherLoader(search_path, jobs.sweep_id)
         return Plugins.instance().instantiate_launcher(
@@ -161,14 +164,19 @@ def _submitit_returning_errors() -> Iterator[None]:
         Job.results = original_results  # type: ignore[method-assign]
 
 
-def tune(composed: DictConfig, folder: SweepFolder, num_jobs: int, wants_gpu: bool) -> None:
-    """Fill in, in place, the launcher's settings that depend on the sweep or on the machines."""
+def tune(composed: DictConfig, folder: SweepFolder, num_jobs: int, devices: Set[str]) -> None:
+    """Fill in, in place, the launcher's settings that depend on the sweep or on the machines.
+
+    `devices` are the jobs' values of `trainer.device`.
+    """
+    wants_gpu = devices != {"cpu"}
     settings = composed.hydra.launcher
     kind = launcher_kind(composed)
     typed_keys = set(map(key_of, raw_overrides(composed.hydra.overrides.hydra)))
     with read_write(settings):
         if kind == "joblib":
-            _share_out_cores(settings, num_jobs)
+            is_count_typed = "hydra.launcher.n_jobs" in typed_keys
+            _share_out_workers(settings, num_jobs, set() if is_count_typed else devices)
             threading.Thread(target=_import_report_libraries, args=[folder], daemon=True).start()
         elif kind == "ray" and wants_gpu and "hydra.launcher.ray.remote.num_gpus" not in typed_keys:
             _ask_ray_for_a_gpu(settings.ray)
@@ -179,16 +187,43 @@ def tune(composed: DictConfig, folder: SweepFolder, num_jobs: int, wants_gpu: bo
             )
 
 
-def _share_out_cores(settings: DictConfig, num_jobs: int) -> None:
-    """joblib gives each worker an equal share of the threads, so start no worker without a job."""
+def _share_out_workers(settings: DictConfig, num_jobs: int, devices: Set[str]) -> None:
+    """Start a worker for each GPU among `devices`, or else for each core, but none without a job.
+
+    joblib gives each worker an equal share of the threads. On a GPU, each holds a context and a
+    model of its own.
+    """
     from joblib import cpu_count
 
     # joblib warns when it replaces a worker whose memory has grown, which does no harm.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs")
     if settings.batch_size == "auto":  # it would queue several jobs behind one worker
         settings.batch_size = "1"
-    if settings.n_jobs == -1:
-        settings.n_jobs = max(2, min(cpu_count(), num_jobs))  # at 1, jobs would run in this process
+    if settings.n_jobs != -1:
+        return
+    gpus = _count_gpus(devices)
+    workers = max(2, min(cpu_count(), num_jobs))  # at 1, jobs run in this process
+    settings.n_jobs = min(workers, gpus) if gpus else workers
+
+
+def _count_gpus(devices: Set[str]) -> int:
+    """Return how many of this machine's GPUs the jobs with these `trainer.device`s would use."""
+    if not _may_have_a_gpu() or devices <= {"cpu"}:
+        return 0
+    load_torch()
+    from harness.system.tensors import devices_named
+
+    gpus = set()
+    for name in devices:
+        gpus.update(devices_named(name))
+    return len(gpus - {"cpu"})
+
+
+def _may_have_a_gpu() -> bool:
+    """Return False if there is surely none, which saves the seconds that importing torch takes."""
+    if sys.platform != "linux" or "torch" in sys.modules:
+        return True
+    return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICE_FILES)
 
 
 def _import_report_libraries(folder: SweepFolder) -> None:

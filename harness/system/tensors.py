@@ -36,6 +36,15 @@ def choose_device(name: str, slot: int = 0) -> torch.device:
     return device
 
 
+def devices_named(name: str) -> list[str]:
+    """Return each device that `choose_device` may give for `name`, without starting to use any."""
+    if name == "auto":
+        name = _fastest_device_type()
+    if name == "cpu" or ":" in name or not _is_device_type(name):
+        return [name]
+    return [f"{name}:{index}" for index in range(torch.get_device_module(name).device_count())]
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor to `device`, in float32 if it is float64 and the device lacks that type.
 

@@ -174,7 +174,7 @@ def test_jobs_on_a_ray_cluster_ask_for_a_gpu_if_it_has_any(monkeypatch, resource
     settings = {"init": {"address": "auto"}, "remote": {"num_gpus": 0}}
     launcher = {"_target_": f"{plugin}.ray_launcher.RayLauncher", "ray": settings}
     composed = OmegaConf.create({"hydra": {"launcher": launcher, "overrides": {"hydra": typed}}})
-    tune(composed, SweepFolder(Path()), 2, wants_gpu=True)
+    tune(composed, SweepFolder(Path()), 2, devices={"auto"})
     assert composed.hydra.launcher.ray.remote.num_gpus == asked
 
 
