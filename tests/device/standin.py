@@ -8,11 +8,10 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "standin"
-state = SimpleNamespace(reads=0, has_doubles=True)
+state = SimpleNamespace(reads=0, has_doubles=True, free_bytes=2**40)
 
 _setup_privateuseone_for_python_backend(
     NAME,
@@ -26,6 +25,7 @@ _setup_privateuseone_for_python_backend(
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda own, device=None: torch.set_rng_state(own),
+        mem_get_info=lambda device: (state.free_bytes, 2**40),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         device=lambda index: torch.device("cpu"),
     ),
@@ -37,18 +37,24 @@ _INDEXED = ("index", "index_put_", "_index_put_impl_", "index_put")
 _READS = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2")
 
 
-def _is_ours(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+def _mapped(function, value):
+    """Apply a function to each value in an operation's arguments. torch's `tree_map` is slower."""
+    if isinstance(value, (list, tuple)):
+        items = [_mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return function(value)
 
 
-def _on_host(value):
-    if isinstance(value, torch.device) and value.type == NAME:
-        return torch.device("cpu")
-    if not _is_ours(value):
-        return value
-    memory = getattr(value.untyped_storage(), "host", torch.UntypedStorage())
-    return torch.empty(0, dtype=value.dtype).set_(
-        memory, value.storage_offset(), value.shape, value.stride()
+def _on_host(tensor):
+    if tensor.is_cpu or tensor.is_meta:
+        return tensor
+    memory = getattr(tensor.untyped_storage(), "host", None)
+    if memory is None:
+        memory = torch.UntypedStorage()
+    return torch.empty(0, dtype=tensor.dtype).set_(
+        memory, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
 
 
@@ -80,28 +86,55 @@ def _on_device(value):
     return _pointed(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
 
 
-def _run(op, *arguments, **named):
-    name, given = op._opname, [v for v in tree_leaves((arguments, named)) if torch.is_tensor(v)]
-    checked = [arguments[0], *arguments[2:3]] if name in _INDEXED else given
-    if name not in _MAY_MIX and any(t.is_cpu and t.ndim for t in checked if torch.is_tensor(t)):
-        raise RuntimeError(f"{op} got tensors on two devices, {NAME} and cpu")
-    if name.startswith("_fused_") and any(t.is_cpu for t in given):
-        raise RuntimeError(f"{op} got tensors on two devices, {NAME} and cpu")
-    if name.endswith("_") and name not in _MAY_MIX and getattr(arguments[0], "is_cpu", False):
+def _refuse_mixing(op, arguments, tensors):
+    name = op._opname
+    if name in _MAY_MIX:
+        return
+    checked = [arguments[0], *arguments[2:3]] if name in _INDEXED else tensors
+    takes_cpu_scalars = not name.startswith("_fused_")
+    for tensor in filter(torch.is_tensor, checked):
+        if tensor.is_cpu and (tensor.ndim or not takes_cpu_scalars):
+            raise RuntimeError(f"{op} got tensors on two devices, {NAME} and cpu")
+    if name.endswith("_") and getattr(arguments[0], "is_cpu", False):
         raise RuntimeError(f"{op} writes a result of {NAME} to a tensor on the cpu")
-    is_masked = name == "index" and any(t.dtype == torch.bool for t in given[1:])
-    state.reads += name in _READS or is_masked or (name == "copy_" and arguments[0].is_cpu)
-    hosts = {id(t): _on_host(t) for t in given}
-    own, own_named = tree_map(
-        lambda v: hosts[id(v)] if id(v) in hosts else _on_host(v), (arguments, named)
-    )
-    with torch.autocast("cpu", enabled=False):
-        result = op(*own, **own_named)
-    for tensor in filter(_is_ours, given):  # an `out` may have been resized
-        if (tensor.shape, tensor.stride()) != (hosts[id(tensor)].shape, hosts[id(tensor)].stride()):
-            _pointed(tensor, hosts[id(tensor)])
-    same = {id(hosts[id(t)]): t for t in given}
-    return tree_map(lambda v: same[id(v)] if id(v) in same else _on_device(v), result)
+
+
+def _reads_back(name, tensors):
+    if name == "index":
+        return any(index.dtype == torch.bool for index in tensors[1:])
+    return name in _READS or (name == "copy_" and tensors[0].is_cpu)
+
+
+def _run(op, *arguments, **named):
+    """Run an operation with the CPU's kernel, on host tensors that share the arguments' memory."""
+    tensors = []
+    hosts = {}
+
+    def to_host(value):
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            if id(value) not in hosts:
+                hosts[id(value)] = _on_host(value)
+            return hosts[id(value)]
+        if isinstance(value, torch.device) and value.type == NAME:
+            return torch.device("cpu")
+        return value
+
+    host_arguments, host_named = _mapped(to_host, (arguments, named))
+    _refuse_mixing(op, arguments, tensors)
+    state.reads += _reads_back(op._opname, tensors)
+    with torch._C._DisableAutocast():
+        result = op(*host_arguments, **host_named)
+
+    originals = {}
+    for tensor in tensors:
+        host = hosts[id(tensor)]
+        originals[id(host)] = tensor
+        if host is tensor:
+            continue
+        if tensor.shape != host.shape or tensor.stride() != host.stride():  # a resized `out`
+            _pointed(tensor, host)
+    return _mapped(lambda v: originals[id(v)] if id(v) in originals else _on_device(v), result)
 
 
 def _as_on_the_cpu(op, *arguments, **named):

@@ -8,18 +8,29 @@ import warnings
 
 import harness
 from harness.cli.main import main
+from tests.support import skip_fsync
 
 
-def call(folder, function, *arguments, has_doubles=True, **named):
+def take_environment(environment):
+    """The server that this process was forked from has that of whichever test started it."""
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def call(folder, function, *arguments, has_doubles=True, free_bytes=2**40, **named):
     from tests.device.standin import state
 
     os.chdir(folder)
     state.has_doubles = has_doubles
+    state.free_bytes = free_bytes
+    import harness.report.write
     import harness.run.lifecycle
     import harness.system.tensors
 
     harness.system.tensors._has_doubles.cache_clear()
     harness.run.lifecycle.draw_curves = lambda *arguments: None
+    harness.report.write.draw = lambda _, path: path.touch()
+    skip_fsync()
     with warnings.catch_warnings(action="ignore"):
         return function(*arguments, **named)
 
