@@ -1,7 +1,8 @@
 """Check a device in under ten minutes, and print the tables for docs/speed.md.
 
 It runs the tests that need a device (bf16, fp16, compile, resume), kills a deterministic run and
-compares its bits, and times the harness against Lightning. It needs the `dev` extra.
+compares its bits, times the harness against Lightning, and times what reseeding costs an LSTM. It
+needs the `dev` extra.
 """
 
 from __future__ import annotations
@@ -15,7 +16,10 @@ from pathlib import Path
 
 import torch
 
+from harness.engine.randomness import reseed
+
 ROOT = Path(__file__).parents[1]
+_LSTM_PASSES = 30
 
 
 def checks(device: str) -> dict[str, list[str]]:
@@ -47,8 +51,37 @@ def run_checks(device: str) -> bool:
         else:
             outcome = process.stdout.strip().rpartition("\n")[2]  # its last line
         lines.append(f"| {name} | {outcome} | {time.monotonic() - began:.0f} s |")
+    began = time.monotonic()
+    outcome = describe_lstm_reseeding(torch.device(device))
+    lines.append(
+        f"| Reseeding an LSTM with dropout | {outcome} | {time.monotonic() - began:.0f} s |"
+    )
     print("\n".join([*lines, "", *benchmark_tables]))
     return all_passed
+
+
+def describe_lstm_reseeding(device: torch.device) -> str:
+    """Time an LSTM's passes with and without the reseed that comes before each update.
+
+    cuDNN keeps the state of a recurrent layer's dropout, and builds it again after each reseed.
+    """
+    lstm = torch.nn.LSTM(128, 128, num_layers=2, dropout=0.1).to(device)
+    inputs = torch.randn(32, 16, 128, device=device)
+
+    def milliseconds_per_pass(reseeds: bool) -> float:
+        began = time.perf_counter()
+        for step in range(_LSTM_PASSES):
+            if reseeds:
+                reseed(step, device=device)
+            outputs, _ = lstm(inputs)
+            outputs.sum().backward()
+        torch.get_device_module(device).synchronize()
+        return 1000 * (time.perf_counter() - began) / _LSTM_PASSES
+
+    milliseconds_per_pass(reseeds=True)  # the first passes also load the kernels
+    with_reseed = milliseconds_per_pass(reseeds=True)
+    without = milliseconds_per_pass(reseeds=False)
+    return f"{with_reseed:.2f} ms a pass, and {without:.2f} ms without"
 
 
 def _run_module(arguments: list[str], device: str) -> subprocess.CompletedProcess[str]:

@@ -274,12 +274,7 @@ class Datasets(Source):
 
     def _datasets(self) -> dict[str, Any]:
         """Return `train` and each other dataset that was given, by the name of its part."""
-        datasets = {"train": self.train}
-        if self.val is not None:
-            datasets["val"] = self.val
-        if self.test is not None:
-            datasets["test"] = self.test
-        return datasets | self.extra_sets
+        return self._by_part(self.train, self.val, self.test)
 
     def _describe(self, reader: ExampleReader, sampling: Sampling | None) -> DataInfo:
         from harness.data.array_checksum import array_checksum

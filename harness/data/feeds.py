@@ -7,11 +7,11 @@ the training process, and `WorkerFeed` through a `DataLoader`.
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,8 +19,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from harness.clock.batches import BatchSchedule, Segment
+from harness.data.example_checksums import content_checksum
 from harness.data.loaders import iterate_loader, no_collate, start_worker
 from harness.data.order import Order, stored_order
+from harness.data.workers import PersistentLoader, should_keep_workers
 from harness.engine.feed import BatchSplit, Update
 from harness.errors import FullKeyError, InputError
 from harness.store.schema import DataInfo, ReadingStep
@@ -45,6 +47,14 @@ class BatchRequest(NamedTuple):
     micro_batch_rows: list[Rows]
     weights: list[Any]
     """For each micro-batch: its share of the batch in training, and its size in evaluation."""
+
+
+@runtime_checkable
+class ReadsExamples(Protocol):
+    """A feed that reads its examples anew for each batch."""
+
+    def unrepeatable_split(self) -> str | None:
+        """Return a split whose first examples differ between two readings, if there is one."""
 
 
 @dataclass(kw_only=True)
@@ -184,6 +194,7 @@ class WorkerFeed(IndexedFeed):
     pin_memory: bool
     worker_init: Callable[[int], None] | None = None
     """The `worker_init_fn` of a user's loader."""
+    _eval_loader: PersistentLoader | None = field(default=None, init=False)
 
     def train(
         self,
@@ -195,28 +206,79 @@ class WorkerFeed(IndexedFeed):
         """Yield the data of every update from `step` on, without end."""
         batch_schedule = batch_schedule or self.constant_batch_schedule()
         requests = self._train_requests(step, batch_split, batch_schedule)
-        for micro_batches in self._load_batches(requests):
+        for micro_batches in self._load_batches(self._make_loader(requests)):
             yield Update(micro_batches)
 
     def evaluate(
         self, split: str, batch_split: BatchSplit
     ) -> Generator[tuple[Any, int], None, None]:
         """Yield this rank's micro-batches of `split`, each with its size."""
-        for micro_batches in self._load_batches(self._eval_requests(split, batch_split)):
-            yield from micro_batches
+        if self._eval_loader is None and self.workers and should_keep_workers():
+            self._start_eval_workers()
+        requests = self._eval_requests(split, batch_split)
+        with ExitStack() as cleanup:
+            loader: Iterable[Any]
+            if self._eval_loader and self._eval_loader.is_free:
+                loader = cleanup.enter_context(self._eval_loader.serving(requests))
+            else:
+                loader = self._make_loader(requests)
+            for micro_batches in self._load_batches(loader):
+                yield from micro_batches
 
-    def _load_batches(self, requests: Iterable[BatchRequest]) -> Iterator[list[tuple[Any, Any]]]:
-        """Yield the (micro-batch, weight) pairs of each request."""
-        loader = DataLoader(
+    def unrepeatable_split(self) -> str | None:
+        """Return a split whose first examples differ between two readings, if there is one.
+
+        This moves a dataset's private generator on, so it is not for a feed that is yet to train.
+        """
+        for split in self.sizes:
+            rows = next(self._eval_rows(split))
+            try:
+                first = content_checksum([self.read(split, 0, rows)])
+                second = content_checksum([self.read(split, 0, rows)])
+            except Exception:  # whoever asks has another fault to report
+                continue
+            if first != second:
+                return split
+        return None
+
+    def _start_eval_workers(self) -> None:
+        """Start workers for all evaluations, and keep them if they give the same batch twice.
+
+        They don't if the dataset has state, such as a random generator of its own. Only new workers
+        then make an evaluation independent of those before it.
+        """
+        self._eval_loader = PersistentLoader(partial(self._make_loader, persistent=True))
+        requests = []
+        for split in self.sizes:
+            if split != "train":
+                rows = next(self._eval_rows(split))
+                requests.append(BatchRequest(split, 0, 0, [rows, rows], [0, 0]))
+        with self._eval_loader.serving(requests) as loader:
+            replies = list(iterate_loader(loader))
+        for reply in replies:
+            if isinstance(reply, InputError):
+                continue  # it is raised when that split is scored
+            _, (first, second) = reply
+            if content_checksum([first]) != content_checksum([second]):
+                self._eval_loader.close()
+
+    def _make_loader(
+        self, requests: Iterable[BatchRequest], persistent: bool = False
+    ) -> DataLoader[Any]:
+        return DataLoader(
             _RequestDataset(self.read),
             batch_size=None,
             sampler=requests,
             collate_fn=no_collate,
             num_workers=self.workers,
+            persistent_workers=persistent,
             pin_memory=self.pin_memory,
             worker_init_fn=partial(start_worker, self.worker_init),
             generator=torch.Generator(),  # or it would draw from the global one
         )
+
+    def _load_batches(self, loader: Iterable[Any]) -> Iterator[list[tuple[Any, Any]]]:
+        """Yield the (micro-batch, weight) pairs of each request that the loader answers."""
         with closing(iterate_loader(loader)) as replies:
             for reply in replies:
                 if isinstance(reply, InputError):

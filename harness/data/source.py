@@ -166,6 +166,15 @@ class Source(ABC):
         extra_val = self.extra_val or {}
         return {f"val_{name}": data for name, data in extra_val.items() if data is not None}
 
+    def _by_part(self, train: Any, val: Any, test: Any) -> dict[str, Any]:
+        """Return `train`, any `val` and `test`, and the extra sets, by their parts' names."""
+        parts = {"train": train}
+        if val is not None:
+            parts["val"] = val
+        if test is not None:
+            parts["test"] = test
+        return parts | self.extra_sets
+
     def split(
         self, part_sizes: Mapping[str, int], row_keys: RowKeys, reads_slowly: bool = False
     ) -> Splits:

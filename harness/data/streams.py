@@ -80,6 +80,10 @@ class StreamFeed:
         """Yield this rank's micro-batches of `split`, each with its size."""
         return self._eval_feed.evaluate(split, batch_split)
 
+    def unrepeatable_split(self) -> str | None:
+        """Return a scored split whose first examples differ between two readings, if any does."""
+        return self._eval_feed.unrepeatable_split()
+
     def _make_loader(self, batch_size: int, position: Any) -> Any:
         """Return a loader of lists of `batch_size` examples, which starts from `position`."""
         loader = StatefulDataLoader(

@@ -117,12 +117,7 @@ class Loaders(Source):
         return datasets
 
     def _loaders(self) -> dict[str, Any]:
-        loaders = {"train": self.train}
-        if self.val is not None:
-            loaders["val"] = self.val
-        if self.test is not None:
-            loaders["test"] = self.test
-        return loaders | self.extra_sets
+        return self._by_part(self.train, self.val, self.test)
 
     def _key(self, part: str) -> str:
         return config_key(part) if part in self.extra_sets else part

@@ -18,6 +18,7 @@ from harness.checks.task import check_task
 from harness.checks.train_state import inspect_train_state
 from harness.config.plan import Plan
 from harness.data.seen_rows import History
+from harness.data.workers import keeping_workers
 from harness.distributed.ranks import init_distributed
 from harness.distributed.world import DistributedWorld
 from harness.engine.evaluation import Evaluator
@@ -89,7 +90,8 @@ def build_components(
         load_weights = partial(init_from, str(plan.origin))
     with torch_settings(plan.trainer), init_distributed(plan.trainer.device, slot) as world:
         warn_of_ineffective_settings(plan.trainer, world)
-        with preserve_generators(world.device):  # for a script that calls `fit`
+        # The generators are put back for a script that calls `fit`.
+        with preserve_generators(world.device), keeping_workers():
             yield _build(
                 plan, world, scratch, base_folder, trained_on, load_weights, recorded, history
             )

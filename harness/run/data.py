@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from harness.checks.ownership import is_users
 from harness.config.old_defaults import old_default
 from harness.config.plan import Plan
+from harness.data.feeds import ReadsExamples
 from harness.data.seen_rows import History, Purpose, SeenRows
 from harness.engine.feed import Feed
 from harness.engine.task import Task
@@ -48,6 +49,7 @@ def load_data(
         "model_classes": (plan.parent.get("shape") or {}).get("num_classes"),
         "history": history,
         "_sets_epoch": old_default("data.sets_stream_epoch", plan.config),
+        "rounds_lengths": bool(plan.trainer.compile),
     }
     if pretrained:
         with as_input_error("model"):
@@ -124,10 +126,11 @@ def history_of_weights(
 def refuse_changed_data(state: Checkpoint, feed: Feed, inputs: Mapping[str, str]) -> None:
     """Refuse data, or a rates file, that is not a checkpoint's. `inputs` are today's checksums."""
     fingerprint = migrate.comparable_fingerprint(state, inputs["data"], feed.fingerprints_without)
-    refuse_changed_inputs(state.inputs, {**inputs, "data": fingerprint})
-    if state.data.examples_checksum:
-        stored = {"data": state.data.examples_checksum}
-        refuse_changed_inputs(stored, {"data": str(feed.info.examples_checksum)})
+    with _blaming_random_examples(feed):
+        refuse_changed_inputs(state.inputs, {**inputs, "data": fingerprint})
+        if state.data.examples_checksum:
+            stored = {"data": state.data.examples_checksum}
+            refuse_changed_inputs(stored, {"data": str(feed.info.examples_checksum)})
 
 
 def check_data_of_stored_run(folder: RunFolder, plan: Plan) -> None:
@@ -146,10 +149,29 @@ def check_data_of_stored_run(folder: RunFolder, plan: Plan) -> None:
         feed = load_on_cpu(plan, None)
         # Which rows such a run held out may depend on a record that was in its checkpoints.
         if not plan.origin:
-            refuse_changed_inputs(folder.result().inputs, {"data": feed.info.fingerprint})
+            with _blaming_random_examples(feed):
+                refuse_changed_inputs(folder.result().inputs, {"data": feed.info.fingerprint})
         return
     feed = load_on_cpu(plan, FrozenWeights(folder.path).path, history_to_resume(state))
     refuse_changed_data(state, feed, {"data": feed.info.fingerprint})
+
+
+@contextmanager
+def _blaming_random_examples(feed: Feed) -> Iterator[None]:
+    """Give the true cause of a checksum that differs, if the data differs even from itself."""
+    try:
+        yield
+    except InputError as error:
+        split = feed.unrepeatable_split() if isinstance(feed, ReadsExamples) else None
+        if error.key != "data" or split is None:
+            raise
+        cause = (
+            f"an example of the {split} set differs each time it is read, so the data can't be "
+            "compared with the run's. The likely cause is a random generator of the dataset's own. "
+            "Draw from the global ones of torch, NumPy or Python, which are seeded for each "
+            "example, and start a new run. init_from gives it this one's weights"
+        )
+        raise InputError("data", cause) from error
 
 
 def _ranks_by_val(plan: Plan) -> bool:

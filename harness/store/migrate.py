@@ -116,6 +116,7 @@ CHANGED_DEFAULTS: tuple[ChangedDefault, ...] = (
     ChangedDefault(format=3, options=(), key="data.takes_text_as_plain", old=True, in_classes=True),
     ChangedDefault(format=3, options=(), key="data.sets_stream_epoch", old=False, in_classes=True),
     ChangedDefault(format=3, options=(), key="scheduler.guesses_steps", old=True, in_classes=True),
+    ChangedDefault(format=3, options=(), key="data.rounds_lengths", old=False, in_classes=True),
 )
 """Every default that has changed since format 1, oldest change first."""
 

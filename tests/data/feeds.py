@@ -1,6 +1,7 @@
 """Helpers that take batches from a feed, as a run on one rank does."""
 
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,6 +44,13 @@ def assert_same_batches(feed, expected):
     for split in feed.sizes.keys() - {"train"}:
         batches = eval_batches(feed, split)
         torch.testing.assert_close(batches, eval_batches(expected, split), rtol=0, atol=0)
+
+
+def as_if_begun_in(stored_format, folder):
+    """Give a run's config the mark that it would have had from an older release."""
+    if stored_format < 3:
+        with Path(folder, "config.yaml").open("a") as config:
+            config.write(f"defaults_of_format: {stored_format}\n")
 
 
 def window_starts(batches):

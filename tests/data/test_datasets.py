@@ -1,9 +1,11 @@
 """Runs on the user's own torch datasets, both map-style and streams."""
 
+import numpy as np
 import pytest
 import torch
 
 from tests import user_code
+from tests.data.feeds import as_if_begun_in
 from tests.support import assert_same_run, column, finish, hook, own, spawn
 
 MLP = ["task=regression", "model=mlp", "model.dropout=0.1"]
@@ -60,6 +62,45 @@ def test_a_dataset_that_changed_is_noticed(cli, monkeypatch):
     cli(*own(), *MLP, "hydra.run.dir=run", "trainer.stop_at=3")
     monkeypatch.setattr(user_code, "noise", lambda: 1.0)
     assert "data: the content has changed" in cli("resume", "run", status=2).err
+
+
+class PrivatelyNoisy(user_code.Line):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + np.random.default_rng().random(), y
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_private_generator_is_not_taken_for_an_edit(cli, split):
+    noisy = f"data.{split}._target_=tests.data.test_datasets.PrivatelyNoisy"
+    cli(*own(), noisy, *MLP, "hydra.run.dir=run", "trainer.stop_at=3")
+    refusal = cli("resume", "run", status=2).err
+    assert f"an example of the {split} set differs each time it is read" in refusal
+    assert "has changed" not in refusal
+
+
+class ToldOfEpochs(torch.utils.data.IterableDataset):
+    """Each pass is one batch, whose targets are 100 times the epoch that the stream was told of."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([(torch.ones(3), torch.tensor(100.0 * self.epoch))] * 4)
+
+
+@pytest.mark.parametrize(("began_in", "epochs"), [(2, [0, 0, 0]), (3, [0, 1, 2])])
+def test_a_stream_in_an_older_folder_keeps_its_order(cli, monkeypatch, began_in, epochs):
+    stream = "data.train._target_=tests.data.test_datasets.ToldOfEpochs"
+    with monkeypatch.context() as older_release:
+        if began_in == 2:  # it told no stream of its epochs
+            older_release.setattr(ToldOfEpochs, "set_epoch", lambda self, epoch: None)
+        cli(*own("Stream", duration=3), stream, *MLP, "hydra.run.dir=run", "trainer.stop_at=1")
+    as_if_begun_in(began_in, "run")
+    cli("resume", "run")
+    assert [round(loss**0.5 / 100) for loss in column("run", "loss")] == epochs
 
 
 def test_an_error_in_a_worker_ends_the_process():

@@ -1,9 +1,12 @@
 """Every option on a second device, against the CPU. See standin.py."""
 
-import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,14 +15,27 @@ from torch import nn
 from torch.nn import functional as F
 
 import harness
-from harness.data import Datasets
+from harness.data import Arrays, Datasets, Table, Text
 from harness.data.transfer import can_be_pinned
 from harness.hooks import WeightAverage
 from harness.schedules import Constant
+from tests import forking
 from tests.config.test_options import options
+from tests.data.feeds import eval_batches, train_batches
 from tests.device import worker
 from tests.pretrained.conftest import photos, published, tiny_gpt  # noqa: F401
-from tests.support import NOISY, SCHEDULERS, TINY, column, hook, last, option, own, plain, result
+from tests.support import (
+    NOISY,
+    REPRESENTATIVE_SCHEDULERS,
+    TINY,
+    column,
+    hook,
+    last,
+    option,
+    own,
+    plain,
+    result,
+)
 from tests.zoo.cases import CASES
 from tests.zoo.test_zoo import assert_as_by_hand
 
@@ -30,7 +46,10 @@ SHORT = ["trainer.duration=4", "data.limit=8", "trainer.eval_every=2"]
 
 @pytest.fixture(scope="module")
 def process():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """It is forked from a server that has imported torch already."""
+    with ProcessPoolExecutor(
+        1, forking._SERVER, worker.take_environment, [dict(os.environ)]
+    ) as pool:
         yield pool
 
 
@@ -98,10 +117,10 @@ def test_a_plain_update_follows_the_cpu_and_reads_nothing_back(alike, overrides)
     assert set(alike("trainer.duration=6", *overrides, base=base)) == {0}
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
-def test_every_schedule(alike, name):
-    length = "trainer.duration=2ep" if name == "pydgn_cosine" else "trainer.duration=6"
-    assert set(alike(*option(name), length, "data.limit=12")) == {0}
+@pytest.mark.parametrize("name", REPRESENTATIVE_SCHEDULERS)
+def test_each_kind_of_schedule(alike, name):
+    """The others of a kind differ only in their arithmetic, which is on Python's floats."""
+    assert set(alike(*option(name), "trainer.duration=6", "data.limit=12")) == {0}
 
 
 @pytest.mark.parametrize(
@@ -176,9 +195,42 @@ def test_branch_evaluate_find_lr_and_a_sweep_with_shared_prefixes(cli, there):
         )
         (job,) = Path(device).glob("shape-sqrt*")
         run("branch", job, "trainer.duration=25", "data.limit=20", f"hydra.run.dir={device}-on")
-        run("evaluate", f"{device}-on")
-        run("find-lr", "model=mlp", f"trainer.device={device}", "--steps=60")
+    there(worker.command, "evaluate", "standin-on")
+    there(worker.command, "find-lr", "model=mlp", "trainer.device=standin", "--steps=60")
     assert column("standin-on", "loss") == pytest.approx(column("cpu-on", "loss"), rel=1e-3)
+
+
+def batches_and_copies(kind):
+    """Return some batches of a source, and the bytes that loading it puts on the device."""
+    sources = {
+        "arrays": partial(Arrays, path="a.npz", flip=True, crop_pad=1),
+        "table": partial(Table, path="a.csv", target="y"),
+        "text": partial(Text, path="a.csv", context=4),
+    }
+    moved = []
+    real_to = torch.Tensor.to
+
+    def counting_to(tensor, *arguments, **named):
+        result = real_to(tensor, *arguments, **named)
+        moved.append(0 if result.is_cpu else result.nbytes)
+        return result
+
+    with patch("torch.Tensor.to", counting_to):
+        feed = sources[kind](batch_size=4, val_fraction=0.1).load(0, torch.device("standin", 0))
+    tensors = [*chain(*train_batches(feed, 3), *eval_batches(feed))]
+    assert not any(tensor.is_cpu for tensor in tensors)
+    return [tensor.tolist() for tensor in tensors], sum(moved)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "table", "text"])
+def test_data_that_does_not_fit_stays_on_the_host_and_gives_the_same_batches(there, kind):
+    x = np.random.default_rng(0).integers(256, size=(200, 4, 4, 3), dtype=np.uint8)
+    np.savez("a", x_train=x, y_train=np.arange(200) % 2, x_test=x[:4] // 2, y_test=[0, 1, 0, 1])
+    Path("a.csv").write_text("x,y\n" + "".join(f"{i / 7:.3f},{i % 2}\n" for i in range(200)))
+    expected, bytes_when_it_fits = there(batches_and_copies, kind)
+    batches, bytes_when_not = there(batches_and_copies, kind, free_bytes=1000)
+    assert batches == expected
+    assert bytes_when_not < 100 and bytes_when_it_fits > 1000
 
 
 @dataclass
@@ -282,8 +334,6 @@ class Overflowing(harness.Task):
 
 def fused_adam_that_ignores_an_overflow(*overrides):
     """As MPS's did, before torch's pull request 186360."""
-    from unittest.mock import patch
-
     kernel = torch._fused_adamw_
     with patch("torch._fused_adamw_", lambda *a, **k: kernel(*a, **k | {"found_inf": None})):
         worker.command(*overrides)

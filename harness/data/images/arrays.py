@@ -55,7 +55,7 @@ class Arrays(ImageSource):
         return npz.count_training_examples(self.file())
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
-        """Read the file, and return a feed that keeps its arrays on the device."""
+        """Read the file, and return a feed that keeps its arrays on the device, if they fit."""
         stored = self._read_parts(scratch)
         parts = dict(stored.parts)
         train = parts["train"]

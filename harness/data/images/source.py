@@ -36,7 +36,8 @@ class ImageSource(Source):
     std: float | Sequence[float] | None = None
     """Given as `mean` is."""
     channels_last: bool = True
-    """Whether batches have torch's channels-last memory format. Their shape is NCHW either way."""
+    """Whether batches have torch's channels-last memory format, which on MPS they never do. Their
+    shape is NCHW either way."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,7 +70,7 @@ class ImageSource(Source):
         resized_to: int | None = None,
         fingerprints_without: FingerprintsWithout | None = None,
     ) -> MemoryFeed:
-        """Put the `arrays` of each split on the device, and return a feed that draws on them.
+        """Return a feed that draws on the `arrays` of each split, on the device if they fit.
 
         Inputs of uint8 are NHWC images, and are augmented and normalised. Any others are used as
         they are. For the keyword arguments, see `DataInfo` and `Feed`.
@@ -134,7 +135,9 @@ class ImageSource(Source):
             flip=self.flip,
             mean=_per_channel("mean", mean, channels),
             std=_per_channel("std", std, channels),
-            channels_last=self.channels_last,
+            # On MPS, some versions of torch get batch norm's gradient wrong in channels-last:
+            # github.com/pytorch/pytorch/issues/175189.
+            channels_last=self.channels_last and device.type != "mps",
             seed=seed,
             train_size=train_size,
             device=device,

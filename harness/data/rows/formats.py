@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from harness.data.rows.locations import EXPECTED, choose_split, format_of
+from harness.data.rows.locations import EXPECTED, choose_split, file_format
 from harness.errors import InputError, describe_error
 
 Cells = dict[str, Any]
@@ -31,7 +31,7 @@ def read_file(file: Path) -> Iterator[tuple[int, Cells]]:
 
     A CSV file's cells are all text, and its rows are numbered as a spreadsheet shows them.
     """
-    kind = format_of(file)
+    kind = file_format(file)
     # The cache of `datasets` goes by a file's time and not its content, so it is not kept.
     with TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         try:

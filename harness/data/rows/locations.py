@@ -41,7 +41,7 @@ def is_hub_name(text: str) -> bool:
     return not Path(text).parent.exists()
 
 
-def format_of(path: Path) -> str:
+def file_format(path: Path) -> str:
     """Return `saved` for a folder of `save_to_disk`, or else the format that the name gives."""
     if path.is_dir():
         return "saved"

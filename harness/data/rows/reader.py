@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from harness.data.cache import cached
 from harness.data.rows.formats import Cells, load_from_hub, read_file, rows_of
-from harness.data.rows.locations import find_files, format_of, is_hub_name
+from harness.data.rows.locations import file_format, find_files, is_hub_name
 from harness.errors import InputError, prefix_keys, require_extra
 from harness.store.settings import as_list
 
@@ -108,7 +108,7 @@ class RowReader:
             return [self._hub_dataset._fingerprint]
         checksums = []
         for path in self._files:
-            checksums.append(format_of(path))
+            checksums.append(file_format(path))
             for file in sorted(path.glob("*.*")) if path.is_dir() else [path]:
                 try:
                     with file.open("rb") as stream:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,8 @@ class Table(LabelledRows):
         """Read the table, and return a feed of its rows, which are kept on the device."""
         from harness.data.feeds import MemoryFeed
         from harness.data.rows.features import apply_rules
-        from harness.data.transfer import array_to_device
+        from harness.data.transfer import array_to_device, storage_device
+        from harness.system.tensors import to_device
 
         self.warn_of_rows_without_target()
         for rows in self.parts.values():
@@ -67,17 +69,19 @@ class Table(LabelledRows):
             preparation = self._fit(names, splits.selections["train"].rows)
 
         arrays = {}
-        tensors = {}
         for part, rows in self.parts.items():
             inputs = apply_rules(rows, preparation["features"])
             arrays[part] = (inputs, self._targets(part, preparation))
-            tensors[part] = [array_to_device(array, device) for array in arrays[part]]
+        storage = storage_device(chain.from_iterable(arrays.values()), device)
+        tensors = {}
+        for part, pair in arrays.items():
+            tensors[part] = [array_to_device(array, storage) for array in pair]
 
         def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
             part, stored_rows = splits.selections[split]
-            indices = array_to_device(stored_rows[rows], device)
+            indices = array_to_device(stored_rows[rows], storage)
             inputs, targets = tensors[part]
-            return inputs[indices], targets[indices]
+            return to_device(inputs[indices], device), to_device(targets[indices], device)
 
         return MemoryFeed(
             info=_describe(arrays, splits, preparation),

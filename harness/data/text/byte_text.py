@@ -65,19 +65,21 @@ class Text(Source):
         return self._count_windows(path.stat().st_size) - 1
 
     def load(self, seed: int, device: torch.device, scratch: Path | None = None) -> Feed:
-        """Read the file, and return a feed that keeps its bytes on the device."""
+        """Read the file, and return a feed that keeps its bytes on the device, if they fit."""
         import numpy as np
         import torch
 
         from harness.data.feeds import MemoryFeed
-        from harness.data.transfer import array_to_device
+        from harness.data.transfer import array_to_device, storage_device
+        from harness.system.tensors import to_device
 
         stored_size = self.stored_size()
         held_out = self.held_out_size(stored_size)
         text = _read_bytes("path", self.path)
         extra_texts = self._read_extra_texts()
 
-        tokens = {"train": array_to_device(text, device)}
+        storage = storage_device([text, *extra_texts.values()], device)
+        tokens = {"train": array_to_device(text, storage)}
         tokens["val"] = tokens["train"]
         train_size = self.limited_size("train", stored_size - held_out)
         # One window lies unused before these, so that no shifted training window reaches them.
@@ -85,14 +87,14 @@ class Text(Source):
         skipped, seen_rows = self._separate(text, train_size, held_out_windows)
         val_windows = {"val": held_out_windows[skipped:]}
         for split, extra_text in extra_texts.items():
-            tokens[split] = array_to_device(extra_text, device)
+            tokens[split] = array_to_device(extra_text, storage)
             val_windows[split] = range(self._count_windows(len(extra_text)))
 
         sizes = {}
         for split, windows in val_windows.items():
             sizes[split] = self.limited_size(split, len(windows))
         sizes["train"] = train_size
-        offsets = torch.arange(self.context + 1, device=device)  # one more, for the last target
+        offsets = torch.arange(self.context + 1, device=storage)  # one more, for the last target
 
         def fetch(split: str, epoch: int, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
             if split == "train":
@@ -102,8 +104,8 @@ class Text(Source):
                 first_byte = val_windows[split].start * self.context
                 if self.val_limit:
                     rows = spread_evenly(rows, sizes[split], len(val_windows[split]))
-            starts = array_to_device(first_byte + rows * self.context, device)
-            batch = tokens[split][starts[:, None] + offsets].long()
+            starts = array_to_device(first_byte + rows * self.context, storage)
+            batch = to_device(tokens[split][starts[:, None] + offsets], device).long()
             return batch[:, :-1], batch[:, 1:]
 
         info = DataInfo(

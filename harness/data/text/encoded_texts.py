@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
+
+from harness.data.text.padding import rounded_length
 
 if TYPE_CHECKING:
     from harness.data.splits import Rows, Splits
@@ -69,6 +72,17 @@ class TextBatches:
     parts: Mapping[str, EncodedTexts]
     splits: Splits
     pad_token: int
+    rounds_lengths: bool = False
+    """Whether training batches are padded further, to one of a few lengths."""
+
+    @cached_property
+    def _longest_in_training(self) -> dict[str, int]:
+        """The length of the longest of each of the sequences, over the training rows."""
+        part, stored_rows = self.splits.selections["train"]
+        longest = {}
+        for name, sequences in self.parts[part].sequences.items():
+            longest[name] = max(len(sequences[row]) for row in stored_rows.tolist())
+        return longest
 
     def lengths(self, split: str) -> NDArray[np.int64]:
         """Return the number of input tokens in each row of a split."""
@@ -85,9 +99,18 @@ class TextBatches:
         batch = {}
         for name, sequences in part.sequences.items():
             tensors = [torch.from_numpy(sequences[row]).long() for row in stored_rows.tolist()]
-            batch[name] = pad_sequence(tensors, True, paddings.get(name, 0))
+            length = max(map(len, tensors))
+            if self.rounds_lengths and split == "train":
+                length = rounded_length(length, self._longest_in_training[name])
+            batch[name] = _pad(tensors, length, paddings.get(name, 0))
             if name == "input_ids":
-                batch["attention_mask"] = pad_sequence(list(map(torch.ones_like, tensors)), True)
+                batch["attention_mask"] = _pad(list(map(torch.ones_like, tensors)), length, 0)
         if "labels" not in batch:
             batch["labels"] = torch.from_numpy(part.labels[stored_rows])
         return batch
+
+
+def _pad(rows: list[torch.Tensor], length: int, value: int) -> torch.Tensor:
+    """Stack rows into one tensor of this length, filled with `value` on the right."""
+    stacked = pad_sequence(rows, True, value)
+    return torch.nn.functional.pad(stacked, (0, length - stacked.shape[1]), value=value)

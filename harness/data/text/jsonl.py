@@ -58,6 +58,8 @@ class Jsonl(RowSource):
     """Loads a tokenizer with the hub's arguments that the model has. The run fills this in."""
     takes_text_as_plain: bool | None = field(default=None, init=False, repr=False)
     """See `Encoder`. It is true only for an older folder."""
+    rounds_lengths: bool | None = field(default=None, init=False, repr=False)
+    """Whether training batches are padded to one of a few lengths. The run fills this in."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +95,7 @@ class Jsonl(RowSource):
             sizes=splits.sizes,
             batch_size=self.batch_size,
             seed=seed,
-            read=PaddedReader(parts, splits).read_batch,
+            read=PaddedReader(parts, splits, bool(self.rounds_lengths)).read_batch,
             finish=lambda split, epoch, rows, batch: batch_to_device(batch, device),
             workers=0,
             pin_memory=device.type == "cuda",

@@ -59,6 +59,8 @@ class TextTable(LabelledRows):
     """The classes of a published classifier, in the order of its outputs."""
     loss_is_a_mean: bool | None = field(default=None, init=False, repr=False)
     """Whether the loss is known to stay the same however a batch is divided."""
+    rounds_lengths: bool | None = field(default=None, init=False, repr=False)
+    """Whether training batches are padded to one of a few lengths."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,9 +91,9 @@ class TextTable(LabelledRows):
         info = self._describe(encoded, splits, tokenizer, generates, classes)
         if self.begins_training:
             self._show_a_row(encoded["train"], splits, tokenizer, info)
-        batches = TextBatches(encoded, splits, info.pad_token or 0)
+        batches = TextBatches(encoded, splits, info.pad_token or 0, bool(self.rounds_lengths))
         # On a GPU, a further pass of a few rows costs more than the padding that it saves.
-        groups_by_length = self.loss_is_a_mean and device.type == "cpu"
+        groups_by_length = self.loss_is_a_mean and device.type == "cpu" and not self.rounds_lengths
         return LengthGroupedFeed(
             info=info,
             sizes=splits.sizes,

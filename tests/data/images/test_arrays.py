@@ -11,6 +11,7 @@ from torchvision.transforms import functional as reference
 import harness
 from harness import InputError
 from harness.data import Arrays, Digits
+from harness.store.schema import DataInfo
 from tests.data.feeds import (
     CPU,
     PIXELS,
@@ -263,3 +264,13 @@ def test_whole_prices_are_values_under_a_task_that_regresses(train):
     assert harness.load_model("run")(torch.zeros(1, 1)).shape == (1, 1)
     # So few updates leave the model's outputs near 0.
     assert result("run")["test"]["test_loss"] == pytest.approx(999_995.5**2, rel=0.01)
+
+
+def test_images_on_mps_are_not_channels_last(monkeypatch):
+    monkeypatch.setattr("harness.data.images.augment.Augment.__post_init__", lambda self: None)
+    source = Arrays(path="unread.npz")
+    layouts = {}
+    for name in ("cpu", "cuda", "mps"):
+        augment = source.build_augment(PIXELS, len(PIXELS), 0, torch.device(name))
+        layouts[name] = augment.describe_output(DataInfo(fingerprint="")).channels_last
+    assert layouts == {"cpu": True, "cuda": True, "mps": False}
