@@ -177,7 +177,10 @@ def tune(composed: DictConfig, folder: SweepFolder, num_jobs: int, devices: Set[
         if kind == "joblib":
             is_count_typed = "hydra.launcher.n_jobs" in typed_keys
             _share_out_workers(settings, num_jobs, set() if is_count_typed else devices)
-            threading.Thread(target=_import_report_libraries, args=[folder], daemon=True).start()
+            if settings.n_jobs != 1:  # or this process trains, and has no wait to use
+                importer = threading.Thread(target=_import_report_libraries, args=[folder])
+                importer.daemon = True
+                importer.start()
         elif kind == "ray" and wants_gpu and "hydra.launcher.ray.remote.num_gpus" not in typed_keys:
             _ask_ray_for_a_gpu(settings.ray)
         elif kind == "submitit" and max(settings.tasks_per_node, settings.nodes) > 1:
