@@ -180,7 +180,8 @@ def _find_counter(log: Log, rates: Column, choice: Choice, by_epoch: bool) -> Co
     # even beside a column such as `global_step`, which in any other log would come first.
     if rates.name.lower() == "lr" and rates.rows == log.rows:
         for steps in columns.matching(log, lambda name: name.lower() == "step")[:1]:
-            if steps is not counter and is_consecutive(parse_steps(log, steps) or [0]):
+            is_full = steps.rows == log.rows
+            if steps is not counter and is_full and is_consecutive(parse_steps(log, steps)):
                 return steps
     return counter
 

@@ -88,6 +88,11 @@ def test_an_epochs_rate_holds_through_it_and_its_loss_is_at_its_end(content):
     assert [repeated(k) for k in range(6)] == [4, 4, 4, 1, 1, 1]
 
 
+def test_a_loss_at_every_update_is_not_taken_for_one_an_epoch():
+    curve = read("step,epoch,lr,loss\n0,0.5,4,3\n1,1,1,2\n", steps_per_epoch=2)
+    assert curve.steps.tolist() == [0, 1]
+
+
 def test_losses_by_epoch_beside_rates_by_update_are_told_apart():
     # mmengine gives a validation row the epoch as its step.
     content = json_lines(

@@ -160,7 +160,7 @@ def _read_table(
         loss_counter = _counter(loss_log.log, loss_column, options)
         # A NaN is let through, since it may show that the run diverged.
         losses = read_series(loss_log.log, loss_column, loss_counter, any_number=True)
-        losses_by_epoch = _counts_epochs(loss_log.log, loss_counter, losses, options)
+        losses_by_epoch = _counts_epochs(loss_log.log, loss_column, loss_counter, losses, options)
         loss_updates = losses
         if losses_by_epoch:
             loss_updates = _at_ends_of_epochs(
@@ -259,7 +259,9 @@ def _without_blanks(rates: Series, name: str) -> Series:
     return filled
 
 
-def _counts_epochs(log: Log, counter: Column, losses: Series, options: LogOptions) -> bool:
+def _counts_epochs(
+    log: Log, column: Column, counter: Column, losses: Series, options: LogOptions
+) -> bool:
     """Return whether the losses' counter counts epochs.
 
     Scripts often give TensorBoard the epoch as its step. That shows as a loss at every step, in a
@@ -270,7 +272,7 @@ def _counts_epochs(log: Log, counter: Column, losses: Series, options: LogOption
     if options.steps_per_epoch is None or not is_consecutive(losses.at):
         return False
     epochs = columns.epoch_column(log)
-    return epochs is None or len(set(epochs.cells)) >= len(losses.at)
+    return epochs is None or set(epochs.rows).isdisjoint(column.rows)
 
 
 def _first_epoch(log: Log, counter: Column) -> int | None:
