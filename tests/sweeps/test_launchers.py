@@ -25,6 +25,7 @@ from tests.support import TINY, result
 )
 def test_there_is_a_worker_for_each_gpu_unless_told(monkeypatch, gpus, devices, typed, workers):
     monkeypatch.setattr("joblib.cpu_count", lambda: 16)
+    monkeypatch.setattr("harness.sweeps.launchers.load_torch", lambda: None)
     monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
