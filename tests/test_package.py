@@ -21,7 +21,8 @@ def test_the_built_wheel_trains_outside_the_checkout():
     Path("site/where.py").write_text("import harness.config as c; print(c.__file__, c.CONF)")
     installed = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     assert finish(spawn(module="where", env=installed)).count(installed["PYTHONPATH"]) == 2
-    finish(spawn("scheduler=noam", "optimizer=adamw", env=installed))
+    output = finish(spawn("scheduler=noam", "optimizer=adamw", env=installed))
+    assert "load_model" in output.splitlines()[-1]  # no library prints anything at the exit
     (run,) = Path("outputs").glob("*/*")
     assert result(run)["metrics"]["val_accuracy"] > 0.9
 

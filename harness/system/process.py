@@ -6,6 +6,7 @@ script that imports the harness has its own settings.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import logging
@@ -72,6 +73,10 @@ def load_torch() -> None:
     finally:
         gc.freeze()
         gc.enable()
+    # Frozen objects are never freed, which saves half a second at the exit. But the triton that
+    # comes with these versions would print each of its own as a leak.
+    if torch.__version__ >= "2.15":
+        atexit.register(gc.unfreeze)
 
 
 def hand_memory_back() -> None:
