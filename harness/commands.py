@@ -242,7 +242,11 @@ def _flatten(overrides: Sequence[object]) -> list[str]:
     flat: list[str] = []
     for each in overrides:
         for override in each if isinstance(each, list | tuple) else [each]:
-            flat.append(check_type("an override", override, str, "'optimizer.lr=0.01'"))
+            text = check_type("an override", override, str, "'optimizer.lr=0.01'")
+            if text.startswith("-"):
+                cause = "is a flag. In Python, use a keyword argument, such as config_dir='conf'"
+                raise InputError(text, cause)
+            flat.append(text)
     return flat
 
 

@@ -56,6 +56,8 @@ def test_tune_takes_overrides_and_prints_nothing(capsys):
     assert pandas.DataFrame(tuned)["updates"].sum() == pytest.approx(100 * tuned.cost)
     assert max(column("tuned/final", "lr")) == tuned.peak
     assert tuned.final.metrics == result("tuned/final")["metrics"]
+    curve = tuned.schedule.bind(100, peak=tuned.peak)
+    assert [curve(step) for step in range(100)] == column("tuned/final", "lr")
 
 
 def test_tune_takes_a_function_and_hands_back_its_trained_model(caplog):
@@ -67,6 +69,8 @@ def test_tune_takes_a_function_and_hands_back_its_trained_model(caplog):
     assert max(column("tuned/final", "group_lr_1")) == pytest.approx(tuned.peak / 2)
     stored = harness.load_model("tuned/final", into=MLP((1, 8, 8), 10, width=16))
     assert torch.equal(tuned.model.head.weight, stored.head.weight)
+    curve = tuned.schedule.bind(200, peak=tuned.peak)
+    assert [curve(step) for step in range(200)] == column("tuned/final", "lr")
 
     again = harness.tune(arguments, folder="tuned")
     assert again.trials == tuned.trials
@@ -145,7 +149,6 @@ def arguments():
     return dict(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), 0.1),
-        schedule=harness.schedules.Cosine(),
         data=harness.data.Digits(),
         task=harness.tasks.Classification(),
         trainer=harness.Trainer(duration="1h", device="cpu"),
@@ -167,6 +170,7 @@ def test_check_takes_a_function_of_a_script_that_has_no_main_guard():
     [
         (lambda: harness.train("seed=0,1"), "call harness.sweep"),
         (lambda: harness.train({"seed": 1}), "an override"),
+        (lambda: harness.tune("--config-dir", "conf"), "config_dir='conf'"),
         (lambda: harness.train("hydra.run.dir=a", folder="b"), "given twice"),
         (lambda: harness.check(arguments, "seed=1"), "no config goes with it"),
         (lambda: harness.tune(lambda: {"net": 1}), "arguments of harness.fit"),

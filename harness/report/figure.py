@@ -49,7 +49,9 @@ def _draw_metric(axes: Any, ranking: Ranking) -> list[Row]:
     columns = ranking.columns
     contenders = ranking.contenders
     if not any(row.scores for row in ranking.rows):
-        axes.set_title("no run has finished")
+        has_finished = any(entry.result.status == "finished" for entry in ranking.entries)
+        axes.set_title("no run has a validation score" if has_finished else "no run has finished")
+        axes.set_axis_off()
     elif ranking.tune and _is_numeric(ranking, ranking.tune):
         draw_lines(axes, ranking, ranking.tune, contenders[: len(COLOURS)])
     elif len(columns) == 1 and _is_numeric(ranking, columns[0]):

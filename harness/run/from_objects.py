@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ from harness.data.source import Source
 from harness.engine.hook import Hook
 from harness.engine.task import Task
 from harness.engine.trainer import Trainer
-from harness.errors import check_type, prefix_keys
+from harness.errors import InputError, check_type, prefix_keys
 from harness.hooks import Progress, TensorBoard
 from harness.optim.extra import ExtraOptimizer
 from harness.schedules import Schedule
@@ -92,6 +94,20 @@ def plan_from_objects(
     if not folder.is_blank():
         plan.config = migrate.as_fit_described(plan.config, by_class, folder.config())
     return plan
+
+
+def check_returned_arguments(returned: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the arguments of `fit` that a user's function has built.
+
+    They may lack `schedule` and `folder`, which `tune` and `check` can supply.
+    """
+    arguments = dict(check_type("the function's result", returned, Mapping))
+    try:
+        inspect.signature(plan_from_objects).bind(**{"schedule": None, "folder": None} | arguments)
+    except TypeError as error:
+        cause = f"must be the arguments of harness.fit: {error}"
+        raise InputError("the function's result", cause) from None
+    return arguments
 
 
 def _check_extra_optimizers(optimizers: Mapping[str, ExtraOptimizer]) -> dict[str, ExtraOptimizer]:

@@ -20,6 +20,7 @@ from harness.engine.hook import Hook
 from harness.errors import InputError, describe_error
 from harness.run.context import Pause, RunContext
 from harness.run.start import train
+from harness.schedules import Cosine
 from harness.store.folder import RunFolder
 from harness.store.schema import Launch
 
@@ -60,10 +61,12 @@ class ScriptedRun:
 
     def plan(self, trainer_changes: Mapping[str, Any], folder: Path) -> Plan:
         from harness.engine.randomness import reseed
-        from harness.run.from_objects import plan_from_objects
+        from harness.run.from_objects import check_returned_arguments, plan_from_objects
 
         reseed("rehearsal")  # every rehearsal must start from the same weights
-        arguments = {**self.make_arguments(), "folder": RunFolder(folder)}
+        arguments = check_returned_arguments(self.make_arguments())
+        arguments["folder"] = RunFolder(folder)
+        arguments.setdefault("schedule", Cosine())  # a function for `tune` may leave it out
         data = arguments["data"]
         if data.has_validation:
             arguments["data"] = replace(data, val_limit=_val_limit(data.val_limit, data.batch_size))

@@ -23,6 +23,7 @@ from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights, is_placeholder
 from harness.store.origins import adapter_file
 from harness.store.schema import Checkpoint, Config
+from harness.store.sweep import SweepFolder
 from harness.store.trust import require_trusted_run
 from harness.system.shell import short_path
 
@@ -132,7 +133,11 @@ def init_from(source: str, model: nn.Module) -> None:
 
 
 def _why_no_checkpoint(folder: Path) -> str:
-    """Return the cause for refusing a folder. For an export, it says how to use the weights."""
+    """Return the cause for refusing a folder. It says where any weights are, or how to use them."""
+    trained_runs = [run for run in SweepFolder(folder).runs() if run.has_checkpoints()]
+    if trained_runs:
+        example = short_path(trained_runs[-1].path)  # in the folder of a `tune`, that is `final`
+        return f"has no checkpoint of its own. Name a run inside it, such as {example}"
     if adapter_file(folder):
         origin = folder
     elif (folder / "model.safetensors").is_file():

@@ -32,7 +32,9 @@ def draw_curves(folder: Path, steps: int, metric: str) -> None:
     evaluations = binned(EVALS.rows(folder), 1)
     shown_metric = _choose_metric(evaluations, metric)
     has_batch_size = "batch_size" in updates
-    _, losses = updates["loss"]
+    losses = []
+    for name in ["loss", *_further_losses(updates)]:
+        losses += updates[name][1]
     is_logarithmic = min(losses, default=0) > 0
     skipped_steps = []
     if "skipped" in updates:
@@ -73,6 +75,12 @@ def _choose_metric(evaluations: Series, monitored: str) -> str | None:
     return metrics[0] if metrics else None
 
 
+def _further_losses(updates: Series) -> list[str]:
+    """Return the columns of the further optimizers' losses. Each has a column for its rate too."""
+    names = [name.removeprefix("loss_") for name in updates if name.startswith("loss_")]
+    return [f"loss_{name}" for name in names if f"lr_{name}" in updates]
+
+
 def _draw_rates(axes: Axes, updates: Series) -> None:
     names = [name for name in updates if name == "lr" or name.startswith(("lr_", "group_lr_"))]
     for name in names:
@@ -80,7 +88,7 @@ def _draw_rates(axes: Axes, updates: Series) -> None:
     axes.set_ylim(0, None)
     # Once the colours repeat, a legend can't tell the lines apart.
     if 1 < len(names) <= len(COLOURS):
-        axes.legend(loc="upper right")
+        axes.legend(loc="best")
 
 
 def _draw_losses(
@@ -93,6 +101,8 @@ def _draw_losses(
     axes.plot(*updates["loss"], label="training", linewidth=0.8)
     if "val_loss" in evaluations:
         axes.plot(*evaluations["val_loss"], ".-", label="validation")
+    for name in _further_losses(updates):
+        axes.plot(*updates[name], label=name, linewidth=0.8)
     mark_skips(axes, skipped_steps, COLOURS[3], "skipped")
     if is_logarithmic:
         log_scale(axes, "y")
@@ -118,6 +128,7 @@ def _panels(count: int, is_logarithmic: bool) -> list[Any]:
         axes.xaxis.set_label_coords(0.5, -0.115)
         axes.yaxis.set_label_coords(0, 0)
         axes.locator_params(nbins=4)
+        axes.locator_params("x", integer=True)
     return list(panels)
 
 

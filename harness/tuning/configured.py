@@ -17,6 +17,7 @@ from harness.config.app import App, Job
 from harness.config.loader import BaseConfigs
 from harness.config.overrides import key_of, raw_overrides
 from harness.run.compatibility import check_folder
+from harness.schedules import Schedule
 from harness.store.changes import differences
 from harness.store.folder import RunFolder
 from harness.store.schema import Config
@@ -71,6 +72,9 @@ class ConfiguredSubject:
                 check_folder(sweep.folder.run(name), job.plan(), job.launch.overrides)
         sweep.train(Grid(jobs))
         return [sweep.folder.run(name) for name in jobs]
+
+    def schedule_of(self, setting: Setting) -> Schedule:
+        return self._job(self._overrides_of(setting)).plan().schedule
 
     def config_of(self, setting: Setting) -> Config:
         return self._job(self._overrides_of(setting)).config

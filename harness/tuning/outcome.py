@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.schedules import Schedule
 from harness.store.schema import Result
 from harness.tuning.search import Choice, Rung
 from harness.tuning.trials import Trials
@@ -23,9 +24,10 @@ _MISLEADING_UPDATES = 30
 class TuneResult:
     """What `harness.tune` chose: the `peak` rate, and the schedule's `warmup` and `shape`.
 
-    The last two are None if you gave them. `is_bracketed` says whether peaks on both sides did
-    worse, and `notes` says how sure the choice is. `cost` is that of the search, as a multiple of
-    the run's.
+    The last two are None if you gave them. `schedule` has both, and is ready for `fit` or
+    `ScheduledLR`, with an optimizer whose rate is `peak`. `is_bracketed` says whether peaks on both
+    sides did worse, and `notes` says how sure the choice is. `cost` is that of the search, as a
+    multiple of the run's.
 
     `final` is the `Result` of the run that was then trained, in `folder / "final"`, and `command`
     repeats that run. If a function described the run, `model` is the trained model. `trials` has a
@@ -36,6 +38,7 @@ class TuneResult:
     peak: float
     warmup: str | None
     shape: str | None
+    schedule: Schedule = field(repr=False)
     is_bracketed: bool
     cost: float
     notes: list[str]
@@ -106,7 +109,10 @@ def _bracket_note(rung: Rung) -> str:
 
 
 def _drift_note(short: Rung, long: Rung) -> str:
-    note = f"Those put it at {long.peak:g}, and trials of {short.updates:,} at {short.peak:g}."
+    note = (
+        f"They estimate it at {long.peak:g}, and the shorter trials of {short.updates:,} updates "
+        f"estimated {short.peak:g}."
+    )
     if max(long.peak / short.peak, short.peak / long.peak) > _NOTABLE_DRIFT:
         note += " It moves with the length, so the whole run's may lie further on."
     return note

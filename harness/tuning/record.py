@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from harness.errors import InputError
 from harness.store.documents import read_json, write_json
+from harness.store.folder import RunFolder
 from harness.store.schema import Damaged
 from harness.store.sweep import SweepFolder
 from harness.tuning.final import has_begun_final_run
@@ -59,6 +61,8 @@ class Record:
                 )
             return
         if earlier.run != self.run:
+            if _has_only_failures(folder):  # the user has mended what made it fail
+                return
             raise InputError(folder.path, "holds the search for another run. Use another folder")
         is_other_search = (earlier.budget, earlier.proxy_run) != (self.budget, self.proxy_run)
         if is_other_search and has_begun_final_run(folder):
@@ -66,3 +70,20 @@ class Record:
             raise InputError(folder.path, cause)
         self.updates = earlier.updates
         self.untrained = earlier.untrained
+
+
+def clear_failed_start(folder: SweepFolder) -> None:
+    """Remove the trials of a search that got nowhere, so that no report ranks them."""
+    if _has_only_failures(folder):
+        for run in folder.runs():
+            shutil.rmtree(run.path)
+
+
+def _has_only_failures(folder: SweepFolder) -> bool:
+    return all(_is_failed_trial(run) for run in folder.runs())
+
+
+def _is_failed_trial(run: RunFolder) -> bool:
+    """Return whether a run is a trial that failed, and left nothing to go on from."""
+    has_failed = run.result().status == "failed" and not run.has_checkpoints()
+    return has_failed and "trial" in run.config()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,9 +16,9 @@ from harness.checks.describe_code import noting_changes
 from harness.checks.plan import check_plan
 from harness.config.plan import Plan
 from harness.engine.randomness import reseed
-from harness.errors import InputError, check_type
+from harness.errors import InputError
 from harness.run.context import RunContext
-from harness.run.from_objects import plan_from_objects
+from harness.run.from_objects import check_returned_arguments, plan_from_objects
 from harness.run.start import train
 from harness.schedules import Cosine, Noam, Schedule
 from harness.schedules.fields import peaks
@@ -69,6 +68,9 @@ class ScriptedSubject:
     def train(self, sweep: Sweep, variants: Sequence[Variant]) -> list[RunFolder]:
         return [self._train_one(sweep, variant) for variant in variants]
 
+    def schedule_of(self, setting: Setting) -> Schedule:
+        return self._schedule_at(setting, self.plan.schedule)
+
     def config_of(self, setting: Setting) -> None:
         return None
 
@@ -98,14 +100,8 @@ class ScriptedSubject:
 
     def _new_arguments(self) -> dict[str, Any]:
         reseed("tune")
-        arguments = dict(check_type("the function's result", self._make_arguments(), Mapping))
+        arguments = check_returned_arguments(self._make_arguments())
         self.folder = arguments.pop("folder", None)
-        try:
-            signature = inspect.signature(plan_from_objects)
-            signature.bind(**{"schedule": None, "folder": None} | arguments)
-        except TypeError as error:
-            cause = f"must be the arguments of harness.fit: {error}"
-            raise InputError("the function's result", cause) from None
         if self._trainer_changes:
             arguments["trainer"] = replace(arguments["trainer"], **self._trainer_changes)
         return arguments
@@ -128,14 +124,19 @@ class ScriptedSubject:
 
     def _apply(self, setting: Setting, arguments: dict[str, Any]) -> None:
         """Put a setting into the arguments, in place."""
-        if setting.shape:
-            arguments["schedule"] = setting.shape.schedule_class(**setting.shape.arguments)
-        if setting.warmup:
-            arguments["schedule"] = replace(arguments["schedule"], warmup_steps=setting.warmup)
+        given = arguments.get("schedule", self.plan.schedule)
+        arguments["schedule"] = self._schedule_at(setting, given)
         if self._peak_key == "optimizer.lr":
             _set_rate(arguments["optimizer"], setting.peak)
-        else:
-            arguments["schedule"] = _with_peak(arguments["schedule"], setting.peak)
+
+    def _schedule_at(self, setting: Setting, schedule: Schedule) -> Schedule:
+        if setting.shape:
+            schedule = setting.shape.schedule_class(**setting.shape.arguments)
+        if setting.warmup:
+            schedule = replace(schedule, warmup_steps=setting.warmup)
+        if self._peak_key != "optimizer.lr":
+            schedule = _with_peak(schedule, setting.peak)
+        return schedule
 
 
 def _trainable_parameters(plan: Plan) -> Iterator[tuple[str, Tensor]]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from harness.config.plan import Plan
 from harness.errors import InputError, RunError
-from harness.schedules import WSD, Constant, Curve
+from harness.schedules import WSD, Constant, Curve, Schedule
 from harness.schedules.decays import Decay
 from harness.store.folder import RunFolder
 from harness.store.schema import Config
@@ -71,6 +71,9 @@ class Subject(Protocol):
 
     def train(self, sweep: Sweep, variants: Sequence[Variant]) -> list[RunFolder]:
         """Train each variant unless it is over, and return their folders."""
+
+    def schedule_of(self, setting: Setting) -> Schedule:
+        """Return the schedule of the whole run at a setting."""
 
     def config_of(self, setting: Setting) -> Config | None:
         """Return the config of the whole run at a setting, if a config can describe it."""

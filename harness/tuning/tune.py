@@ -32,7 +32,7 @@ from harness.tuning import figure, inspection, proxy
 from harness.tuning.final import FinalRun, train_final
 from harness.tuning.inspection import Untrained
 from harness.tuning.outcome import TuneResult, confidence_notes, trial_rows
-from harness.tuning.record import Record
+from harness.tuning.record import Record, clear_failed_start
 from harness.tuning.search import Search, short_length
 from harness.tuning.settings import HALF_COOLDOWN, USUAL_WARMUP, Setting, rounded
 from harness.tuning.subject import Subject, Variant, starting_peak, train_variants
@@ -110,6 +110,7 @@ class _Tuning:
         self._record.take_over(sweep.folder)
 
     def run(self) -> TuneResult:
+        clear_failed_start(self._sweep.folder)
         self._record.write(self._sweep.folder)
         if self._seconds:
             self._fix_lengths()
@@ -149,6 +150,7 @@ class _Tuning:
             peak=setting.peak,
             warmup=setting.warmup,
             shape=str(setting.shape) if setting.shape else None,
+            schedule=self._subject.schedule_of(setting),
             is_bracketed=bool(choice.rungs) and choice.rungs[-1].is_bracketed,
             cost=choice.spent * cost_of_an_update / _updates(self._subject.plan),
             notes=notes,

@@ -214,7 +214,7 @@ def test_a_monitor_that_the_user_set_decides_among_the_longer_trials(tune):
     longest = max(result(trial)["step"] for trial in trials())
     rung = [trial for trial in trials() if result(trial)["step"] == longest]
     worst = min(rung, key=lambda trial: result(trial)["metrics"]["val_accuracy"])
-    assert f"Those put it at {config(worst)['optimizer']['lr']:g}," in " ".join(out.split())
+    assert f"They estimate it at {config(worst)['optimizer']['lr']:g}," in " ".join(out.split())
 
 
 def test_a_time_is_measured_once_for_all_runs(tune, cli, monkeypatch):
@@ -263,6 +263,13 @@ def test_a_trial_that_fails_ends_the_search_with_its_error(tune):
     err = tune("+hooks.fail={_target_:tests.user_code.Fail,seeds:[0]}", status=1).err
     assert "seed 0 is unlucky" in err
     assert len(trials()) == 1
+
+
+def test_a_search_that_failed_at_once_leaves_its_folder_to_the_mended_command(tune, cli):
+    tune("+hooks.fail={_target_:tests.user_code.Fail,seeds:[0]}", status=1)
+    tune("trainer.duration=20")
+    assert {result(trial)["status"] for trial in trials()} == {"finished"}
+    assert "such as tuned/final" in cli("evaluate", "tuned", status=2).err
 
 
 def test_data_that_has_changed_since_the_trials_is_refused(cli):
