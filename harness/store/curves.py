@@ -106,7 +106,8 @@ def _draw_losses(
     mark_skips(axes, skipped_steps, COLOURS[3], "skipped")
     if is_logarithmic:
         log_scale(axes, "y")
-    axes.legend(loc="upper right")
+    # A lone loss falls, and leaves that corner free. Those of a GAN need not.
+    axes.legend(loc="best" if _further_losses(updates) else "upper right")
 
 
 @cache
