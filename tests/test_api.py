@@ -49,7 +49,7 @@ def test_fit_refuses_a_changed_setting(cli):
     fit("run", stop_at=5)
     with pytest.raises(harness.InputError, match=r"optimizer.lr: is 0.1 in run, and 0.2 now"):
         fit("run", lr=0.2)
-    assert "continued by its script" in cli("resume", "run", status=2).err
+    assert "call it again" in cli("resume", "run", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -140,4 +140,5 @@ def _draw_panel(panel: Axes, name: str, tables: Mapping[str, Columns]) -> None:
         steps: Sequence[float] = table["step"] if name in table else []
         panel.plot(steps, table.get(name, []), label=label or name)
     panel.set_ylabel(name)
-    panel.set_ylim(bottom=0 if name == "batch_size" else None)
+    if name == "batch_size":
+        panel.set_ylim(bottom=0)

@@ -30,8 +30,8 @@ def check_sections(config: Config) -> None:
     if isinstance(config.get("model"), Mapping) and "_target_" not in config["model"]:
         raise InputError(
             "model",
-            "has no _target_. A run that harness.fit began is continued by its script, "
-            "and opened by harness.load_model(folder, into=model)",
+            "names no class in _target_. If harness.fit began this run, call it again to "
+            "continue, or harness.load_model(folder, into=model) for the weights",
         )
     for key in ("trainer", *_OBJECT_SECTIONS, "hooks", "sweep"):
         if not isinstance(config.get(key), Mapping):

@@ -131,9 +131,13 @@ class Sweep:
     A search has no grid, since it chooses its jobs as it goes.
     """
 
-    def __init__(self, folder: SweepFolder, context: SweepContext) -> None:
+    def __init__(
+        self, folder: SweepFolder, context: SweepContext, metric: str | None = None
+    ) -> None:
+        """The report ranks by `metric`, or else by what the jobs monitor."""
         self.folder = folder
         self.context = context
+        self._metric = metric
         self.jobs = Jobs(
             folder,
             cwd=context.launch.cwd,
@@ -232,7 +236,8 @@ class Sweep:
         if not self.folder.runs():
             return None
         entries = read_entries([self.folder.path])
-        monitor = next((entry.result.monitor for entry in entries if entry.result.monitor), None)
+        monitors = [entry.result.monitor for entry in entries if entry.result.monitor]
+        monitor = (self._metric or monitors[0]) if monitors else None
         # The grid's `sweep` section may be newer than the one in the jobs' folders.
         ranking = Ranking(entries, monitor, sweep_settings=grid.sweep_settings if grid else None)
         write_report(ranking, self.folder.path)

@@ -36,7 +36,7 @@ from harness.tuning.record import Record, clear_failed_start
 from harness.tuning.search import Search, short_length
 from harness.tuning.settings import HALF_COOLDOWN, USUAL_WARMUP, Setting, rounded
 from harness.tuning.subject import Subject, Variant, starting_peak, train_variants
-from harness.tuning.trials import Trials
+from harness.tuning.trials import VALIDATION_LOSS, Trials
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,9 @@ def run_tune(request: Request, folder: Path, context: SweepContext) -> TuneResul
     What the folder holds of the same request is not done again. A signal raises `Stopped`, and a
     trial that fails raises `RunError`. It logs its progress, and prints nothing.
     """
-    sweep = Sweep(SweepFolder(folder), context)
+    # The report ranks the trials by what decides between them.
+    metric = None if request.subject.plan.trainer.monitor else str(VALIDATION_LOSS)
+    sweep = Sweep(SweepFolder(folder), context, metric)
     check_sweep_folder(sweep.folder)
     with working_in(context.launch.cwd), ExitStack() as quiet:
         for package in _ANNOUNCERS_OF_JOBS:

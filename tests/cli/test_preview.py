@@ -111,3 +111,16 @@ def test_a_terminal_gets_a_bar():
 
 def test_the_chart_survives_an_ascii_locale():
     assert "last" in finish(spawn("preview", env={**os.environ, "PYTHONIOENCODING": "ascii"}))
+
+
+def test_the_plot_has_room_for_a_further_optimizers_higher_rate(cli, monkeypatch):
+    tops = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig",
+        lambda figure, path: tops.append(figure.axes[0].get_ylim()[1]),
+    )
+    optimizer = "{_target_:torch.optim.SGD,lr:0.5}"
+    scheduler = "{_target_:harness.schedules.Constant}"
+    critic = f"{{match:head,loss:loss,optimizer:{optimizer},scheduler:{scheduler}}}"
+    cli("preview", f"+optimizers.critic={critic}", "--plot", "rates.png")
+    assert tops[0] >= 0.5

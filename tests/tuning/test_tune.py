@@ -58,6 +58,8 @@ def test_a_hopeless_start_ends_in_a_good_run_that_its_command_and_its_config_rep
     assert result("tuned/final")["metrics"]["val_accuracy"] > 0.85
     assert sum(len(column(trial, "step")) for trial in trials()) <= 200
     assert Path("tuned/tune.png").stat().st_size > 10_000
+    losses = [float(row["val_loss"]) for row in table("tuned/report.csv")]
+    assert losses == sorted(losses)  # as the search compared them, though the runs monitor accuracy
     lengths = {row["trainer.duration"] for row in table("tuned/report.csv")}
     assert lengths == {str(result(run)["step"]) for run in [*trials(), "tuned/final"]}
 
