@@ -1,7 +1,7 @@
 """Fit tried schedules, and forecast the loss of those that the overrides describe.
 
 A SOURCE is a run, a sweep, or another trainer's log or its folder: trainer_state.json, event files,
-CSV or JSON Lines. Two logs are joined as LOSS.csv+RATES.csv.
+CSV or JSON Lines. Two logs are joined as LOSS.csv+RATES.csv, and a resumed run's as FIRST+SECOND.
 Comma lists give several candidates, which are ranked.
 """
 
@@ -46,6 +46,8 @@ def run(arguments: list[str]) -> int:
     if comparison.from_logs:
         settings = [f"{key}={value}" for key, value in comparison.from_logs.items()]
         print(f"\nTaken from the logs: {' '.join(settings)}")
+    if comparison.default_scheduler:
+        print(f"Not from the logs: scheduler={comparison.default_scheduler}, which is the default")
     _print_ranking(comparison.ranked)
     _warn_of_doubts(comparison.ranked)
     for file in (args.csv, args.plot, args.optimize):

@@ -81,8 +81,13 @@ def _events(folder: Path, subfolders: list[Path]) -> list[Path]:
 
 
 def _event_files(folder: Path) -> list[Path]:
-    # A name begins with the time at which the file was made.
-    return sorted(file for file in folder.iterdir() if is_event_file(file) and file.is_file())
+    files = [file for file in folder.iterdir() if is_event_file(file) and file.is_file()]
+    return sorted(files, key=_order_of_making)
+
+
+def _order_of_making(event_file: Path) -> str:
+    """Return a key to sort by. A name has the time in seconds, and then a count, as in 9, 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), event_file.name)
 
 
 def _is_named_for_a_set(folder: Path) -> bool:

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from harness.clock import Clock, Duration, nearest_step
 from harness.errors import InputError, check_bool, check_float, check_list, check_type
+from harness.logs.resumed import begins_midway
 from harness.schedules.base import Curve, Frame, Schedule
 from harness.schedules.rates_file import Rates, read_rates
 
 _MAX_MARKED_ROWS = 12  # a preview marks no rows of a longer file
+_NOTED_END = 0.02  # of the run: a shorter stretch past the end of a log gets no warning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class Explicit(Schedule):
 
     `stretch` fits the rates to the run's length, and `peak` rescales them to that maximum.
     `interpolate` joins the rows of `rates` or `file` by straight lines. That is the default for a
-    log of every few updates in a format other than CSV.
+    log of every few updates in a format other than CSV, and for Lightning's `metrics.csv`.
 
     >>> curve = Explicit(phases=[[0.01, 2], [0.1, 2]]).bind(5)
     >>> [round(curve(k), 3) for k in range(5)]
@@ -64,7 +66,8 @@ class Explicit(Schedule):
             return _evenly_spread_curve(rates, length)
         positions = _row_positions(rows, frame.clock, stretch, interpolate)
         if interpolate:
-            return replace(_interpolated_curve(rates, positions), notes=_missing_start(rows))
+            notes = _missing_start(rows) + _missing_end(rows, positions[-1], frame.clock.total)
+            return replace(_interpolated_curve(rates, positions), notes=notes)
         return _stepwise_curve(rates, positions)
 
     def _check_one_source(self) -> None:
@@ -135,6 +138,21 @@ def _missing_start(rows: Rates) -> tuple[str, ...]:
     note = (
         f"the log has no rate before update {rows.places[0]:,.0f}, so the first one holds until "
         "then. If that run warmed up, set warmup_steps"
+    )
+    if begins_midway(rows.places):
+        note += ". If it was resumed, put its earlier log in the same file or folder of events"
+    return (note,)
+
+
+def _missing_end(rows: Rates, last_position: float, total: int) -> tuple[str, ...]:
+    """Return a warning if a trainer's log ends well before the run, with its rate still moving."""
+    is_still_changing = len(set(rows.values[-2:])) > 1
+    updates_held = total - 1 - last_position
+    if not rows.is_sample or not is_still_changing or updates_held <= max(1, _NOTED_END * total):
+        return ()
+    note = (
+        f"the log has no rate after update {last_position:,.0f}, so the last one holds from there, "
+        "although it was still changing. To fit the log to this run, set stretch=true"
     )
     return (note,)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import join_names
-from harness.logs import columns, names
+from harness.logs import columns, lightning, names
 from harness.logs.columns import Choice
 from harness.logs.locate import NO_LOGS, LogFiles, find_logs
 from harness.logs.numbers import parse_column, parse_steps
@@ -129,10 +129,10 @@ def _placed_rates(
     log: Log, rates: Column, counter: Column, by_epoch: bool, interpolate: bool | None
 ) -> Rates:
     """Return the rates of a file that has a counter."""
-    counts, values = read_series(log, rates, counter)
+    series = read_series(log, rates, counter)
+    counts, values = series
     in_epochs = names.is_epoch(counter.name)
-    # Lightning calls a rate `lr-AdamW`, and counts its updates from 0.
-    is_lightning = log.format == "events" and rates.name.startswith("lr-")
+    is_lightning = lightning.is_monitored_rate(log, rates, counter)
     numbers_updates = not in_epochs and (is_lightning or rates.shift is not None)
     places = counts if numbers_updates else _counted_from_zero(counts)
 
@@ -146,10 +146,9 @@ def _placed_rates(
             f"{counter.name} does not count those"
         )
 
-    is_sample = log.format != "csv" and not in_epochs
+    is_sample = (log.format != "csv" or is_lightning) and not in_epochs
     if interpolate is None:
-        # Lightning logs at update 0 only a rate that it sets as each epoch begins.
-        holds_for_an_epoch = is_lightning and places[0] == 0
+        holds_for_an_epoch = is_lightning and lightning.is_set_by_epoch(series)
         is_sample = is_sample and not holds_for_an_epoch and not log.has_only(2)
     if not is_sample or interpolate is False:
         return Rates(values, places, counter.name, in_epochs)

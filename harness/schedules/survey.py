@@ -50,7 +50,10 @@ class Survey:
         """Return the updates that a preview lists, in order, each with its labels."""
         curve = self.curve
         last_step = self.total - 1
-        peak_step = self.steps[self.rates.index(max(self.rates))]
+        peak = max(self.rates)
+        # A line between two equal rates wavers in its last digit.
+        at_peak = [rate >= peak * (1 - 1e-15) for rate in self.rates]
+        peak_step = self.steps[at_peak.index(True)]
 
         labels = {0: ["first"]}
         labels.setdefault(peak_step, []).append("peak")

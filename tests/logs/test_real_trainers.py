@@ -178,9 +178,9 @@ def test_lightnings_table_and_events_give_each_updates_rate_and_loss(interval):
         assert curve.name == f"{source}/lightning_logs/version_0"
         assert curve.steps.tolist() == [9, 19, 29, 39]
         assert curve.losses == pytest.approx(losses)
-        assert curve.rates[10::10] == pytest.approx(rates[10::10])
+        assert curve.rates[1:] == pytest.approx(rates[1:])
         assert curve.steps_per_epoch == 10
-    assert repeated_rates("events")[1:] == pytest.approx(rates[1:])
+        assert repeated_rates(source)[1:] == pytest.approx(rates[1:])
 
 
 def write_events(folder, steps, rate, **writer_arguments):
@@ -196,8 +196,8 @@ def test_after_a_restart_the_later_events_count_and_a_cut_record_does_not():
     write_events("run", range(0, 30, 2), 0.5, filename_suffix=".a")
     write_events("run", range(21, 40, 2), 0.25, filename_suffix=".b")
     first, second = sorted(Path("run").iterdir(), key=lambda file: file.suffix)
-    first = first.rename("run/events.out.tfevents.1")
-    second = second.rename("run/events.out.tfevents.2")
+    first = first.rename("run/events.out.tfevents.1.host.9")
+    second = second.rename("run/events.out.tfevents.1.host.10")
     second.write_bytes(second.read_bytes()[:-5])
 
     curve = read_curve("run")
@@ -208,7 +208,7 @@ def test_after_a_restart_the_later_events_count_and_a_cut_record_does_not():
     content = bytearray(first.read_bytes())
     content[len(content) // 2] ^= 1
     first.write_bytes(content)
-    with pytest.raises(InputError, match=r"tfevents\.1 is damaged"):
+    with pytest.raises(InputError, match=r"host\.9 is damaged"):
         read_curve("run")
 
 

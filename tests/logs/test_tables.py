@@ -187,6 +187,54 @@ def test_a_log_that_begins_too_late_to_show_a_warmup_says_so():
     curve = Explicit(file="log.jsonl").bind(8)
     assert [curve(k) for k in range(8)] == [3, 3, 3, 3, 3, 2, 1, 1]
     assert "no rate before update 4" in curve.notes[0]
+    assert len(curve.notes) == 1
+    assert "no rate after update 6" in Explicit(file="log.jsonl").bind(20).notes[1]
+
+
+def write_piece(name, steps, loss, header="step,lr-SGD,val_loss"):
+    """Write a part of a run whose rate at update k is 100 - k."""
+    lines = [header]
+    for step in steps:
+        cells = {"step": step, "lr-SGD": 100 - step, "val_loss": loss}
+        lines.append(",".join(str(cells[name]) for name in header.split(",")))
+    Path(name).write_text("\n".join(lines))
+
+
+def test_the_logs_of_a_resumed_run_are_joined_in_their_order():
+    write_piece("a.csv", range(1, 40, 2), loss=3)
+    write_piece("b+.csv", range(31, 70, 2), loss=2, header="val_loss,step,lr-SGD")
+    write_piece("c.csv", range(71, 100, 2), loss=1)
+
+    (curve,) = read_sources(["a.csv+b+.csv+c.csv"], LogOptions())
+    assert curve.rates[1:].tolist() == list(range(99, 0, -1))
+    assert curve.losses.tolist() == [3] * 15 + [2] * 20 + [1] * 15
+    (curve,) = read_sources(["a.csv+b+.csv"], LogOptions())
+    assert curve.losses.tolist() == [3] * 15 + [2] * 20
+
+    refusals = {
+        "c.csv": r"If the run was resumed.* EARLIER_LOG\+c.csv",
+        "a.csv+c.csv": "begins at 71, and the log before it ends at 39",
+        "c.csv+b+.csv": "in the order that they were written",
+    }
+    for source, message in refusals.items():
+        with pytest.raises(InputError, match=message):
+            read_sources([source], LogOptions())
+
+
+def test_a_second_log_of_the_whole_run_gives_only_its_rates():
+    write_piece("val.csv", range(0, 100, 33), loss=3)
+    write_piece("train.csv", range(1, 100, 2), loss=9)
+    (curve,) = read_sources(["val.csv+train.csv"], LogOptions())
+    assert curve.losses.tolist() == [3] * 4
+
+
+def test_a_forecast_says_what_it_could_not_take_from_the_log(cli):
+    rows = [f"{step},{1 - step / 100},{2 + 9 / step}\n" for step in range(9, 100, 10)]
+    Path("log.csv").write_text("step,lr,val_loss\n" + "".join(rows))
+    printed = cli("forecast", "log.csv")
+    assert "no rate before update 9" in printed.err
+    assert "Not from the logs: scheduler=" in printed.out
+    assert "Not from the logs" not in cli("forecast", "log.csv", "scheduler=wsd").out
 
 
 @pytest.mark.parametrize(
@@ -194,6 +242,7 @@ def test_a_log_that_begins_too_late_to_show_a_warmup_says_so():
     [
         ("step,lr\n0.000,4\n2.000,1\n", [4, 4, 4, 4], [4, 4, 1, 1]),
         ("update,a - _step,a - lr\n0,0,4\n2,1,1\n", [4, 1, 1, 1], [4, 4, 1, 1]),
+        ("step,lr-SGD,loss\n1,4,9\n3,2,9\n", [4, 4, 4, 2], [4, 4, 3, 2]),
     ],
 )
 def test_a_run_of_format_2_keeps_its_reading_of_a_rates_file(content, as_it_was, as_it_is):
@@ -207,3 +256,9 @@ def test_a_run_of_format_2_keeps_its_reading_of_a_rates_file(content, as_it_was,
     for version, rates in ((2, as_it_was), (3, as_it_is)):
         curve = Plan(with_defaults_format(config, version)).scheduler().curve
         assert [curve(k) for k in range(4)] == rates
+
+
+def test_a_preview_puts_the_peak_of_a_flat_log_at_its_start(cli):
+    rows = [{"step": step, "lr": 0.02, "loss": 9} for step in (69, 138)]
+    Path("log.jsonl").write_text(json_lines(*rows))
+    assert "first, peak" in cli("preview", "scheduler=explicit", "scheduler.file=log.jsonl").out

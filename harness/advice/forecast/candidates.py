@@ -61,6 +61,8 @@ class Candidates:
         self._app = App(flags, self._launch, to_run=False)
         self.from_logs: dict[str, float] = {}
         """The settings that the candidates so far have taken from the logs, by key."""
+        self.default_scheduler: str | None = None
+        """The option that a candidate follows because neither the user nor a base run chose one."""
 
         grid = self._app.points(overrides)
         if len(grid) > _MAX_CANDIDATES:
@@ -160,6 +162,8 @@ class Candidates:
         curves = self._forecaster.runs
         job = self._app.job(self._app.compose(overrides))
         settings = settings_from_logs(curves, self._app, job, keys)
+        if settings and "scheduler" not in keys:
+            self.default_scheduler = job.launch.choices.get("scheduler")
         # The default data is not what the logs were trained on, so its size must not be used.
         names_data = any(key.partition(".")[0] == "data" for key in keys)
         units = None if names_data else Clock(steps_per_epoch=known_steps_per_epoch(curves))

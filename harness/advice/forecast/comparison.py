@@ -32,6 +32,8 @@ class Comparison:
     """The arguments that train the optimised schedule, if there is one."""
     from_logs: Mapping[str, float]
     """The settings that were not given, and were taken from the logs."""
+    default_scheduler: str | None
+    """The option that was forecast, if nothing chose one."""
     is_of_other_trainer: bool
     """Whether no curve is of a run that a config of ours describes."""
 
@@ -83,6 +85,7 @@ def compare_schedules(
         nearest_option,
         train_arguments,
         from_logs=candidates.from_logs,
+        default_scheduler=candidates.default_scheduler if requested else None,
         is_of_other_trainer=not candidates.has_base_run,
     )
 

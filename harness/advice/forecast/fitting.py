@@ -67,7 +67,7 @@ def select_points(curves: Sequence[LossCurve]) -> tuple[list[LossCurve], list[Po
 
     problem = (
         f"fewer than {_MIN_POINTS} losses past the first {_SKIPPED_SHARE:.0%} of the longest run. "
-        "Evaluate more often, as experiment=forecast_pilots does, or name another with --metric"
+        "Evaluate more often, about 25 times in a run, or name another loss with --metric"
     )
     if not usable:
         raise InputError("", f"no curve can be fitted: each has {problem}")

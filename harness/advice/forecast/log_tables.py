@@ -10,11 +10,12 @@ import math
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from harness.advice.forecast.loss_columns import Split, choose_loss, has_loss, split_of
 from harness.errors import InputError
-from harness.logs import columns, names
+from harness.logs import columns, lightning, names, resumed
 from harness.logs.columns import Choice
 from harness.logs.locate import NO_LOGS, LogFiles, find_logs
 from harness.logs.numbers import parse_column
@@ -64,17 +65,22 @@ class LogTable:
 
 
 def read_tables(source: str, options: LogOptions, may_lack_rates: bool) -> list[LogTable]:
-    """Read a log, a folder of logs, or two logs as `LOSS+RATES`, into a table for each run."""
-    loss_path, rate_path = split_source(source)
+    """Read a log, a folder of logs, or logs joined by a plus, into a table for each run.
+
+    Those are `LOSS+RATES`, or the logs of a resumed run in their order.
+    """
+    first_path, *other_paths = split_source(source)
+    loss_logs = _read_logs(first_path, options)
     rate_log = None
-    if rate_path != loss_path:
-        rate_logs = _read_logs(rate_path, options)
-        if len(rate_logs) > 1:
-            raise InputError(rate_path, "holds the logs of several runs. Name one of them")
-        rate_log = rate_logs[0]
+    if other_paths:
+        others = [_only_log(_read_logs(path, options), path) for path in other_paths]
+        if len(others) > 1 or _is_resumed(loss_logs[0], others[0], options):
+            loss_logs = [_join([_only_log(loss_logs, first_path), *others], options)]
+        else:
+            rate_log = others[0]
 
     tables = []
-    for loss_log in _with_losses(_read_logs(loss_path, options), options):
+    for loss_log in _with_losses(loss_logs, options):
         runs = _runs_with_losses(loss_log.log, options)
         for run in runs:
             rates = rate_log.of_run(run, is_only_run=len(runs) == 1) if rate_log else None
@@ -82,19 +88,27 @@ def read_tables(source: str, options: LogOptions, may_lack_rates: bool) -> list[
     return tables
 
 
-def split_source(source: str) -> tuple[Path, Path]:
-    """Return the path of the losses and that of the rates, which may be the same."""
+def split_source(source: str) -> list[Path]:
+    """Return the paths that a source joins with a plus. Most have only one."""
+    paths = _existing_paths(source)
+    if not paths:
+        raise InputError(source, "is not a run, a sweep, a log, or two logs as LOSS.csv+RATES.csv")
+    return paths
+
+
+def _existing_paths(source: str) -> list[Path]:
     # A file's own name may hold a plus, so try the whole text first, and then each plus in turn.
-    pairs = [(source, source)]
+    whole = Path(source).expanduser()
+    if source and whole.exists():
+        return [whole]
     for index, character in enumerate(source):
-        if character == "+":
-            pairs.append((source[:index], source[index + 1 :]))
-    for loss_name, rate_name in pairs:
-        loss_path = Path(loss_name).expanduser()
-        rate_path = Path(rate_name).expanduser()
-        if loss_name and rate_name and loss_path.exists() and rate_path.exists():
-            return loss_path, rate_path
-    raise InputError(source, "is not a run, a sweep, a log, or two logs as LOSS.csv+RATES.csv")
+        if character != "+" or index == 0:
+            continue
+        first = Path(source[:index]).expanduser()
+        others = _existing_paths(source[index + 1 :]) if first.exists() else []
+        if others:
+            return [first, *others]
+    return []
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,51 @@ def _read_one_log(log_files: LogFiles, options: LogOptions) -> _RunLog:
     named_columns = [name for name in (options.step_column, options.rate_column) if name]
     with refusing(log_files.path):
         return _RunLog(read_log(log_files, named_columns), log_files.path)
+
+
+def _only_log(logs: list[_RunLog], path: Path) -> _RunLog:
+    if len(logs) > 1:
+        raise InputError(path, "holds the logs of several runs. Name one of them")
+    return logs[0]
+
+
+def _is_resumed(earlier: _RunLog, later: _RunLog, options: LogOptions) -> bool:
+    """Return whether the later log goes on with the earlier one's column, from the run's middle."""
+    earlier_column = _leading_column(earlier.log, options)
+    later_column = _leading_column(later.log, options)
+    if not earlier_column or not later_column or earlier_column.name != later_column.name:
+        return False
+    return resumed.begins_midway(_logged_steps(later, options))
+
+
+def _join(pieces: list[_RunLog], options: LogOptions) -> _RunLog:
+    """Join the logs of a resumed run, which are in their order."""
+    for earlier, later in pairwise(pieces):
+        with refusing(later.origin):
+            if later.log.format != earlier.log.format:
+                raise ValueError(f"is in another format than {earlier.origin}")
+            resumed.check_follows(_logged_steps(earlier, options), _logged_steps(later, options))
+    return replace(pieces[-1], log=resumed.joined([piece.log for piece in pieces]))
+
+
+def _leading_column(log: Log, options: LogOptions) -> Column | None:
+    """Return the column that shows how far a log goes: its rates, or else its losses."""
+    candidates = columns.rate_columns(log, options.rate_choice)
+    if not candidates and options.metric:
+        candidates = columns.named(log, options.metric)
+    candidates = candidates or columns.matching(log, names.is_loss)
+    # TensorBoard calls the losses and the rates alike, so that name does not show a resumed run.
+    candidates = [column for column in candidates if not names.is_unnamed(column.name)]
+    return candidates[0] if candidates else None
+
+
+def _logged_steps(run_log: _RunLog, options: LogOptions) -> list[float]:
+    log = run_log.log
+    with refusing(run_log.origin):
+        column = _leading_column(log, options)
+        if column is None:
+            columns.refuse_missing(log, "lr", options.rate_choice)
+        return read_series(log, column, _counter(log, column, options), any_number=True).at
 
 
 def _with_losses(logs: list[_RunLog], options: LogOptions) -> list[_RunLog]:
@@ -240,7 +299,21 @@ def _read_rates(
             f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
             "the losses count epochs, give the updates in an epoch with --steps-per-epoch N"
         )
+    if lightning.is_monitored_rate(log, column, counter) and lightning.is_set_by_epoch(rates):
+        return _held_between_rows(rates)
     return rates
+
+
+def _held_between_rows(rates: Series) -> Series:
+    """Hold each rate until the update before the next row."""
+    held = Series(rates.at[:1], rates.values[:1])
+    for at, rate in zip(rates.at[1:], rates.values[1:], strict=True):
+        if at - 1 > held.at[-1]:
+            held.at.append(at - 1)
+            held.values.append(held.values[-1])
+        held.at.append(at)
+        held.values.append(rate)
+    return held
 
 
 def _without_blanks(rates: Series, name: str) -> Series:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from harness.advice.forecast.log_tables import LogOptions, LogTable, read_tables
 from harness.advice.forecast.loss_columns import is_other_metric
 from harness.errors import InputError, join_names, suggest
 from harness.logs.names import is_loss, is_training
+from harness.logs.resumed import begins_midway
 from harness.logs.series import Series
 from harness.logs.warmup import with_whole_warmup
 from harness.report.entries import Entry, holds_runs, read_entries
@@ -30,6 +32,7 @@ FitSchedule = Callable[[int, int | None], Curve]
 
 _JOB_HASH = re.compile(r"-[0-9a-f]{10}$")  # which ends the name of a sweep's job folder
 _LATEST_FIRST_RATE = 0.2  # a log must give a rate within this share of the run
+_NOTED_START = 0.02  # of the run: a shorter stretch before the first rate gets no warning
 
 
 def read_sources(
@@ -221,7 +224,22 @@ def _interpolate_rates(logged: Series, length: int, origin: str) -> Floats:
         raise InputError(
             origin,
             f"has no rates before step {steps[0]:,.0f} of {length:,}, and the law needs the whole "
-            "schedule. Log the rate more often, and from the run's start",
+            f"schedule. {_advice_for_late_start(steps, origin)}",
         )
     steps, rates = with_whole_warmup(logged)
+    if steps[0] > max(1, _NOTED_START * length):
+        log.warning(
+            "%s has no rate before update %s, so the first one is taken to hold from the start, "
+            "with no warmup. %s",
+            origin,
+            f"{steps[0]:,.0f}",
+            _advice_for_late_start(steps, origin),
+        )
     return np.asarray(np.interp(np.arange(length), steps, rates))
+
+
+def _advice_for_late_start(steps: Sequence[float], origin: str) -> str:
+    if not begins_midway(steps):
+        return "Log the rate more often"
+    joined = shlex.quote(f"EARLIER_LOG+{origin}")
+    return f"If the run was resumed, name each run by itself, and this one's logs as {joined}"
