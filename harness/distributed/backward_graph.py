@@ -58,7 +58,7 @@ class ReentryWatch:
 
     def backward(self, loss: Tensor, graph: BackwardGraph, parameters: Sequence[Tensor]) -> None:
         """Make a backward pass, and compare the gradients that it gives with its graph."""
-        without_gradient = [parameter for parameter in parameters if parameter.grad is None]
+        earlier = {parameter: _gradient_version(parameter) for parameter in parameters}
         additions: Counter[Tensor] = Counter()
 
         def count(parameter: Tensor) -> None:
@@ -69,8 +69,10 @@ class ReentryWatch:
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(count))
             loss.backward()
-        for parameter in without_gradient:
-            if parameter.grad is not None and parameter not in additions:  # it was assigned
+        for parameter, (gradient, version) in earlier.items():
+            new_gradient, new_version = _gradient_version(parameter)
+            has_changed = new_gradient is not gradient or new_version != version
+            if has_changed and parameter not in additions:  # an operation wrote to `.grad` itself
                 count(parameter)
 
         unforeseen = additions - Counter(graph.leaves.values())
@@ -79,7 +81,15 @@ class ReentryWatch:
             self.has_seen_reentry = True
             log.info(
                 "gradients are exchanged after the backward pass, and not during it, since that "
-                "pass is reentrant, as under checkpoint(use_reentrant=True)"
+                "pass is reentrant, as under checkpoint(use_reentrant=True), or writes to a .grad"
             )
         else:
             self._trusted_operations |= graph.operations
+
+
+def _gradient_version(parameter: Tensor) -> tuple[Tensor | None, int]:
+    """Return a parameter's gradient, and torch's count of the writes to it."""
+    gradient = parameter.grad
+    if gradient is None:
+        return None, 0
+    return gradient, gradient._version

@@ -51,7 +51,10 @@ class Buckets:
             )
 
     def still_fit(self) -> bool:
-        """Return whether each parameter has kept its shape and its type."""
+        """Return whether each parameter has kept its shape, its type and its order in memory.
+
+        DDP writes a gradient into its bucket in the old order, and would read it in the new one.
+        """
         return _layouts(self._parameters) == self._layouts
 
     def hear_all_of(self, graph: BackwardGraph) -> bool:
@@ -111,5 +114,5 @@ class _Holder(nn.Module):
         return self.anchor + loss
 
 
-def _layouts(parameters: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(parameter.shape, parameter.dtype) for parameter in parameters]
+def _layouts(parameters: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    return [(parameter.shape, parameter.dtype, parameter.stride()) for parameter in parameters]

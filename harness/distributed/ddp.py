@@ -43,6 +43,7 @@ class DDPExchange(GradientExchange):
         """The parameters that the ranks have agreed to exchange."""
         self._has_sparse_members = False
         self._buckets: Buckets | None = None
+        self._has_agreed_on_weights = False
 
         self._parameters: Sequence[Tensor] = ()
         self._wait_for_poll: Callable[[], tuple[int, ...]] | None = None
@@ -100,6 +101,11 @@ class DDPExchange(GradientExchange):
                 members = set(self._members)
                 self._fallback.finish([p for p in parameters if p not in members])
         agree_on_rescaled_rows(self._rescaled_tables)
+        if not self._has_agreed_on_weights:
+            # A layer may set its weights from its first batch, as a flow's ActNorm does. Equal
+            # gradients would never bring the ranks together again.
+            self._world.broadcast(self._members)
+            self._has_agreed_on_weights = True
 
     def release(self) -> None:
         """Free the buckets, and take DDP's hooks off the parameters."""

@@ -12,8 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
+from harness.distributed.gathered_weights import (
+    WriteCheck,
+    forward_gradient_hooks,
+    gathered_parameters,
+    keep_gradient_hooks,
+)
 from harness.distributed.mixed_precision import (
     BF16_POLICY,
     has_float32_weights,
@@ -52,13 +57,15 @@ class ShardedExchange(GradientExchange):
         self._is_in_backward = False
         self._gathers_in_bf16 = gathers_in_bf16 and has_float32_weights(model)
         self._pass_contexts = ExitStack()
+        self._write_checks: list[WriteCheck] = []
 
         blocks = _find_blocks(model)
         self._path_check = PathCheck(cast(list[FSDPModule], blocks), world)
-        for index, block in enumerate(blocks):
-            self._shard(block)
-            block.register_forward_pre_hook(partial(self._before_block, index), prepend=True)
-        self._shard(model)
+        with keep_gradient_hooks(model):
+            for index, block in enumerate(blocks):
+                self._shard(block)
+                block.register_forward_pre_hook(partial(self._before_block, index), prepend=True)
+            self._shard(model)
         if self._gathers_in_bf16:
             run_norms_in_float32(model)
         model.register_forward_pre_hook(self._before_pass, prepend=True, with_kwargs=True)
@@ -66,6 +73,8 @@ class ShardedExchange(GradientExchange):
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """Make a backward pass, in which FSDP2 reduces each block's gradients to their shards."""
+        for write_check in self._write_checks:
+            write_check.refuse_if_written()
         self._is_in_backward = True
         try:
             loss.backward()
@@ -109,11 +118,16 @@ class ShardedExchange(GradientExchange):
             self._forbidden_for = ""
 
     def _shard(self, module: nn.Module) -> None:
+        write_check = WriteCheck()
+        self._write_checks.append(write_check)
+        module.register_forward_hook(write_check.after_call)
         module.register_forward_hook(_clone_views)
         policy = BF16_POLICY if self._gathers_in_bf16 else MixedPrecisionPolicy()
         # Without `reshard_after_forward`, the root would stay gathered after an evaluation.
         fully_shard(module, mesh=self.mesh, reshard_after_forward=True, mp_policy=policy)
-        module.register_forward_pre_hook(self._note_unsharded)
+        sharded = dict(module.named_parameters())
+        module.register_forward_pre_hook(partial(self._note_unsharded, sharded))
+        module.register_forward_pre_hook(write_check.before_call)
 
     def _before_pass(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if self._forbidden_for:
@@ -149,14 +163,16 @@ class ShardedExchange(GradientExchange):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _note_unsharded(self, module: nn.Module, args: Any) -> None:
-        for parameter in module.parameters():
-            if isinstance(parameter, DTensor):  # it belongs to a block that is not gathered now
-                continue
+    def _note_unsharded(
+        self, sharded: dict[str, nn.Parameter], module: nn.Module, args: Any
+    ) -> None:
+        for name, parameter in gathered_parameters(module).items():
             self._unsharded[parameter] = None
             if parameter.requires_grad and parameter not in self._numbers:
                 self._numbers[parameter] = len(self._numbers)
                 parameter.register_post_accumulate_grad_hook(self._note_gradient)
+                if name in sharded:  # a hook may have added a layer since
+                    forward_gradient_hooks(sharded[name], parameter)
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self._got_gradients.add(self._numbers[parameter])

@@ -57,12 +57,15 @@ class ParameterGroups:
         self._member_ids: list[list[int]] = []
         self._initial_settings: list[Group] = []
         self._warned_of: set[str] = set()
+        self._strides: list[tuple[int, ...]] = []
         # Loading adds this default, and a later group must be the same with or without a resume.
         optimizer.defaults.setdefault("differentiable", False)
         self.refresh()
 
     def refresh(self) -> None:
         """Take note of any groups that hooks have added or changed. It is cheap if none have."""
+        if self.optimizer.defaults.get("fused"):
+            self._follow_layouts()
         groups = self.optimizer.param_groups
         # `self.parameters` keeps the old members alive, so no new one can have the same id.
         member_ids = [list(map(id, group["params"])) for group in groups]
@@ -170,6 +173,14 @@ class ParameterGroups:
                 _match_layout(loaded, parameter)
         self._member_ids = []  # so that the next `refresh` looks again
 
+    def _follow_layouts(self) -> None:
+        """Lay the optimizer's state out anew if a hook has done so with the parameters."""
+        strides = list(map(Tensor.stride, self.optimizer.state))
+        if strides != self._strides:
+            self._strides = strides
+            for parameter, state in self.optimizer.state.items():
+                _match_layout(state, parameter)
+
     def _restore_members(self, index: int, members: Sequence[Any], saved: Group) -> Group:
         """Give group number `index` its saved members, and return the settings that it keeps."""
         groups = self.optimizer.param_groups
@@ -195,6 +206,12 @@ class ParameterGroups:
         for name in names:
             if name not in named:
                 cause = f"the checkpoint trains {name}, which is in neither the model nor the task"
+                if name.startswith("optimizer."):
+                    cause = (
+                        "it held a parameter of neither the model nor the task, which a resume "
+                        "can't rebuild. A hook that replaces a layer must take the old one's "
+                        "parameters out of the optimizer"
+                    )
                 raise FullKeyError("optimizer", cause)
         return [named[name] for name in names]
 

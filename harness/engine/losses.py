@@ -107,8 +107,8 @@ def zero_gradients_if_empty(weight: Count, parameters: Iterable[Tensor]) -> Iter
     """
     has_weight = torch.as_tensor(weight) > 0
 
-    def zero_if_empty(gradient: Tensor) -> Tensor:
-        if gradient.is_sparse:
+    def zero_if_empty(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.is_sparse:  # an autograd function may give None
             return gradient
         return torch.where(has_weight, gradient, 0)
 

@@ -92,6 +92,97 @@ def a_backward_pass_of_its_own():
     return wrapped_later(Recompute.apply)
 
 
+class Shift(torch.autograd.Function):
+    """Adds a vector to the rows that are chosen, and gives it no gradient if there are none."""
+
+    @staticmethod
+    def forward(ctx, x, shift, chosen):
+        ctx.chosen = chosen
+        return x + shift * chosen
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if not ctx.chosen.any():
+            return gradient, None, None
+        return gradient, (gradient * ctx.chosen).sum(0), None
+
+
+class FusedShift(torch.autograd.Function):
+    """Adds to a hidden parameter's `.grad` itself, as a fused kernel may."""
+
+    @staticmethod
+    def forward(ctx, x, model):
+        ctx.shift = model.shift
+        return x + model.shift
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.shift.grad is None:
+            ctx.shift.grad = torch.zeros_like(ctx.shift)
+        ctx.shift.grad += gradient.sum(0)
+        return gradient, None
+
+
+class Shifted(nn.Linear):
+    def __init__(self, add_shift):
+        super().__init__(4, 3)
+        self.shift = nn.Parameter(torch.ones(3))
+        self.add_shift = add_shift
+
+    def forward(self, x):
+        return self.add_shift(super().forward(x), self)
+
+
+@case
+def a_function_that_gives_no_gradient():
+    return Case(Shifted(lambda x, model: Shift.apply(x, model.shift, x[:, :1] > 100)))
+
+
+@case
+def a_function_that_writes_a_gradient():
+    return Case(Shifted(FusedShift.apply))
+
+
+def _lay_out_by_columns(model, optimizer, step):
+    if step == 3:
+        model[0].weight.data = model[0].weight.data.t().contiguous().t()
+
+
+@case
+def laid_out_anew_by_a_hook():
+    return Case(net(), event=_lay_out_by_columns)
+
+
+@case
+def laid_out_anew_under_a_fused_optimizer():
+    is_fused = torch.distributed.is_initialized()  # the plain loop's is not
+    return Case(
+        net(),
+        event=_lay_out_by_columns,
+        optimizer=lambda p: torch.optim.AdamW(p, 0.01, fused=is_fused),
+    )
+
+
+class SetByFirstBatch(nn.Linear):
+    """Sets its bias in its first pass, as ActNorm does, and so to another value on each rank."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("is_set", torch.tensor(False))
+
+    def forward(self, x):
+        if self.training and not self.is_set:
+            rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+            self.bias.data.fill_(rank)  # the softmax ignores it, so the losses are the plain loop's
+            self.is_set.fill_(True)
+        return super().forward(x)
+
+
+@case
+def weights_that_the_first_batch_sets():
+    return Case(SetByFirstBatch())
+
+
 @case
 def a_gradient_penalty():
     @torch.enable_grad()
@@ -231,7 +322,8 @@ def _train_as_a_rank():
     for name in CASES:
         handler = logging.FileHandler(f"{name}-{torch.distributed.get_rank()}.log")
         logger.addHandler(handler)
-        by_harness(name, f"{name}/straight", cases=CASES, micro_batch_size=1)
+        trained = by_harness(name, f"{name}/straight", cases=CASES, micro_batch_size=1)
+        torch.save(trained.model.state_dict(), f"{name}-{torch.distributed.get_rank()}.pt")
         logger.removeHandler(handler)
         if name in ALSO_PAUSED:
             by_harness(name, f"{name}/paused", cases=CASES, micro_batch_size=1, stop_at=5)

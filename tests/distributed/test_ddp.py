@@ -60,6 +60,8 @@ def test_three_ranks_train_awkward_models_as_a_plain_loop_and_resume_to_the_bit(
     said = {}
     for name in ddp_cases.CASES:
         assert_like_plain_run(f"{name}/straight", by_hand(name, cases=ddp_cases.CASES))
+        first, *others = [torch.load(f"{name}-{rank}.pt") for rank in range(3)]
+        torch.testing.assert_close(others, [first, first], rtol=0, atol=0, msg=name)
         if name in ddp_cases.ALSO_PAUSED:
             assert_same_bits(f"{name}/paused", f"{name}/straight")
         lines = Path(f"{name}-0.log").read_text().splitlines()
@@ -68,7 +70,11 @@ def test_three_ranks_train_awkward_models_as_a_plain_loop_and_resume_to_the_bit(
 
     assert said.pop("sparse_gradients").endswith("since the embedding 0 has sparse gradients")
     assert said.pop("undeclared_sparse_gradients").endswith("since some of them are sparse")
-    assert said.keys() == {"reentrant_from_the_fourth_update", "a_backward_pass_of_its_own"}
+    assert said.keys() == {
+        "reentrant_from_the_fourth_update",
+        "a_backward_pass_of_its_own",
+        "a_function_that_writes_a_gradient",
+    }
     assert all("that pass is reentrant" in line for line in said.values())
 
 

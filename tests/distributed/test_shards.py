@@ -109,6 +109,41 @@ WANDERING += ["+hooks.skip._target_=tests.distributed.test_shards.StartSkipping"
 WANDERING += ["trainer.device=cpu", "trainer.duration=8", "data.limit=40", "data.batch_size=4"]
 
 
+class Pruned(torch.nn.Sequential):
+    """Has gradient hooks of both kinds, in a block and outside it."""
+
+    def __init__(self):
+        block = torch.nn.Sequential(torch.nn.Linear(64, 16))
+        super().__init__(torch.nn.Flatten(), block, torch.nn.Linear(16, 10))
+        block[0].weight.register_hook(lambda gradient: gradient * torch.ones(16, 64).triu())
+        self[2].weight.register_post_accumulate_grad_hook(self.halve)
+
+    @staticmethod
+    def halve(weight):
+        weight.grad /= 2
+
+
+class ReverseBias(harness.Hook):
+    def on_fit_start(self, engine):
+        engine.model[2].bias.register_hook(torch.neg)
+
+
+PRUNED = ["model=custom", "model._target_=tests.distributed.test_shards.Pruned"]
+PRUNED += ["+hooks.reverse._target_=tests.distributed.test_shards.ReverseBias", "optimizer=sgd"]
+PRUNED += ["trainer.device=cpu", "trainer.duration=4", "data.limit=40", "data.batch_size=4"]
+
+
+class Shrinking(torch.nn.Linear):
+    """Changes its weight in each forward pass."""
+
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        self.weight.data.mul_(0.9)
+        return super().forward(x.flatten(1))
+
+
 class SavedBytes(harness.tasks.NextToken):
     """Logs the bytes that a forward pass leaves in memory for the backward pass."""
 
@@ -146,6 +181,7 @@ def test_shards_train_as_one_process(cli, tiny_gpt):  # noqa: F811
         "checkpointed": [*tiny_gpt, "trainer.device=cpu", "model.activation_checkpointing=true"],
         "thawed": [*TEXT, "hooks=thaw", "hooks.thaw.at=3", "optimizer.layer_decay=0.5"],
         "ramped": [*TEXT, "data.batch_ramp=[[1,2],[3,2]]", "optimizer=sgd"],  # one goes without
+        "pruned": PRUNED,
         "wandering": [*WANDERING, "+model.alike=true"],
         "guarded": [
             *TINY,
@@ -183,11 +219,14 @@ def test_bf16_shards_keep_no_whole_weights_and_no_block_adds_a_blocking_call(cli
         ["resume", "paused"],
         [*normed, at("normed_whole")],
         [*deep, SHARD, TRAFFIC, at("deep")],
+        [*PRUNED, *bf16, at("pruned")],
     )
     whole_model_in_bf16 = 2 * sum(weight.numel() for weight in weights("wide").values())
     assert column("wide", "saved")[0] < whole_model_in_bf16 / 8
     assert {weight.dtype for weight in weights("wide").values()} == {torch.float32}
 
+    cli(*PRUNED, at("pruned_one"))
+    assert column("pruned", "loss") == pytest.approx(column("pruned_one", "loss"), rel=0.02)
     cli(*TEXT, at("text_one"))
     assert column("text", "loss") == pytest.approx(column("text_one", "loss"), rel=0.02)
     assert column("normed", "loss") == pytest.approx(column("normed_whole", "loss"), rel=0.02)
@@ -259,6 +298,8 @@ def test_what_shards_cannot_do_is_refused_by_name(tiny_gpt):  # noqa: F811
     ]
     refused["run or train different"] = [*routed, "+model.blocks=true"]
     refused["different layers"] = [*routed, "+model.blocks=false"]
+    shrinking = "model._target_=tests.distributed.test_shards.Shrinking"
+    refused["changes the parameter weight"] = ["model=custom", shrinking, "trainer.device=cpu"]
     refused["as with LayerDrop"] = [*WANDERING, "+model.alike=false"]
     commands = [[*overrides, SHARD, at(i)] for i, overrides in enumerate(refused.values())]
     outcomes = on_two_ranks(*commands)
