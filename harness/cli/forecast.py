@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness.advice.forecast.comparison import compare_schedules
 from harness.advice.forecast.forecaster import Forecast, Forecaster
-from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.log_options import LogOptions
 from harness.cli.arguments import Parser, absolute_path
 from harness.errors import InputError
 from harness.system.shell import harness_command, short_path

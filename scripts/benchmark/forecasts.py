@@ -22,7 +22,7 @@ PEAK = 0.003
 LONG_LOG_ROWS = (100_000, 1_000_000)
 READ_LOG = """
 import sys
-from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.log_options import LogOptions
 from harness.advice.forecast.sources import read_sources
 read_sources(sys.argv[1:], LogOptions())
 """

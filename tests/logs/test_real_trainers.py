@@ -10,7 +10,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from harness import InputError
-from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.log_options import LogOptions
 from harness.advice.forecast.sources import read_sources
 from harness.schedules import Explicit
 from tests.support import ROOT, column

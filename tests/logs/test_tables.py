@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
-from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.log_options import LogOptions
 from harness.advice.forecast.sources import read_sources
 from harness.config.app import App
 from harness.config.plan import Plan

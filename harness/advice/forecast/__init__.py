@@ -2,7 +2,8 @@
 
 In the order of the work:
 
-- `log_tables` reads other trainers' logs, with `loss_columns` and any `stated_schedule`.
+- `log_sources` reads other trainers' logs, as `log_options` says. `log_tables` takes the losses
+  and the rates from them, with `loss_columns`, `log_updates` and any `stated_schedule`.
 - `sources` turns those and run folders into `curves`.
 - `refusals` rejects curves that the law does not hold for.
 - `law` is the formula for the loss, `age_bins` makes it cheap to compute, and `fitting` fits it.

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from harness.advice.forecast.candidates import Candidates
 from harness.advice.forecast.forecaster import Forecast, Forecaster
-from harness.advice.forecast.log_tables import LogOptions, split_source
+from harness.advice.forecast.log_options import LogOptions
+from harness.advice.forecast.log_sources import split_source
 from harness.advice.forecast.stated_schedule import StatedSchedule
 from harness.config.overrides import key_of
 from harness.errors import InputError

@@ -23,7 +23,7 @@ from harness.advice.forecast.doubts import (
 )
 from harness.advice.forecast.fitting import fit_law, select_points
 from harness.advice.forecast.law import Points
-from harness.advice.forecast.log_tables import LogOptions
+from harness.advice.forecast.log_options import LogOptions
 from harness.advice.forecast.refusals import check_curves
 from harness.advice.forecast.sources import FitSchedule, read_sources
 from harness.clock import Duration, epochs_from_argument

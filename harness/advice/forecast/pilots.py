@@ -43,7 +43,7 @@ def pilot_refusal(folder: SweepFolder) -> str | None:
     """Return why no forecast can be made from these pilots and what to do, or None if one can."""
     # These load SciPy, which no other sweep needs.
     from harness.advice.forecast.fitting import select_points
-    from harness.advice.forecast.log_tables import LogOptions
+    from harness.advice.forecast.log_options import LogOptions
     from harness.advice.forecast.refusals import check_curves
     from harness.advice.forecast.sources import read_sources
 

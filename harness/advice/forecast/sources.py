@@ -14,7 +14,8 @@ import numpy as np
 
 from harness.advice.forecast.arrays import Floats
 from harness.advice.forecast.curves import MAX_UPDATES, LossCurve
-from harness.advice.forecast.log_tables import LogOptions, LogTable, read_tables
+from harness.advice.forecast.log_options import LogOptions
+from harness.advice.forecast.log_tables import LogTable, read_tables
 from harness.advice.forecast.loss_columns import is_other_metric
 from harness.errors import InputError, join_names, suggest
 from harness.logs.names import is_loss, is_training

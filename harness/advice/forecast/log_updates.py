@@ -1,0 +1,139 @@
+"""Place a log's losses and rates at their updates, whether it counts steps or epochs."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from harness.advice.forecast.log_options import LogOptions
+from harness.logs import columns, lightning, names
+from harness.logs.numbers import parse_column
+from harness.logs.series import Series, is_consecutive, read_series, shifted
+from harness.logs.table import Column, Log
+
+# Losses at steps 1, 2, 3 count epochs, if the rates' steps go this many times as far.
+_MIN_UPDATES_IN_EPOCH = 3
+
+
+def counter_for(log: Log, column: Column, options: LogOptions) -> Column:
+    """Return the column of steps or epochs, if those can be made updates."""
+    choice = options.step_choice
+    counter = columns.counter_of(log, column, choice)
+    if counter is None:
+        columns.refuse_missing(log, "step", choice)
+    if names.is_epoch(counter.name) and options.steps_per_epoch is None:
+        raise ValueError(
+            "counts epochs, and a forecast counts updates. Give the updates in an epoch with "
+            f"--steps-per-epoch N. Or if one of {columns.list_names(log)} counts updates, name it "
+            f"with {columns.likely_choice(log, 'step', choice)}"
+        )
+    return counter
+
+
+def read_rates(
+    log: Log, column: Column, losses: Series, losses_by_epoch: bool, options: LogOptions
+) -> Series:
+    """Return the rates by update. `losses` still have the steps that their log gave them."""
+    counter = counter_for(log, column, options)
+    rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
+    goes_much_further = rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
+    if names.is_epoch(counter.name) or (losses_by_epoch and not goes_much_further):
+        return _through_epochs(rates, first_epoch_of(log, counter), options)
+    if goes_much_further and not losses_by_epoch and is_consecutive(losses.at):
+        raise ValueError(
+            f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
+            "the losses count epochs, give the updates in an epoch with --steps-per-epoch N"
+        )
+    if lightning.is_monitored_rate(log, column, counter) and lightning.is_set_by_epoch(rates):
+        return _held_between_rows(rates)
+    return rates
+
+
+def _held_between_rows(rates: Series) -> Series:
+    """Hold each rate until the update before the next row."""
+    held = Series(rates.at[:1], rates.values[:1])
+    for at, rate in zip(rates.at[1:], rates.values[1:], strict=True):
+        if at - 1 > held.at[-1]:
+            held.at.append(at - 1)
+            held.values.append(held.values[-1])
+        held.at.append(at)
+        held.values.append(rate)
+    return held
+
+
+def _without_blanks(rates: Series, name: str) -> Series:
+    """Leave out the rows whose rate is NaN, as NumPy writes an empty cell."""
+    filled = Series([], [])
+    for at, rate in zip(rates.at, rates.values, strict=True):
+        if rate < 0 or rate == math.inf:
+            raise ValueError(
+                f"{name} is {rate} at step {at:g}, but must be finite and not negative"
+            )
+        if not math.isnan(rate):
+            filled.at.append(at)
+            filled.values.append(rate)
+    if not filled.at:
+        raise ValueError(f"has no rows with a value for {name}")
+    return filled
+
+
+def counts_epochs(
+    log: Log, column: Column, counter: Column, losses: Series, options: LogOptions
+) -> bool:
+    """Return whether the losses' counter counts epochs.
+
+    Scripts often give TensorBoard the epoch as its step. That shows as a loss at every step, in a
+    row that has no epoch of its own, and the user confirms it by giving the length of an epoch.
+    """
+    if names.is_epoch(counter.name):
+        return True
+    if options.steps_per_epoch is None or not is_consecutive(losses.at):
+        return False
+    epochs = columns.epoch_column(log)
+    return epochs is None or set(epochs.rows).isdisjoint(column.rows)
+
+
+def first_epoch_of(log: Log, counter: Column) -> int | None:
+    """Return the first epoch's number, 0 or 1. None if the counter gives the share that is done."""
+    epochs = parse_column(log, counter)
+    if any(epoch % 1 for epoch in epochs):
+        return None
+    return 0 if min(epochs) == 0 else 1
+
+
+def at_ends_of_epochs(series: Series, first_epoch: int | None, options: LogOptions) -> Series:
+    """Put each value at the last update of its epoch."""
+    length = options.steps_per_epoch
+    assert length is not None
+    epochs_ahead = 1 if first_epoch == 0 else 0
+    updates_done: list[float] = [round((epoch + epochs_ahead) * length) for epoch in series.at]
+    return shifted(Series(updates_done, series.values), -1)
+
+
+def _through_epochs(rates: Series, first_epoch: int | None, options: LogOptions) -> Series:
+    """Hold each rate from the first update of its epoch to the last."""
+    at_ends = at_ends_of_epochs(rates, first_epoch, options)
+    if first_epoch is None:
+        return at_ends
+    length = options.steps_per_epoch
+    assert length is not None
+    held = Series([], [])
+    for last_update, rate in zip(at_ends.at, at_ends.values, strict=True):
+        for update in sorted({last_update - length + 1, last_update}):
+            held.at.append(update)
+            held.values.append(rate)
+    return held
+
+
+def logged_epoch_length(log: Log) -> int | None:
+    """Return about how many updates an epoch has, if the log went past its first."""
+    epochs = columns.epoch_column(log)
+    steps = columns.step_column(log)
+    if epochs is None or steps is None or len(set(epochs.cells)) < 2:
+        return None
+    with suppress(ValueError):  # the epochs only serve a doubt, so odd ones cost no forecast
+        series = read_series(log, epochs, steps)
+        epochs_done = series.values[-1] + (first_epoch_of(log, epochs) == 0)
+        if epochs_done > 1:
+            return round((series.at[-1] + 1) / epochs_done) or None
+    return None
