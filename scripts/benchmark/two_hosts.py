@@ -10,14 +10,14 @@ import signal
 import statistics
 import subprocess
 import sys
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmark.timing import HARNESS, Measured, measure, race, write_stamps
+from scripts.benchmark.ddp_peer import ddp_command
+from scripts.benchmark.timing import HARNESS, Measured, measure, race
 
 WIDTH = 512
 DEPTH = 4
@@ -44,6 +44,9 @@ def two_hosts(folder: Path, rounds: int) -> None:
     gpt = [*HARNESS, "data=text", f"data.path={file}", "trainer.device=cpu", "hydra.run.dir=run"]
     gpt += [f"model.width={WIDTH}", f"model.depth={DEPTH}", f"data.context={CONTEXT}"]
     gpt += [f"data.batch_size={2 * ROWS_PER_RANK}", f"trainer.duration={UPDATES}"]
+    ddp = ddp_command(
+        width=WIDTH, depth=DEPTH, context=CONTEXT, rows=ROWS_PER_RANK, updates=UPDATES
+    )
 
     with ExitStack() as cleanup:
         try:
@@ -53,12 +56,12 @@ def two_hosts(folder: Path, rounds: int) -> None:
             return
         commands = {}
         for megabytes in BUCKET_MEGABYTES:
-            commands[f"DDP, buckets of {megabytes} MB"] = ["-m", MODULE, "ddp", str(megabytes)]
+            commands[f"DDP, buckets of {megabytes} MB"] = [*ddp, f"--bucket-megabytes={megabytes}"]
         commands["harness"] = gpt
         results: dict[str, list[Measured]] = {name: [] for name in commands}
         for _ in range(rounds):
             for name, command in commands.items():
-                result = measure("-m", MODULE, "launch", *hosts, *command, skip=WARM_UPDATES)
+                result = measure("-m", MODULE, *hosts, *command, skip=WARM_UPDATES)
                 results[name].append(result)
 
     # Which row comes first is known only now, so the table is made from the stored rounds.
@@ -121,32 +124,5 @@ def launch(hosts: Sequence[str], arguments: Sequence[str]) -> int:
                 os.kill(pid, signal.SIGKILL)
 
 
-def ddp(bucket_megabytes: int) -> None:
-    """Train the same model as one rank of a plain DDP loop."""
-    import torch
-    from torch.nn.functional import cross_entropy
-
-    from harness.models import GPT
-
-    torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(
-        GPT((CONTEXT,), 256, WIDTH, DEPTH), bucket_cap_mb=bucket_megabytes
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    stamps = []
-    for _ in range(UPDATES):
-        tokens = torch.randint(256, (ROWS_PER_RANK, CONTEXT + 1))
-        optimizer.zero_grad()
-        cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
-        optimizer.step()
-        stamps.append(time.perf_counter())
-    if torch.distributed.get_rank() == 0:
-        write_stamps(stamps)
-    torch.distributed.destroy_process_group()
-
-
 if __name__ == "__main__":
-    if sys.argv[1] == "ddp":
-        ddp(int(sys.argv[2]))
-    else:
-        sys.exit(launch(sys.argv[2:4], sys.argv[4:]))
+    sys.exit(launch(sys.argv[1:3], sys.argv[3:]))
