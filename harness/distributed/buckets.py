@@ -33,7 +33,7 @@ class Buckets:
     ) -> None:
         self._parameters = parameters
         self._layouts = _layouts(parameters)
-        self._holder = _Holder(parameters, device)
+        self._holder = _Holder(_vectors_first(parameters), device)
         # DDP would move present gradients into its buckets, and then divide them by the number of
         # ranks. It multiplies all later ones by the inverse, which rounds differently.
         with set_gradients_aside(parameters), ExitStack() as refreeze:
@@ -112,6 +112,15 @@ class _Holder(nn.Module):
 
     def forward(self, loss: Tensor | float) -> Tensor:
         return self.anchor + loss
+
+
+def _vectors_first(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Order the parameters for DDP, which sends them from the end, and never out of turn.
+
+    A block often declares its norms last and runs them first. Their gradients would then hold up
+    the block's large ones. Vectors are small, so all of them can wait for the last bucket.
+    """
+    return sorted(parameters, key=lambda parameter: parameter.ndim > 1)
 
 
 def _layouts(parameters: Sequence[Tensor]) -> list[tuple[object, ...]]:

@@ -23,8 +23,12 @@ TRAFFIC = "+hooks.traffic._target_=tests.distributed.test_ddp.Traffic"
 class Traffic(harness.Hook):
     """Logs the calls that the update before had to wait for, and the messages of this one.
 
-    `early` are the messages that had begun when the model's first layer got its gradient.
+    `early` are the messages that had begun when a weight got its gradient: the first whose name
+    holds `watched`.
     """
+
+    def __init__(self, watched=""):
+        self.watched = watched
 
     def on_fit_start(self, engine):
         self.spies = [
@@ -32,8 +36,8 @@ class Traffic(harness.Hook):
             for name in ("all_reduce", "broadcast")
         ]
         self.calls = [spy.start() for spy in self.spies]
-        first_weight = next(engine.model.parameters())
-        first_weight.register_hook(lambda _: engine.record.update(early=self.messages()))
+        weight = next(p for name, p in engine.model.named_parameters() if self.watched in name)
+        weight.register_hook(lambda _: engine.record.update(early=self.messages()))
 
     def on_step_start(self, engine):
         calls = [call for function in self.calls for call in function.call_args_list]
@@ -95,10 +99,16 @@ def test_three_ranks_resume_to_the_bit_with_several_buckets():
 
 def test_the_exchange_overlaps_the_last_backward_pass_and_an_update_blocks_once():
     run = tiny("model.width=1024", "model.depth=4", "optimizer=sgd", "trainer.duration=4", TRAFFIC)
+    # A transformer's block declares this norm last and runs it first. Nothing may wait for it.
+    Path("text").write_text("abcdefg " * 50)
+    gpt = ["data=text", "data.path=text", "data.context=4", "data.batch_size=2", "model.width=512"]
+    gpt += ["model.depth=1", "optimizer=sgd", "trainer.duration=4", "trainer.device=cpu"]
     all_on_two_ranks(
-        [*run, "hydra.run.dir=whole"], [*run, "trainer.micro_batch_size=1", "hydra.run.dir=cut"]
+        [*run, "hydra.run.dir=whole"],
+        [*run, "trainer.micro_batch_size=1", "hydra.run.dir=cut"],
+        [*gpt, TRAFFIC, "+hooks.traffic.watched=norm1", "hydra.run.dir=gpt"],
     )
-    for folder in ("whole", "cut"):
+    for folder in ("whole", "cut", "gpt"):
         first, *later = column(folder, "early")
         assert first == 0 and min(later) >= 2
         assert column(folder, "blocking")[2:] == [1, 1]  # to agree on signals and timers
