@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from scripts.benchmark.finetunes import finetunes, shards
-from scripts.benchmark.forecasts import forecasts
+from scripts.benchmark.forecasts import forecasts, long_logs
 from scripts.benchmark.instructions import instructions
 from scripts.benchmark.large_models import large_models
 from scripts.benchmark.sharding import sharding
@@ -77,6 +77,7 @@ def parts(
         "instructions": partial(instructions, rows=alpaca),
         "shards": shards,
         "forecasts": forecasts,
+        "long_logs": long_logs,
     }
 
 

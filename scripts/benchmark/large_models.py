@@ -46,7 +46,8 @@ def large_models(folder: Path, rounds: int) -> None:
             checked[size].append(_run(folder / size, rows, "checked"))
             unchecked[size].append(_run(folder / size, rows, "unchecked"))
 
-    for work, part in (("The first LoRA save", "first_save"), ("A later one", "later_saves")):
+    works = {"The first LoRA save": "first_save", "A later LoRA save": "later_saves"}
+    for work, part in works.items():
         saves = {f"{size} frozen": _replay(runs, part) for size, runs in checked.items()}
         race(work, saves, rounds, memory=False)
     for size in FEED_FORWARD_WIDTHS:
