@@ -11,8 +11,10 @@ TRUSTED_PACKAGES = ("torch", "transformers", "torchmetrics", "peft", "harness")
 
 def is_defined_in(definition: object, *packages: str) -> bool:
     """Return whether a class or a function comes from a module inside one of these packages."""
-    module = getattr(definition, "__module__", None) or ""
-    return any(module.startswith(f"{package}.") for package in packages)
+    module_name = getattr(definition, "__module__", None)
+    if not module_name:  # a method of a built-in type has none
+        return False
+    return any(module_name.startswith(f"{package}.") for package in packages)
 
 
 def is_ours(definition: object) -> bool:

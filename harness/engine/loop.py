@@ -387,7 +387,8 @@ class Engine:
 
 
 def _all_finite(parameters: Iterable[Tensor]) -> bool:
-    written = [p for p in parameters if not is_unwritten(p)]  # not those under an adapter
+    # A frozen weight that nothing has written to can't have diverged, and is slow to read.
+    written = [p for p in parameters if not is_unwritten(p)]
     weights = [local_shard(p) for p in written if p.is_floating_point() or p.is_complex()]
     nonempty = [weight for weight in weights if weight.numel()]  # a rank's shard may be empty
     return math.isfinite(nn.utils.get_total_norm(nonempty, math.inf))

@@ -13,7 +13,7 @@ from harness.logs.event_files import is_event_file
 NO_LOGS = (
     "no trainer_state.json, metrics.csv, summary.csv or event files. Name any other log by its file"
 )
-"""What a folder holds if nothing is found in it."""
+"""A refusal says this of a folder in which `find_logs` found nothing. It follows "holds"."""
 
 _TRAINER_STATE = "trainer_state.json"
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
