@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from harness.engine.loop import Engine
 
-_LOSSES_AVERAGED = 20
+_MOST_LOSSES_AVERAGED = 20
 _BAR_REFRESH_SECONDS = 0.1
 
 
@@ -25,7 +25,7 @@ class Progress(Hook):
     """A hook that shows the step, the rate, the loss, the monitored metric and the time left.
 
     In a terminal it draws a bar. Elsewhere it prints a plain line every `seconds`, and one at the
-    end. The loss is the mean over the last 20 updates.
+    end. The loss is the mean over the last 20 updates, or over a tenth of the run if that is fewer.
 
     >>> hooks = {"progress": Progress(seconds=60)}  # for harness.fit
     """
@@ -36,7 +36,7 @@ class Progress(Hook):
     def __init__(self, seconds: float = 10) -> None:
         self.seconds = check_float("seconds", seconds)
         self._bar: rich.progress.Progress | None = None
-        self._recent_losses: deque[float] = deque(maxlen=_LOSSES_AVERAGED)
+        self._recent_losses: deque[float] = deque()
         self._rate_and_loss = ""
         self._first_step = 0
         self._started_at = 0.0
@@ -44,7 +44,9 @@ class Progress(Hook):
 
     def on_fit_start(self, engine: Engine) -> None:
         """Start timing from the present step, and start the bar if there is a terminal."""
-        self._recent_losses.clear()
+        # A mean over much of a short run would lag far behind its loss.
+        tenth_of_run = max(1, engine.clock.total // 10)
+        self._recent_losses = deque(maxlen=min(_MOST_LOSSES_AVERAGED, tenth_of_run))
         self._rate_and_loss = ""
         self._first_step = engine.step
         self._started_at = time.monotonic()
