@@ -85,7 +85,7 @@ def _next_step_rows(
     result: Result, folder: Path, resume_overrides: Sequence[str]
 ) -> dict[str, str]:
     where = short_path(folder)
-    rows = {"folder": f"{where}  (curves.png, steps.csv, evals.csv, checkpoints/)"}
+    rows = {"folder": f"{where}  ({', '.join(_files_worth_opening(result, folder))})"}
     if (folder / "tensorboard").is_dir():
         rows["curves"] = f"tensorboard --logdir {shlex.quote(where)}"
     if result.status == "stopped":
@@ -97,6 +97,14 @@ def _next_step_rows(
         best = ", best=True" if _tested_the_best(result) else ""
         rows["model"] = f"harness.load_model({where!r}{best})"
     return rows
+
+
+def _files_worth_opening(result: Result, folder: Path) -> list[str]:
+    """Return the names of the folder's main files, without any that it lacks or that is empty."""
+    names = ["curves.png", "steps.csv", "evals.csv", "checkpoints/"]
+    if not result.metrics:
+        names.remove("evals.csv")
+    return [name for name in names if (folder / name).exists()]
 
 
 def _secrets_to_give(folder: RunFolder, overrides: Sequence[str]) -> list[str]:

@@ -190,6 +190,11 @@ def test_a_test_loader_is_scored_once_and_chooses_nothing():
     assert outcome.best is None and set(outcome.test) == {"test_loss", "test_accuracy"}
 
 
+def test_a_summary_points_to_no_evaluations_where_there_are_none(cli):
+    said = cli(*BUDGET, "trainer.duration=4", "hydra.run.dir=run")
+    assert "steps.csv, checkpoints/" in said.out and "evals.csv" not in said.out
+
+
 def test_a_sweep_with_no_validation_set_trains_and_ranks_nothing(cli):
     said = cli("-m", *BUDGET, "trainer.duration=4", "optimizer.lr=0.1,0.2", "hydra.sweep.dir=sweep")
     jobs = [file.parent for file in Path("sweep").glob("*/result.json")]
