@@ -10,12 +10,15 @@ import pytest
 import yaml
 from scipy import stats
 
+from harness.report.entries import read_entries
+from harness.report.labels import ordered_values
 from harness.report.optimum import fit_optimum
+from harness.report.ranking import Ranking
 from harness.report.rows import Row
 from tests.support import TINY, assert_same_run, table
 
 
-def write_run(accuracy, seed=0, status="finished", error=None, **settings):
+def write_run(accuracy, seed=0, status="finished", error=None, total_steps=2, **settings):
     """Add a run folder to runs/, with this last accuracy. Its best one is 1 minus that."""
     run_count = len(list(Path().glob("runs/*")))
     folder = Path("runs", str(run_count))
@@ -34,6 +37,7 @@ def write_run(accuracy, seed=0, status="finished", error=None, **settings):
         "format": 1,
         "status": status,
         "step": 2,
+        "total_steps": total_steps,
         "computed_steps": 2,
         "monitor": "val_accuracy:max",
         "error": error,
@@ -246,3 +250,13 @@ def test_a_tie_for_the_first_place_is_pointed_out(cli, second, is_tie):
     write_run(0.9, rate=1)
     write_run(second, rate=2)
     assert ("ties with the next" in cli("report", "runs").out) == is_tie
+
+
+def test_an_axis_of_mixed_units_is_in_order_of_size():
+    lengths = {"20ep": 960, 165: 165, "1ep": 48, 60: 60, 1000: 1000}
+    warmups = ["10%", 100, "auto", 20, "5%"]
+    for (length, updates), warmup in zip(lengths.items(), warmups, strict=True):
+        write_run(0.5, total_steps=updates, warmup=warmup, **{"trainer.duration": length})
+    rows = Ranking(read_entries([Path("runs")])).rows
+    assert ordered_values(rows, "trainer.duration") == ["1ep", "60", "165", "20ep", "1000"]
+    assert ordered_values(rows, "warmup") == ["20", "100", "5%", "10%", "auto"]
