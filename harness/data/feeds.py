@@ -6,6 +6,7 @@ the training process, and `WorkerFeed` through a `DataLoader`.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ from harness.store.schema import DataInfo, ReadingStep
 
 if TYPE_CHECKING:
     from harness.data.splits import Rows
+
+log = logging.getLogger(__name__)
 
 FingerprintsWithout = Mapping[ReadingStep, Callable[[], str | None]]
 """See `Feed.fingerprints_without`."""
@@ -258,9 +261,15 @@ class WorkerFeed(IndexedFeed):
         for reply in replies:
             if isinstance(reply, InputError):
                 continue  # it is raised when that split is scored
-            _, (first, second) = reply
+            request, (first, second) = reply
             if content_checksum([first]) != content_checksum([second]):
+                log.info(
+                    "data: the %s set gives other examples each time that it is read, so every "
+                    "evaluation starts new workers, which is slow on this system",
+                    request.split,
+                )
                 self._eval_loader.close()
+                return
 
     def _make_loader(
         self, requests: Iterable[BatchRequest], persistent: bool = False

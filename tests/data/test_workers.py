@@ -45,7 +45,10 @@ def three_evaluations(feed):
 
 
 @pytest.mark.parametrize("is_private", [False, True])
-def test_workers_persist_unless_that_would_change_a_batch(as_under_spawn, tmp_path, is_private):
+def test_workers_persist_unless_that_would_change_a_batch(
+    as_under_spawn, tmp_path, caplog, is_private
+):
+    caplog.set_level("INFO", "harness")
     expected = three_evaluations(make_feed(is_private))
     workers_before = len(list(tmp_path.glob("*.worker")))
     assert workers_before == 4
@@ -55,6 +58,7 @@ def test_workers_persist_unless_that_would_change_a_batch(as_under_spawn, tmp_pa
         feed = make_feed(is_private)
         assert three_evaluations(feed) == expected
     assert len(list(tmp_path.glob("*.worker"))) - workers_before == (5 if is_private else 1)
+    assert caplog.text.count("every evaluation starts new workers") == int(is_private)
     assert set(multiprocessing.active_children()) <= children
 
 
