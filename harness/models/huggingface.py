@@ -24,7 +24,6 @@ from harness.errors import (
     suggest,
 )
 from harness.models.adapters import load_adapter_weights
-from harness.models.comparison import ExportMismatch
 from harness.models.hub import (
     ACCESS_ARGUMENTS,
     VERSION_ARGUMENTS,
@@ -46,7 +45,7 @@ from harness.models.huggingface_data import (
     sees_later_tokens,
     tokens_to_add,
 )
-from harness.models.huggingface_export import Exporter, PublishedModel
+from harness.models.huggingface_export import BaseChanges, Exporter, PublishedModel
 from harness.models.huggingface_files import ModelFiles
 from harness.models.lora import (
     add_lora,
@@ -229,22 +228,19 @@ class HuggingFace(Pretrained):
             )
             if not self.stores_frozen_once:
                 exporter.write_whole(model)
-                return True
-            if self.merges_adapter:
+            elif self.merges_adapter:
                 exporter.write_merged(model)
-                return True
-            try:
-                self._check_adapter_can_hold(model, base_is_intact, ends_otherwise)
-                exporter.write_adapter(model, self._published_model(config))
-                return True
-            except ExportMismatch as mismatch:
-                log.warning(
-                    "the adapter is merged into the model, which %s opens. On its own it would be "
-                    "another model: %s",
-                    _HEADS[self._head].auto_class,
-                    mismatch,
+            else:
+                changes = BaseChanges(
+                    has_new_tokens=bool(self._new_tokens),
+                    ends_otherwise=ends_otherwise,
+                    was_trained=not base_is_intact,
+                    settings=self._settings_that_change_the_base(),
+                    has_other_classes=(
+                        self._classifies and model.config.id2label != self._config.id2label
+                    ),
                 )
-            exporter.write_merged(model)
+                exporter.write_adapter_or_merged(model, self._published_model(config), changes)
         return True
 
     @property
@@ -395,31 +391,13 @@ class HuggingFace(Pretrained):
             return self._load_tokenizer(self._files.tokenizer_source)
         return None
 
-    def _check_adapter_can_hold(
-        self, model: Any, base_is_intact: bool, ends_otherwise: bool
-    ) -> None:
-        """Raise an `ExportMismatch` for whatever an adapter's folder has no place for.
-
-        A comparison would miss some of it, such as a window of attention that is longer than the
-        made-up input, or the names of the classes.
-        """
-        if self._new_tokens:
-            raise ExportMismatch("it can't hold the embeddings of the added tokens")
-        if ends_otherwise:
-            raise ExportMismatch(
-                "it can't hold the token that ends an answer, so it would not stop"
-            )
-        if not base_is_intact:
-            raise ExportMismatch("the base weights were trained too")
+    def _settings_that_change_the_base(self) -> list[str]:
+        """Return the user's options that make the base another model than its name opens."""
         # Dropout, whatever a config calls it, is off in a model that is being used.
         keys = [key for key in self._config_overrides if "drop" not in key]
         keys += [key for key in self._files.base_version if key != "revision"]
         keys += [key for key in self._weights_arguments if key == "variant"]
-        if keys:
-            names = join_names(f"model.{key}" for key in keys)
-            raise ExportMismatch(f"it can't hold {names}")
-        if self._classifies and model.config.id2label != self._config.id2label:
-            raise ExportMismatch("it can't hold the number and the names of the classes")
+        return keys
 
     def _published_model(self, config: Config) -> PublishedModel:
         return PublishedModel(

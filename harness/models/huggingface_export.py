@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import logging
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.errors import describe_error
+from harness.errors import describe_error, join_names
 from harness.models.comparison import ExpectedOutputs, ExportMismatch, check_weights
+
+log = logging.getLogger(__name__)
 
 _PROBE_LENGTH = 32
 _MAX_CAUSE_LENGTH = 300
@@ -28,6 +31,39 @@ class PublishedModel:
     revision: str | None
     is_known_to_be_runs: bool
     """Whether the run's frozen weights are this model's, as far as the run's settings show."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseChanges:
+    """How a run's model differs from the published one, other than by its adapter.
+
+    An adapter's folder has no place for any of these. A comparison would miss some of them, such as
+    a window of attention that is longer than the made-up input, or the names of the classes.
+    """
+
+    has_new_tokens: bool
+    ends_otherwise: bool
+    """Whether another token ends an answer."""
+    was_trained: bool
+    settings: Sequence[str]
+    """The keys under `model` that changed it."""
+    has_other_classes: bool
+
+    def refuse_any(self) -> None:
+        """Raise an `ExportMismatch` for the first change, if there is one."""
+        if self.has_new_tokens:
+            raise ExportMismatch("it can't hold the embeddings of the added tokens")
+        if self.ends_otherwise:
+            raise ExportMismatch(
+                "it can't hold the token that ends an answer, so it would not stop"
+            )
+        if self.was_trained:
+            raise ExportMismatch("the base weights were trained too")
+        if self.settings:
+            names = join_names(f"model.{key}" for key in self.settings)
+            raise ExportMismatch(f"it can't hold {names}")
+        if self.has_other_classes:
+            raise ExportMismatch("it can't hold the number and the names of the classes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +94,24 @@ class Exporter:
             raise ExportMismatch(f"peft can't merge this adapter ({_quote(error)})") from error
         self._write_whole(merged, expected)
 
-    def write_adapter(self, model: Any, published: PublishedModel) -> None:
+    def write_adapter_or_merged(
+        self, model: Any, published: PublishedModel, changes: BaseChanges
+    ) -> None:
+        """Write the adapter alone if that opens as the run's model, and else the merged model."""
+        try:
+            changes.refuse_any()
+            self._write_adapter(model, published)
+            return
+        except ExportMismatch as mismatch:
+            log.warning(
+                "the adapter is merged into the model, which %s opens. On its own it would be "
+                "another model: %s",
+                self.auto_class.__name__,
+                mismatch,
+            )
+        self.write_merged(model)
+
+    def _write_adapter(self, model: Any, published: PublishedModel) -> None:
         """Write the adapter alone. It names the published model as its base, not a run's folder."""
         model.config.name_or_path = published.name
         model.get_base_model().name_or_path = published.name
