@@ -207,9 +207,15 @@ def _pointers(section: Section, name: str, public: Any) -> list[str]:
         sentences.append(f"In a config: {', '.join(options)}.")
     if name in EXPLAINED_ELSEWHERE:
         sentences.append(f"{EXPLAINED_ELSEWHERE[name]} explains each argument.")
-    elif name != "Schedule" and set(section.shared_arguments) & _arguments(public).keys():
+    elif name != "Schedule" and _takes_shared_arguments(section, name, public):
         sentences.append(f"See also the [shared arguments]({section.anchor}).")
     return sentences
+
+
+def _takes_shared_arguments(section: Section, name: str, public: Any) -> bool:
+    if name in NOT_BUILT_BY_USERS:
+        return False
+    return any(argument in section.shared_arguments for argument in _arguments(public))
 
 
 @cache

@@ -40,8 +40,8 @@ class ImageFolder(ImageSource):
 
     The class folders lie in `path` itself, or in its `train/`, `val/` and `test/`. `val_path` names
     another folder of classes to validate on. Images are read as RGB, and `image_size` scales and
-    crops them to a square. They are kept on the device if they decode to at most `memory_gb`, and
-    are otherwise read as they are needed, by `workers` processes.
+    crops them to a square. They are kept in memory if they decode to at most `memory_gb`, and are
+    otherwise read as they are needed, by `workers` processes.
 
     >>> data = ImageFolder(path="photos", image_size=64)
     """
