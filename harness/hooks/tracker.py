@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.engine.hook import Hook
 from harness.errors import check_int, describe_error
+from harness.redaction import URL_PASSWORD, WITHHELD
 from harness.store.documents import read_json, write_json
 from harness.store.samples import LoggedSample, logged_samples
 from harness.store.schema import Config, Damaged, Result
@@ -195,7 +196,9 @@ class Tracker(Hook, ABC):
         except Exception as error:
             self._buffered = None
             self._next_send_at = time.monotonic() + _RETRY_SECONDS
-            cause = describe_error(error)[:_MAX_CAUSE_LENGTH]
+            # The server's address may be from the environment, so its password is no known secret.
+            cause = URL_PASSWORD.sub(rf"\1{WITHHELD}", describe_error(error))
+            cause = cause[:_MAX_CAUSE_LENGTH]
             log.warning("%s failed (%s). %s", self.tracker_name, cause, consequence)
 
     def _catch_up(self, run: TrackedRun) -> None:

@@ -275,10 +275,11 @@ def test_a_server_that_hangs_holds_no_run_up_and_resume_sends_the_rows(cli, trai
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as never_answers:
         monkeypatch.setenv(
-            "MLFLOW_TRACKING_URI", "http://{}:{}".format(*never_answers.getsockname())
+            "MLFLOW_TRACKING_URI", "http://me:hunter2@{}:{}".format(*never_answers.getsockname())
         )
         train("run", "hooks=mlflow")
     assert result("run")["status"] == "finished" and "resume run" in train.said.err
+    assert "http://me:???@" in train.said.err and "hunter2" not in train.said.err
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "mlruns")
     cli("resume", "run")
