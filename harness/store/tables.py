@@ -26,6 +26,8 @@ Row = dict[str, float]
 FROZEN_COLUMN = "frozen_tensors"
 """The column of rounds.csv that counts the parameters which are frozen, where there are any."""
 
+_COUNTERS = ("step", "epoch")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -104,10 +106,8 @@ class Table:
         """Yield a row for each line below the header, or None for a line that can't be read."""
         with self._open_sheet(folder) as sheet:
             if sheet is not None:
-                header = self._header(sheet)
                 try:
-                    for _, cells in sheet.rows():
-                        yield _parse_row(header, cells)
+                    yield from _parse_rows(self._header(sheet), sheet)
                     return
                 except csv.Error:
                     pass
@@ -243,15 +243,46 @@ class TableWriter:
         return self._path.open("a+", encoding="utf-8", newline="")  # `_restore_file` reads it
 
 
-def _parse_row(header: Sequence[str], cells: Sequence[str]) -> Row | None:
+def _parse_rows(header: Sequence[str], sheet: Sheet) -> Iterator[Row | None]:
+    """Yield what `_parse_row` gives for each line. The first shows how the counters are written."""
+    parse_counter = None
+    for _, cells in sheet.rows():
+        if parse_counter is None:
+            parse_counter = decimal if _counters_have_decimals(header, cells) else count
+        yield _parse_row(header, cells, parse_counter)
+
+
+def _counters_have_decimals(header: Sequence[str], first_row: Sequence[str]) -> bool:
+    """Return whether a spreadsheet gave the counters three decimals, so that `50.000` is fifty.
+
+    The mark may also group thousands, but not in a row whose measurements have it as their point.
+    """
+    counters = []
+    measured = ""
+    for name, cell in zip(header, first_row, strict=False):
+        if name in _COUNTERS:
+            counters.append(cell)
+        else:
+            measured += cell
+    for mark in ".,":
+        if mark in measured and any(cell.endswith(f"{mark}000") for cell in counters):
+            return True
+    return False
+
+
+def _parse_row(
+    header: Sequence[str], cells: Sequence[str], parse_counter: Callable[[str], float]
+) -> Row | None:
     """Return a line's numbers, or None if it has no step, a bad number, or the wrong length."""
     row: Row = {}
     try:
         for name, cell in zip(header, cells, strict=True):
             if not cell:
                 continue
-            if name in ("step", "epoch") or cell.isdecimal():
-                row[name] = int(count(cell))
+            if cell.isdecimal():
+                row[name] = int(cell)
+            elif name in _COUNTERS:
+                row[name] = int(parse_counter(cell))
             else:
                 row[name] = decimal(cell)
     except (ValueError, OverflowError):
