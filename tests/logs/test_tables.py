@@ -107,6 +107,15 @@ def test_losses_by_epoch_beside_rates_by_update_are_told_apart():
     assert (curve.steps.tolist(), curve.rates[19]) == ([9, 19], 1)
 
 
+@pytest.mark.parametrize("rate_steps", [range(20), [0, 1], [1, 2]])
+def test_epochs_count_from_one_although_updates_in_the_same_column_count_from_zero(rate_steps):
+    rows = [{"step": step, "train_loss": 9} for step in range(20)]
+    rows += [{"step": step, "lr": 1} for step in rate_steps]
+    rows += [{"step": 1, "val_loss": 3}, {"step": 2, "val_loss": 2}]
+    curve = read(json_lines(*rows), steps_per_epoch=10)
+    assert (curve.steps.tolist(), curve.rates.tolist()) == ([9, 19], [1] * 20)
+
+
 @pytest.mark.parametrize(
     ("content", "last_step"),
     [

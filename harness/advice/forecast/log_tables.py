@@ -69,9 +69,8 @@ def _read_table(
         losses_by_epoch = counts_epochs(loss_log.log, loss_column, loss_counter, losses, options)
         loss_updates = losses
         if losses_by_epoch:
-            loss_updates = at_ends_of_epochs(
-                losses, first_epoch_of(loss_log.log, loss_counter), options
-            )
+            first_epoch = first_epoch_of(loss_log.log, loss_counter, losses.at)
+            loss_updates = at_ends_of_epochs(losses, first_epoch, options)
 
     source = rate_log or loss_log
     with refusing(source.origin):

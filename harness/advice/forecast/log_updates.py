@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from harness.advice.forecast.log_options import LogOptions
@@ -38,7 +39,8 @@ def read_rates(
     rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
     goes_much_further = rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
     if names.is_epoch(counter.name) or (losses_by_epoch and not goes_much_further):
-        return _through_epochs(rates, first_epoch_of(log, counter), options)
+        logged_at = [*rates.at, losses.at[0]] if losses_by_epoch else rates.at
+        return _through_epochs(rates, first_epoch_of(log, counter, logged_at), options)
     if goes_much_further and not losses_by_epoch and is_consecutive(losses.at):
         raise ValueError(
             f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
@@ -93,9 +95,13 @@ def counts_epochs(
     return epochs is None or set(epochs.rows).isdisjoint(column.rows)
 
 
-def first_epoch_of(log: Log, counter: Column) -> int | None:
-    """Return the first epoch's number, 0 or 1. None if the counter gives the share that is done."""
-    epochs = parse_column(log, counter)
+def first_epoch_of(log: Log, counter: Column, logged_at: Sequence[float]) -> int | None:
+    """Return the first epoch's number, 0 or 1. None if the counter gives the share that is done.
+
+    A column of steps may count updates in other rows. So there only `logged_at` is looked at, which
+    has the steps that are known to be epochs.
+    """
+    epochs = parse_column(log, counter) if names.is_epoch(counter.name) else logged_at
     if any(epoch % 1 for epoch in epochs):
         return None
     return 0 if min(epochs) == 0 else 1
@@ -133,7 +139,7 @@ def logged_epoch_length(log: Log) -> int | None:
         return None
     with suppress(ValueError):  # the epochs only serve a doubt, so odd ones cost no forecast
         series = read_series(log, epochs, steps)
-        epochs_done = series.values[-1] + (first_epoch_of(log, epochs) == 0)
+        epochs_done = series.values[-1] + (first_epoch_of(log, epochs, series.values) == 0)
         if epochs_done > 1:
             return round((series.at[-1] + 1) / epochs_done) or None
     return None
