@@ -116,6 +116,20 @@ def test_epochs_count_from_one_although_updates_in_the_same_column_count_from_ze
     assert (curve.steps.tolist(), curve.rates.tolist()) == ([9, 19], [1] * 20)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("updates", [200, 210, 390])
+def test_an_epochs_length_is_found_although_the_log_ends_within_one(first, updates):
+    rows = [f"{first + k // 100},{first + k},1,3\n" for k in range(9, updates, 10)]
+    assert read("epoch,step,lr,val_loss\n" + "".join(rows)).steps_per_epoch == 100
+
+
+def test_the_trainers_epoch_0_is_before_training():
+    history = [{"step": 0, "epoch": 0, "eval_loss": 9}]
+    for epoch in range(1, 7):
+        history.append({"step": 100 * epoch, "epoch": epoch, "learning_rate": 1, "eval_loss": 3})
+    assert read(json.dumps({"log_history": history})).steps_per_epoch == 100
+
+
 @pytest.mark.parametrize(
     ("content", "last_step"),
     [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 from harness.advice.forecast.log_options import LogOptions
 from harness.logs import columns, lightning, names
@@ -132,14 +131,27 @@ def _through_epochs(rates: Series, first_epoch: int | None, options: LogOptions)
 
 
 def logged_epoch_length(log: Log) -> int | None:
-    """Return about how many updates an epoch has, if the log went past its first."""
+    """Return how many updates an epoch has, as nearly as the rows show, if there were several."""
     epochs = columns.epoch_column(log)
     steps = columns.step_column(log)
     if epochs is None or steps is None or len(set(epochs.cells)) < 2:
         return None
-    with suppress(ValueError):  # the epochs only serve a doubt, so odd ones cost no forecast
+    try:
         series = read_series(log, epochs, steps)
-        epochs_done = series.values[-1] + (first_epoch_of(log, epochs, series.values) == 0)
-        if epochs_done > 1:
-            return round((series.at[-1] + 1) / epochs_done) or None
-    return None
+        first_epoch = first_epoch_of(log, epochs, series.values)
+    except ValueError:  # a forecast can do without this length
+        return None
+
+    is_trainers = epochs.shift is not None  # it logs the share that is done, even if that is whole
+    if first_epoch is None or is_trainers:
+        epochs_done = series.values[-1]
+        return round((series.at[-1] + 1) / epochs_done) if epochs_done > 1 else None
+
+    # The log may end in the middle of an epoch, and then the epoch before shows the length.
+    last_step_of = dict(zip(series.values, series.at, strict=True))
+    lengths = []
+    for epoch in sorted(last_step_of)[-2:]:
+        epochs_begun = epoch - first_epoch + 1
+        # Rounding up gives the same length whether the steps count from 0 or from 1.
+        lengths.append(math.ceil(last_step_of[epoch] / epochs_begun))
+    return max(lengths) or None
