@@ -87,6 +87,8 @@ def rate_columns(log: Log, choice: Choice) -> list[Column]:
     if choice.name is not None:
         return named(log, choice.name)
     columns = matching(log, names.is_rate)
+    # Keras adds an empty `val_learning_rate`, if the first epoch has no validation.
+    columns = [column for column in columns if column.cells] or columns
     named_lr = [column for column in columns if names.words(column.name) == "lr"]
     return named_lr or columns
 

@@ -12,6 +12,7 @@ from harness.system.sheets import Sheet
 
 _SEPARATOR = re.compile(r"[,;|\t]")
 _PLAIN_NAME = re.compile(r"[a-z_][\w/.-]*", re.ASCII)
+_BLANKS = ("", "NA")  # Keras and R write NA where they have no value
 _MAX_WORDS_IN_RATE_HEADER = 3
 """A longer line that mentions the rate is taken for a title."""
 
@@ -49,7 +50,7 @@ def _read_rows(sheet: Sheet) -> Log:
             )
         rows.append(line)
         for column, cell in zip(columns, cells, strict=False):
-            if cell:
+            if cell not in _BLANKS:
                 column.rows.append(line)
                 column.cells.append(cell)
     return Log("csv", columns, rows)

@@ -88,6 +88,13 @@ def test_an_epochs_rate_holds_through_it_and_its_loss_is_at_its_end(content):
     assert [repeated(k) for k in range(6)] == [4, 4, 4, 1, 1, 1]
 
 
+def test_keras_marks_an_epoch_without_validation_as_na():
+    content = "epoch,learning_rate,loss,val_learning_rate,val_loss\n0,4,9,NA,NA\n1,1,9,NA,2\n"
+    curve = read(content, steps_per_epoch=2)
+    assert curve.rates.tolist() == [4, 4, 1, 1]
+    assert (curve.steps.tolist(), curve.losses.tolist()) == ([3], [2])
+
+
 def test_a_loss_at_every_update_is_not_taken_for_one_an_epoch():
     curve = read("step,epoch,lr,loss\n0,0.5,4,3\n1,1,1,2\n", steps_per_epoch=2)
     assert curve.steps.tolist() == [0, 1]
