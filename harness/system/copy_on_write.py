@@ -6,7 +6,11 @@ memory if the other still uses it. Since the mark is on the storage, it also see
 version counter misses: a write through `.data`, NumPy or a kernel that takes a pointer. Some
 kernels ask for write access and only read, so a lost mark does not prove a change.
 
-torch has no public names for this yet. Where it can't be used, tensors are copied and compared.
+Only on the CPU does a mark that remains prove that there was no write. CUDA's foreach and fused
+kernels, which its optimizers use, ask for read access and then write (`multi_tensor_apply`). They
+would change a tensor and its lazy copy alike. So on other devices tensors are copied and compared.
+
+torch has no public names for this yet.
 """
 
 from __future__ import annotations
@@ -29,14 +33,31 @@ def watch_for_writes(weight: Tensor) -> None:
     Never call it again for a weight that has lost its mark: a view or a pointer that was taken
     meanwhile can write unseen.
     """
-    if _can_be_marked(weight) and owns_its_memory(weight):
-        with suppress(RuntimeError):
-            torch._lazy_clone(weight.detach())  # the mark outlasts this copy
+    if weight.is_cpu:
+        mark(weight)
 
 
 def is_unwritten(tensor: Tensor) -> bool:
     """Return whether a tensor is watched or lazily copied, and certainly unchanged since."""
+    return tensor.is_cpu and is_marked(tensor)
+
+
+def mark(tensor: Tensor) -> None:
+    """Mark a tensor's storage, if it can be, without keeping a copy."""
+    if _can_be_marked(tensor) and owns_its_memory(tensor):
+        with suppress(RuntimeError):
+            torch._lazy_clone(tensor.detach())  # the mark outlasts this copy
+
+
+def is_marked(tensor: Tensor) -> bool:
+    """Return whether a tensor's storage is marked, and nothing has asked to write to it since."""
     return _can_be_marked(tensor) and bool(_TORCH_C._is_cow_tensor(tensor))
+
+
+def unmark(tensor: Tensor) -> None:
+    """Take any mark off a tensor's storage."""
+    if is_marked(tensor):
+        tensor.data_ptr()  # this asks for write access
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:
@@ -62,17 +83,12 @@ def shares_memory(tensor: Tensor, copy: Tensor) -> bool:
 
 @contextmanager
 def lazy_copies(tensors: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-    """Yield a lazy copy of each tensor that can have one, by tensor. They last for the block.
-
-    A device must have room for them all, since any may turn into a real copy.
-    """
+    """Yield a lazy copy of each tensor that can have one, by tensor. They last for the block."""
     originals = {}
     for tensor in tensors:
         shard = local_shard(tensor)
-        if _can_be_marked(shard) and owns_its_memory(shard):
+        if shard.is_cpu and _can_be_marked(shard) and owns_its_memory(shard):
             originals[tensor] = shard
-    if not _has_room_for(list(originals.values())):
-        originals.clear()
     unmarked = [shard for shard in originals.values() if not is_unwritten(shard)]
 
     copies = {}
@@ -85,7 +101,7 @@ def lazy_copies(tensors: Iterable[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         copies.clear()
         # A mark that stayed would vouch for a tensor that may have changed before this block.
         for shard in unmarked:
-            shard.data_ptr()
+            unmark(shard)
 
 
 @contextmanager
@@ -132,13 +148,3 @@ def _can_be_marked(tensor: Tensor) -> bool:
     if not _is_plain(tensor) or tensor.is_quantized or tensor.is_nested:
         return False
     return tensor.is_cpu or tensor.is_cuda
-
-
-def _has_room_for(tensors: list[Tensor]) -> bool:
-    """Return whether each GPU could hold a second copy of those of the tensors that are on it."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        needed_bytes = sum(tensor.nbytes for tensor in tensors if tensor.device == device)
-        free_bytes, _ = torch.cuda.mem_get_info(device)
-        if needed_bytes > free_bytes:
-            return False
-    return True

@@ -10,7 +10,12 @@ from harness.checks.train_state import inspect_train_state
 from harness.checks.trial import trial
 from harness.data import Datasets
 from harness.schedules import Constant
-from harness.system.copy_on_write import is_unwritten, preserve_weights, watch_for_writes
+from harness.system.copy_on_write import (
+    is_unwritten,
+    lazy_copies,
+    preserve_weights,
+    watch_for_writes,
+)
 from harness.tasks import Classification
 from tests.copies import address, counting_reads
 
@@ -102,6 +107,17 @@ def test_a_weight_that_an_array_can_write_to_never_passes_for_unwritten():
     array += 1
     assert not is_unwritten(weight)
     assert weight.tolist() == [2, 2, 2]
+
+
+def test_a_mark_vouches_for_no_tensor_on_a_gpu(monkeypatch):
+    """CUDA's fused and foreach kernels write to a tensor and leave its mark on."""
+    weight = torch.ones(3)
+    watch_for_writes(weight)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert not is_unwritten(weight)
+    with lazy_copies([weight]) as copies:
+        assert not copies
 
 
 class WithATable(Classification):
