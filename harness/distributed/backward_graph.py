@@ -1,7 +1,11 @@
 """Find out whether a backward pass gives just the gradients that its graph shows.
 
 DDP sends a parameter's gradient when the graph says that it is complete. A reentrant pass, which
-starts another backward pass from within, adds to gradients that have been sent by then.
+starts another backward pass from within, adds to gradients that have been sent by then. So does
+code that writes to a `.grad` itself.
+
+A pass must also make no collectives of its own, as SyncBatchNorm's does. One rank may send its
+gradients during a pass and another after it, and their collectives would then be out of order.
 """
 
 from __future__ import annotations
@@ -12,7 +16,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from harness.system.copy_on_write import is_marked, mark, unmark
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +49,16 @@ class BackwardGraph:
                 self.leaves[node] = node.variable
 
 
-class ReentryWatch:
+class BackwardWatch:
     """Watches the first backward pass through each kind of operation, and trusts later ones."""
 
     def __init__(self) -> None:
-        self.has_seen_reentry = False
+        self.forbids_overlap = False
+        """Whether some pass has shown that gradients must be sent only after the pass."""
         self._trusted_operations: set[str] = set()
 
     def trusts(self, graph: BackwardGraph) -> bool:
-        """Return whether every operation in the graph has been watched, and did not re-enter."""
+        """Return whether every operation in the graph has been watched, and did nothing unusual."""
         return bool(self._trusted_operations) and graph.operations <= self._trusted_operations
 
     def forget_graphs(self) -> None:
@@ -57,39 +66,86 @@ class ReentryWatch:
         self._trusted_operations.clear()
 
     def backward(self, loss: Tensor, graph: BackwardGraph, parameters: Sequence[Tensor]) -> None:
-        """Make a backward pass, and compare the gradients that it gives with its graph."""
-        earlier = {parameter: _gradient_version(parameter) for parameter in parameters}
-        additions: Counter[Tensor] = Counter()
-
-        def count(parameter: Tensor) -> None:
-            additions[parameter] += 1
-
-        with ExitStack() as hooks:
-            for parameter in parameters:
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(count))
-            loss.backward()
-        for parameter, (gradient, version) in earlier.items():
-            new_gradient, new_version = _gradient_version(parameter)
-            has_changed = new_gradient is not gradient or new_version != version
-            if has_changed and parameter not in additions:  # an operation wrote to `.grad` itself
-                count(parameter)
-
-        unforeseen = additions - Counter(graph.leaves.values())
+        """Make a backward pass, and compare what it does with its graph."""
+        collectives_before = _collectives_so_far()
+        follows_graph = _backward_follows_graph(loss, graph, parameters)
         # A checkpoint that has no parameters inside is no guide to the next one.
-        if unforeseen or _REENTRANT_CHECKPOINT in graph.operations:
-            self.has_seen_reentry = True
-            log.info(
-                "gradients are exchanged after the backward pass, and not during it, since that "
-                "pass is reentrant, as under checkpoint(use_reentrant=True), or writes to a .grad"
+        if not follows_graph or _REENTRANT_CHECKPOINT in graph.operations:
+            self._forbid_overlap(
+                "is reentrant, as under checkpoint(use_reentrant=True), or writes to a .grad"
             )
+        elif _collectives_so_far() != collectives_before:
+            self._forbid_overlap("has messages of its own, as under SyncBatchNorm")
         else:
             self._trusted_operations |= graph.operations
 
+    def _forbid_overlap(self, reason: str) -> None:
+        self.forbids_overlap = True
+        log.info(
+            "gradients are exchanged after the backward pass, and not during it, since that "
+            "pass %s",
+            reason,
+        )
 
-def _gradient_version(parameter: Tensor) -> tuple[Tensor | None, int]:
-    """Return a parameter's gradient, and torch's count of the writes to it."""
-    gradient = parameter.grad
-    if gradient is None:
-        return None, 0
-    return gradient, gradient._version
+
+class _GradientSeal:
+    """Shows whether a parameter's gradient has been replaced or written to since it was sealed.
+
+    The version counter misses a write through `.data`, which takes the mark off the storage.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = parameter
+        gradient = parameter.grad
+        if gradient is not None and _is_part_of_its_storage(gradient):
+            # Its neighbours, as after a `cat` of weights, would share its counter and its mark.
+            gradient = gradient.clone()
+            parameter.grad = gradient
+        if gradient is not None:
+            mark(gradient)
+        self._gradient = gradient
+        self._evidence = self._read_evidence()
+
+    def is_intact(self) -> bool:
+        """Return whether the parameter has the same gradient, with no sign of a write."""
+        return self._parameter.grad is self._gradient and self._read_evidence() == self._evidence
+
+    def _read_evidence(self) -> tuple[int, bool] | None:
+        if self._gradient is None:
+            return None
+        return self._gradient._version, is_marked(self._gradient)
+
+
+def _backward_follows_graph(
+    loss: Tensor, graph: BackwardGraph, parameters: Sequence[Tensor]
+) -> bool:
+    """Make a backward pass. Returns whether each gradient was complete when the graph said so."""
+    seals = {parameter: _GradientSeal(parameter) for parameter in parameters}
+    additions: Counter[Tensor] = Counter()
+
+    def note_addition(parameter: Tensor) -> None:
+        additions[parameter] += 1
+        seals[parameter] = _GradientSeal(parameter)
+
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(note_addition))
+        loss.backward()
+
+    unforeseen_additions = additions - Counter(graph.leaves.values())
+    are_intact = all(seal.is_intact() for seal in seals.values())
+    for parameter in parameters:
+        if parameter.grad is not None:
+            unmark(parameter.grad)
+    return are_intact and not unforeseen_additions
+
+
+def _is_part_of_its_storage(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def _collectives_so_far() -> int:
+    """Return torch's count of the collectives in the process group that DDP uses."""
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from harness.distributed.all_reduce import AllReduceExchange, agree_on_rescaled_rows
-from harness.distributed.backward_graph import BackwardGraph, ReentryWatch
+from harness.distributed.backward_graph import BackwardGraph, BackwardWatch
 from harness.distributed.buckets import Buckets
 from harness.engine.exchange import GradientExchange
 from harness.engine.world import World
@@ -37,7 +37,7 @@ class DDPExchange(GradientExchange):
         self._rescaled_tables = rescaled_tables
         self._shares_memory = shares_memory
         self._fallback = AllReduceExchange(world)
-        self._watch = ReentryWatch()
+        self._watch = BackwardWatch()
 
         self._members: list[Tensor] = []
         """The parameters that the ranks have agreed to exchange."""
@@ -68,7 +68,7 @@ class DDPExchange(GradientExchange):
             return
 
         self._start_poll()
-        if self._has_sparse_members or self._watch.has_seen_reentry or not loss.requires_grad:
+        if self._has_sparse_members or self._watch.forbids_overlap or not loss.requires_grad:
             loss.backward()
             return
 

@@ -123,6 +123,17 @@ class FusedShift(torch.autograd.Function):
         return gradient, None
 
 
+class FusedShiftThroughData(FusedShift):
+    """Its write leaves the gradient's version counter as it was."""
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.shift.grad is None:
+            ctx.shift.grad = torch.zeros_like(ctx.shift)
+        ctx.shift.grad.data += gradient.sum(0)
+        return gradient, None
+
+
 class Shifted(nn.Linear):
     def __init__(self, add_shift):
         super().__init__(4, 3)
@@ -141,6 +152,71 @@ def a_function_that_gives_no_gradient():
 @case
 def a_function_that_writes_a_gradient():
     return Case(Shifted(FusedShift.apply))
+
+
+@case
+def a_function_that_writes_a_gradient_through_data():
+    return Case(Shifted(FusedShiftThroughData.apply))
+
+
+class InBackward(torch.autograd.Function):
+    """Calls a function on the gradient that passes through it."""
+
+    @staticmethod
+    def forward(ctx, x, function):
+        ctx.function = function
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.function(gradient)
+        return gradient, None
+
+
+class ActsLast(nn.Linear):
+    """Calls `act` at the end of each backward pass, when its gradients have been accumulated."""
+
+    def __init__(self, act):
+        super().__init__(4, 3)
+        self.act = act
+
+    def forward(self, x):
+        x = InBackward.apply(x.clone().requires_grad_(), lambda gradient: self.act(self, gradient))
+        return super().forward(x)
+
+
+@case
+def a_function_that_adds_to_a_finished_gradient():
+    return Case(ActsLast(lambda layer, gradient: layer.weight.grad.add_(gradient.sum(0))))
+
+
+@case
+def a_collective_in_the_backward_pass():
+    """SyncBatchNorm makes one too. The rank that goes without examples has another graph."""
+
+    def count_ranks(layer, gradient):
+        if torch.distributed.is_initialized():
+            count = torch.ones(())
+            torch.distributed.all_reduce(count)
+            assert count == torch.distributed.get_world_size()
+
+    return Case(ActsLast(count_ranks))
+
+
+class Joined(nn.Module):
+    """Its weights' gradients are parts of one tensor, which is no reason to give up the overlap."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.ParameterList(torch.randn(4) for _ in range(3))
+
+    def forward(self, x):
+        return x @ torch.cat(list(self.rows)).view(4, 3)
+
+
+@case
+def weights_that_are_concatenated():
+    return Case(Joined())
 
 
 def _lay_out_by_columns(model, optimizer, step):

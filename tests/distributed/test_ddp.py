@@ -74,10 +74,13 @@ def test_three_ranks_train_awkward_models_as_a_plain_loop_and_resume_to_the_bit(
 
     assert said.pop("sparse_gradients").endswith("since the embedding 0 has sparse gradients")
     assert said.pop("undeclared_sparse_gradients").endswith("since some of them are sparse")
+    assert said.pop("a_collective_in_the_backward_pass").endswith("as under SyncBatchNorm")
     assert said.keys() == {
         "reentrant_from_the_fourth_update",
         "a_backward_pass_of_its_own",
         "a_function_that_writes_a_gradient",
+        "a_function_that_writes_a_gradient_through_data",
+        "a_function_that_adds_to_a_finished_gradient",
     }
     assert all("that pass is reentrant" in line for line in said.values())
 
