@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import torch
 
+from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF
 from harness.checks.rounding import agree, rounding_tolerance
 from harness.checks.trial import preserve_checkpoint_state, preserve_python_state
 from harness.checks.unsaved_state import UnsavedState, without_caches
@@ -83,10 +84,10 @@ class ResumeCheck(BuiltIn):
         if self._find_lost is None:
             return
         self.lost = self._find_lost()
-        self._find_lost = None
         # A hook that has a state dict has chosen what it keeps, and may leave out a time or a file.
         declaring = tuple(f"hooks.{n}." for n, hook in engine.hooks.items() if hook.state_dict())
         state = [place for place in self.lost if not place.startswith(declaring)]
+        state = [place for place in state if not place.startswith(GRADIENT_HOOKS_OF)]
         if engine.task.engine_findings.repeatable:  # otherwise no loss will show a lost tensor
             state = without_caches(state, self._saved_digests)
         if state:
@@ -94,6 +95,21 @@ class ResumeCheck(BuiltIn):
                 "%s had changed, and starts again as it was built. If it must last through a "
                 "resume, keep it in a buffer or a state_dict",
                 join_names(state),
+            )
+
+    def on_step_end(self, engine: Engine) -> None:
+        """Name the lost gradient hooks, now that the first update could have registered them."""
+        if self._find_lost is None:
+            return
+        still_lost = [place for place in self._find_lost() if place in self.lost]
+        self._find_lost = None
+        hooks = [place for place in still_lost if place.startswith(GRADIENT_HOOKS_OF)]
+        if hooks:
+            log.warning(
+                "%s are not those that the run had when it was saved, and no checkpoint holds "
+                "them. If they change the gradients, this is no longer the same run. Register "
+                "them in a hook's on_fit_start, which a resume calls again",
+                join_names(hooks, _MOST_PLACES_SHOWN),
             )
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:

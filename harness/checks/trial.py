@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from harness.checks.gradient_hooks import preserve_gradient_hooks
 from harness.checks.ownership import is_users
 from harness.checks.python_state import Snapshot
 from harness.engine.modes import modules_in_eval, set_modes
@@ -66,11 +67,12 @@ def preserve_python_state(state: TrainState, *others: object) -> Iterator[None]:
     if is_users(state.task):
         holders.append(state.task)
     snapshots = [Snapshot(holder) for holder in [*holders, *others]]
-    try:
-        yield
-    finally:
-        for snapshot in snapshots:
-            snapshot.restore()
+    with preserve_gradient_hooks(state):
+        try:
+            yield
+        finally:
+            for snapshot in snapshots:
+                snapshot.restore()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
+from harness.checks.gradient_hooks import count_gradient_hooks
 from harness.checks.ownership import is_users
 from harness.checks.python_state import digests, holds_tensors
 from harness.engine.hook import Hook
@@ -18,7 +19,8 @@ class UnsavedState:
 
     Each attribute is known by its place, such as `model.encoder.table` or `hooks.mine.calls`. A
     checkpoint stores a digest of each one that has changed. After a resume, those whose digest is
-    another are the ones that were lost.
+    another are the ones that were lost. The gradient hooks of a layer or a parameter count as one
+    such attribute.
     """
 
     def __init__(self, state: TrainState, hooks: Mapping[str, Hook]) -> None:
@@ -59,6 +61,8 @@ class UnsavedState:
             for key, digest in digests(holder).items():
                 if key not in _SET_BY_THE_ENGINE:
                     by_place[_place(root, name, key)] = digest
+        for place, count in count_gradient_hooks(self._state).items():
+            by_place[place] = str(count)
         return by_place
 
     def _holders(self) -> Iterator[tuple[str, str, object]]:
