@@ -130,11 +130,12 @@ def test_an_epochs_length_is_found_although_the_log_ends_within_one(first, updat
     assert read("epoch,step,lr,val_loss\n" + "".join(rows)).steps_per_epoch == 100
 
 
-def test_the_trainers_epoch_0_is_before_training():
+def test_a_row_from_before_training_is_no_epoch():
     history = [{"step": 0, "epoch": 0, "eval_loss": 9}]
     for epoch in range(1, 7):
         history.append({"step": 100 * epoch, "epoch": epoch, "learning_rate": 1, "eval_loss": 3})
     assert read(json.dumps({"log_history": history})).steps_per_epoch == 100
+    assert read("epoch,step,lr,val_loss\n0,0,1,9\n1,100,1,3\n2,200,1,2\n").steps_per_epoch == 100
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,11 @@ def logged_epoch_length(log: Log) -> int | None:
         epochs_done = series.values[-1]
         return round((series.at[-1] + 1) / epochs_done) if epochs_done > 1 else None
 
-    # The log may end in the middle of an epoch, and then the epoch before shows the length.
     last_step_of = dict(zip(series.values, series.at, strict=True))
+    if last_step_of.get(0) == 0 and series.values[-1] > 0:  # each row is at an epoch's start
+        return round(series.at[-1] / series.values[-1]) or None
+
+    # The log may end in the middle of an epoch, and then the epoch before shows the length.
     lengths = []
     for epoch in sorted(last_step_of)[-2:]:
         epochs_begun = epoch - first_epoch + 1
