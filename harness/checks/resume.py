@@ -48,6 +48,7 @@ class ResumeCheck(BuiltIn):
         """The losses that are still to be compared, by update."""
         self.lost: list[str] = []
         """The attributes that are not as they were at the checkpoint."""
+        self._lost_gradient_hooks: list[str] = []
         self._changed_conditions = ""
         self._advice = ""
         self._on_passed: Callable[[], None] = lambda: None
@@ -98,21 +99,18 @@ class ResumeCheck(BuiltIn):
             )
 
     def on_step_end(self, engine: Engine) -> None:
-        """Name the lost gradient hooks, now that the first update could have registered them."""
+        """Look for lost gradient hooks, now that the first update could have registered them."""
         if self._find_lost is None:
             return
         still_lost = [place for place in self._find_lost() if place in self.lost]
         self._find_lost = None
         hooks = [place for place in still_lost if place.startswith(GRADIENT_HOOKS_OF)]
-        if hooks:
-            log.warning(
-                "%s are not those that the run had when it was saved, and no checkpoint holds "
-                "them. If they change the gradients, this is no longer the same run. Register "
-                "them in a hook's on_fit_start, which a resume calls again",
-                join_names(hooks, _MOST_PLACES_SHOWN),
-            )
+        # The checkpoint lists rank 0's hooks, which the other ranks need not have.
+        self._lost_gradient_hooks = engine.world.gather(hooks)[0]
 
     def on_log(self, engine: Engine, records: Sequence[Mapping[str, float]]) -> None:
+        if self._lost_gradient_hooks:
+            self._report_lost_gradient_hooks()
         if not self.expected:
             return
         for record in records:
@@ -122,6 +120,19 @@ class ResumeCheck(BuiltIn):
                 break
         if not self.expected:
             self._on_passed()
+
+    def _report_lost_gradient_hooks(self) -> None:
+        """Refuse the resume if only one loss is expected: a hook would first show in the second."""
+        places = join_names(self._lost_gradient_hooks, _MOST_PLACES_SHOWN)
+        self._lost_gradient_hooks = []
+        message = (
+            f"{places} are not those that the run had when it was saved, and no checkpoint holds "
+            "them. Register them in a hook's on_fit_start, which a resume calls again"
+        )
+        if len(self.expected) == 1:
+            cause = f"may not continue the same run: {message}. {self._advice}"
+            raise ResumeMismatch("resume", cause)
+        log.warning("%s", message)
 
     def _is_identical(self, engine: Engine, step: int, loss: float) -> bool:
         """Compare one loss. Returns whether the next can be held to the same standard."""

@@ -1,4 +1,6 @@
-"""A trial leaves no gradient hook behind, and a resume names one that it has lost."""
+"""A trial leaves no gradient hook behind, and a resume is refused for one that it has lost."""
+
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 
 import harness
 from tests.checks.planted import Fault
+from tests.support import result
 
 
 def fit(fault, folder, **trainer):
@@ -47,9 +50,16 @@ class ReversesLater(harness.Hook):
             engine.model.weight.register_hook(torch.neg)
 
 
-def test_a_resume_names_a_gradient_hook_that_it_has_lost(caplog):
+def test_a_resume_that_has_lost_a_gradient_hook_is_refused(caplog):
     reversing = Fault("", "", hook=ReversesLater)
     fit(reversing, "run", stop_at=4)
+    for _ in range(2):
+        with pytest.raises(harness.InputError, match=r"hooks of model\.weight are not") as refusal:
+            fit(reversing, "run")
+    assert result("run")["step"] == 4
+
+    Path(str(refusal.value).rpartition("remove ")[2]).unlink()  # as the message advises
     fit(reversing, "run")
+    assert result("run")["status"] == "finished"
     assert caplog.text.count("the gradient hooks of model.weight are not those") == 1
     assert "model.bias" not in caplog.text
