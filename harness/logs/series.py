@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from harness.logs import names
+from harness.logs.interleaved import refuse_interleaved_runs
 from harness.logs.numbers import parse_column, parse_steps
 from harness.logs.table import Column, Log
 
@@ -33,6 +34,8 @@ def read_series(log: Log, column: Column, counter: Column, any_number: bool = Fa
     positions = _positions(log, column, counter)
     series = Series(positions, values)
     if not all(before < after for before, after in pairwise(positions)):
+        if names.is_rate(column.name) and not log.guesses_steps:
+            refuse_interleaved_runs(log, column, positions)
         series = _without_repeats(log, series, column.rows, counter.name)
     if column.shift and counter.name == "step":
         return shifted(series, column.shift)
