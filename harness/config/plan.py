@@ -309,7 +309,7 @@ class Plan:
         sections = {key: self.config.get(key) for key in ("scheduler", "optimizers")}
         for key, value in flatten(sections):
             if is_location(key) and value is not None:
-                checksum = rates_checksum(Path(value))
+                checksum = rates_checksum(value)
                 if checksum:
                     checksums[key] = checksum
         return checksums

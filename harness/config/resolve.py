@@ -18,6 +18,7 @@ from harness.config.secrets import hide_in_config, mention
 from harness.config.suggestions import unknown_key
 from harness.data.rows.locations import is_hub_name
 from harness.errors import InputError
+from harness.logs.locate import joined_paths
 from harness.store.schema import Config
 from harness.store.secrets import unresolved_keys
 from harness.store.settings import flatten, is_location, leaves, map_leaves
@@ -105,6 +106,10 @@ def _make_path_absolute(reads_rows: bool, key: str, value: Any) -> Any:
     """With absolute paths, a run that is resumed from another directory finds the same files."""
     if reads_rows and key.startswith("data.") and is_hub_name(str(value)):
         return value
-    if is_location(key) and value is not None:
-        return str(Path(str(value)).expanduser().absolute())
-    return value
+    if not is_location(key) or value is None:
+        return value
+    if key.endswith(".file") and not key.startswith("data."):
+        pieces = joined_paths(str(value))
+        if len(pieces) > 1:  # the logs of a resumed run, which are stored as a list
+            return [str(piece.absolute()) for piece in pieces]
+    return str(Path(str(value)).expanduser().absolute())

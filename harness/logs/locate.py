@@ -37,6 +37,22 @@ def find_logs(path: Path) -> list[LogFiles]:
     return list(_search(path, _MAX_DEPTH))
 
 
+def joined_paths(text: str) -> list[Path]:
+    """Return the paths that `text` names, joined by pluses, if all of them exist."""
+    # A file's own name may hold a plus, so try the whole text first, and then each plus in turn.
+    whole = Path(text).expanduser()
+    if text and whole.exists():
+        return [whole]
+    for index, character in enumerate(text):
+        if character != "+" or index == 0:
+            continue
+        first = Path(text[:index]).expanduser()
+        others = joined_paths(text[index + 1 :]) if first.exists() else []
+        if others:
+            return [first, *others]
+    return []
+
+
 def _search(folder: Path, depth: int) -> Iterator[LogFiles]:
     children = sorted(folder.iterdir())
     subfolders = [child for child in children if child.is_dir() and not child.name.startswith(".")]

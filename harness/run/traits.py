@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 from harness.checks.train_state import has_custom_mode_switch
 from harness.config.plan import Plan
@@ -75,7 +74,7 @@ def _rates_file_counters(plan: Plan) -> dict[str, str]:
     for key in plan.files():
         interval = settings.get(key.removesuffix("file") + "interval")
         by_epoch = str(interval).lower() == "epoch"
-        rates = read_rates(Path(settings[key]), by_epoch, guesses_steps=plan.frame.guesses_steps)
+        rates = read_rates(settings[key], by_epoch, guesses_steps=plan.frame.guesses_steps)
         if rates.places is not None:
             counters[key] = str(rates.counter)
     return counters

@@ -7,13 +7,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from pathlib import Path
 
 from harness.clock import Clock, Duration, nearest_step
 from harness.errors import InputError, check_bool, check_float, check_list, check_type
 from harness.logs.resumed import begins_midway
 from harness.schedules.base import Curve, Frame, Schedule
-from harness.schedules.rates_file import Rates, read_rates
+from harness.schedules.rates_file import Rates, RatesFile, read_rates
 
 _MAX_MARKED_ROWS = 12  # a preview marks no rows of a longer file
 _NOTED_END = 0.02  # of the run: a shorter stretch past the end of a log gets no warning
@@ -30,6 +29,7 @@ class Explicit(Schedule):
     - `file`: a table or a trainer's log with a column of rates: CSV, JSON Lines, a
       `trainer_state.json` or TensorBoard's event files. A column of steps or epochs, if it has one,
       says where each rate belongs. `rate_column` and `step_column` name them where that is needed.
+      The logs of a resumed run are joined by a plus, or given as a list, in their order.
 
     `stretch` fits the rates to the run's length, and `peak` rescales them to that maximum.
     `interpolate` joins the rows of `rates` or `file` by straight lines. That is the default for a
@@ -42,7 +42,7 @@ class Explicit(Schedule):
 
     phases: Sequence[Sequence[Duration]] | None = None
     rates: Sequence[float] | None = None
-    file: str | Path | None = None
+    file: RatesFile | None = None
     stretch: bool = False
     peak: float | None = None
     interpolate: bool | None = None
@@ -86,7 +86,7 @@ class Explicit(Schedule):
         """Return the rows of `file` or of `rates`, whichever is set."""
         if self.file is not None:
             return read_rates(
-                Path(self.file),
+                self.file,
                 by_epoch=frame.clock.counts_epochs,
                 rate_column=self.rate_column,
                 step_column=self.step_column,
@@ -140,7 +140,7 @@ def _missing_start(rows: Rates) -> tuple[str, ...]:
         "then. If that run warmed up, set warmup_steps"
     )
     if begins_midway(rows.places):
-        note += ". If it was resumed, put its earlier log in the same file or folder of events"
+        note += ". If it was resumed, join its logs with a plus, as in EARLIER_LOG+THIS_LOG"
     return (note,)
 
 

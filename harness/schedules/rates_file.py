@@ -9,21 +9,25 @@ from __future__ import annotations
 import csv
 import hashlib
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.errors import join_names
-from harness.logs import columns, lightning, names
+from harness.errors import InputError, join_names
+from harness.logs import columns, lightning, names, resumed
 from harness.logs.columns import Choice
-from harness.logs.locate import NO_LOGS, LogFiles, find_logs
+from harness.logs.locate import NO_LOGS, LogFiles, find_logs, joined_paths
 from harness.logs.numbers import parse_column, parse_steps
 from harness.logs.reading import read_log, refusing
 from harness.logs.series import Series, is_consecutive, read_series
 from harness.logs.table import Column, Log
 from harness.logs.warmup import with_whole_warmup
 from harness.system.files import atomic_write
+
+RatesFile = str | Path | Sequence[str | Path]
+"""A file or a log's folder, or those of a resumed run: in a list, or joined by a plus."""
 
 
 class Rates(NamedTuple):
@@ -41,7 +45,7 @@ class Rates(NamedTuple):
 
 
 def read_rates(
-    path: Path,
+    file: RatesFile,
     by_epoch: bool = False,
     *,
     rate_column: str | None = None,
@@ -56,15 +60,17 @@ def read_rates(
     rate_choice = Choice("scheduler.rate_column", rate_column)
     step_choice = Choice("scheduler.step_column", step_column)
     named_columns = [name for name in (rate_column, step_column) if name]
-    with refusing(path, "file"):
-        log = read_log(_only_log(path), named_columns, guesses_steps)
-        candidates = columns.rate_columns(log, rate_choice)
-        if not candidates and rate_column is None:
-            candidates = columns.matching(log, names.is_unnamed)
-        rates = columns.only(log, candidates, "lr", rate_choice)
-        if not log.rows:
-            raise ValueError("has no rows under its header")
+    paths = _paths_in(file)
+    if not paths:
+        raise InputError("file", "is an empty list")
+    logs = []
+    for path in paths:
+        with refusing(path, "file"):
+            logs.append(read_log(_only_log(path), named_columns, guesses_steps))
+    log = logs[0] if len(logs) == 1 else _join(paths, logs, rate_choice, step_choice)
 
+    with refusing("+".join(map(str, paths)), "file"):
+        rates = _find_rates(log, rate_choice)
         counter = _find_counter(log, rates, step_choice, by_epoch)
         falls_back_on_epochs = log.format != "csv" and not columns.step_column(log) and not by_epoch
         if counter is None or (falls_back_on_epochs and step_column is None):
@@ -86,15 +92,51 @@ def write_rates(path: Path, rates: Iterable[float]) -> None:
         writer.writerows(enumerate(rates))
 
 
-def rates_checksum(path: Path) -> str | None:
-    """Return a checksum of a rates file, or of the log in a folder. None if there is neither."""
-    if not path.is_file() and not path.is_dir():
-        return None
+def rates_checksum(file: RatesFile) -> str | None:
+    """Return a checksum of all that `read_rates` would read. None if some of it is missing."""
     digest = hashlib.sha256()
-    with refusing(path, "scheduler.file"):
-        for file in _only_log(path).files:
-            digest.update(file.read_bytes())
+    for path in _paths_in(file):
+        if not path.is_file() and not path.is_dir():
+            return None
+        with refusing(path, "scheduler.file"):
+            for log_file in _only_log(path).files:
+                digest.update(log_file.read_bytes())
     return digest.hexdigest()[:8]
+
+
+def _paths_in(file: RatesFile) -> list[Path]:
+    if isinstance(file, str | os.PathLike):
+        return joined_paths(str(file)) or [Path(file)]
+    return [Path(path) for path in file]
+
+
+def _join(paths: list[Path], logs: list[Log], rate_choice: Choice, step_choice: Choice) -> Log:
+    """Join the logs of a resumed run. Each must take up where the one before it left off."""
+    earlier_steps: list[float] = []
+    for path, log in zip(paths, logs, strict=True):
+        with refusing(path, "file"):
+            if log.format != logs[0].format:
+                raise ValueError(f"is in another format than {paths[0]}")
+            rates = _find_rates(log, rate_choice)
+            counter = columns.counter_of(log, rates, step_choice)
+            if counter is None:
+                columns.refuse_missing(log, "step", step_choice)
+            steps = read_series(log, rates, counter).at
+            if earlier_steps:
+                resumed.check_follows(earlier_steps, steps)
+            earlier_steps = steps
+    return resumed.joined(logs)
+
+
+def _find_rates(log: Log, choice: Choice) -> Column:
+    """Return the column of rates."""
+    candidates = columns.rate_columns(log, choice)
+    if not candidates and choice.name is None:
+        candidates = columns.matching(log, names.is_unnamed)
+    rates = columns.only(log, candidates, "lr", choice)
+    if not log.rows:
+        raise ValueError("has no rows under its header")
+    return rates
 
 
 def _only_log(path: Path) -> LogFiles:

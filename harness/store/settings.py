@@ -9,7 +9,7 @@ from typing import Any
 
 _LOCATION_KEY = re.compile(
     r"init_from|data\.(path|val_path|extra_val\.\w+)(\.\d+)?"
-    r"|(optimizers\.\w+\.)?scheduler\.(.+\.)?file"
+    r"|(optimizers\.\w+\.)?scheduler\.(.+\.)?file(\.\d+)?"
 )
 
 

@@ -293,3 +293,45 @@ def test_a_preview_puts_the_peak_of_a_flat_log_at_its_start(cli):
     rows = [{"step": step, "lr": 0.02, "loss": 9} for step in (69, 138)]
     Path("log.jsonl").write_text(json_lines(*rows))
     assert "first, peak" in cli("preview", "scheduler=explicit", "scheduler.file=log.jsonl").out
+
+
+def long_table(label, first, second):
+    """Return a table with two rows for each step, whose rates differ."""
+    lines = [f"{label},step,lr,loss"]
+    for step in range(4):
+        lines.append(f"{first},{step},1,3")
+        lines.append(f"{second},{step},{4 - step},2")
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("labels", [("name", "constant", "linear"), ("run", 0, 1)])
+def test_runs_whose_rows_take_turns_are_refused(labels):
+    with pytest.raises(InputError, match=f"2 values of {labels[0]} in turn.*Keep one run"):
+        read(long_table(*labels))
+    with pytest.raises(InputError, match="Keep one run"):
+        Explicit(file="log.txt").bind(4)
+
+
+def test_phases_and_resumes_are_no_runs_of_their_own():
+    assert read(long_table("split", "train", "val")).rates.tolist() == [4, 3, 2, 1]
+    resumed = "job,step,lr,loss\na,0,4,3\na,1,3,3\na,2,9,3\nb,1,3,2\nb,2,2,2\nb,3,1,2\n"
+    assert read(resumed).rates.tolist() == [4, 3, 2, 1]
+
+
+def test_a_rates_file_may_join_the_logs_of_a_resumed_run(cli, train, monkeypatch):
+    write_piece("a.csv", range(0, 5), loss=3)
+    write_piece("b+.csv", range(3, 8), loss=2, header="val_loss,step,lr-SGD")
+    expected = [100 - step for step in range(8)]
+    for file in ("a.csv+b+.csv", [Path("a.csv"), "b+.csv"]):
+        assert list(map(Explicit(file=file).bind(8), range(8))) == expected
+    with pytest.raises(InputError, match=r"a\.csv: begins at 0.*in the order"):
+        Explicit(file="b+.csv+a.csv").bind(8)
+
+    overrides = ["scheduler=explicit", "scheduler.file=a.csv+b+.csv", "scheduler.peak=0.01"]
+    train("run", *overrides, "trainer.duration=8", "trainer.stop_at=4")
+    monkeypatch.chdir("run")
+    write_piece("../b+.csv", range(3, 9), loss=2, header="val_loss,step,lr-SGD")
+    assert "scheduler.file" in cli("resume", ".", status=2).err
+    write_piece("../b+.csv", range(3, 8), loss=2, header="val_loss,step,lr-SGD")
+    cli("resume", ".")
+    assert column(".", "lr") == pytest.approx([rate / 10_000 for rate in expected])

@@ -12,7 +12,7 @@ from harness.advice.forecast.log_updates import counter_for
 from harness.advice.forecast.loss_columns import has_loss
 from harness.errors import InputError
 from harness.logs import columns, names, resumed
-from harness.logs.locate import NO_LOGS, LogFiles, find_logs
+from harness.logs.locate import NO_LOGS, LogFiles, find_logs, joined_paths
 from harness.logs.reading import read_log, refusing
 from harness.logs.series import read_series
 from harness.logs.table import Column, Log
@@ -62,25 +62,10 @@ def read_source(source: str, options: LogOptions) -> tuple[list[RunLog], RunLog 
 
 def split_source(source: str) -> list[Path]:
     """Return the paths that a source joins with a plus. Most have only one."""
-    paths = _existing_paths(source)
+    paths = joined_paths(source)
     if not paths:
         raise InputError(source, "is not a run, a sweep, a log, or two logs as LOSS.csv+RATES.csv")
     return paths
-
-
-def _existing_paths(source: str) -> list[Path]:
-    # A file's own name may hold a plus, so try the whole text first, and then each plus in turn.
-    whole = Path(source).expanduser()
-    if source and whole.exists():
-        return [whole]
-    for index, character in enumerate(source):
-        if character != "+" or index == 0:
-            continue
-        first = Path(source[:index]).expanduser()
-        others = _existing_paths(source[index + 1 :]) if first.exists() else []
-        if others:
-            return [first, *others]
-    return []
 
 
 def _read_logs(path: Path, options: LogOptions) -> list[RunLog]:
