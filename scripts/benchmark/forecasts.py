@@ -123,4 +123,3 @@ def forecasts(folder: Path, rounds: int) -> None:
         ),
     }
     race("A forecast", contenders, rounds)
-    long_logs(folder, rounds)
