@@ -25,7 +25,7 @@ def sharding(folder: Path, rounds: int) -> None:
     ddp = ddp_command(width=WIDTH, depth=DEPTH, context=CONTEXT, rows=2, updates=UPDATES)
     contenders = {
         "`trainer.shard=true`": partial(measure, *gpt, "trainer.shard=true", skip=1),
-        "harness, whole": partial(measure, *gpt, skip=1),
+        "harness, not sharded": partial(measure, *gpt, skip=1),
         "a plain DDP loop": partial(measure, *TORCHRUN, *ddp, skip=1),
     }
     race("A GPT of 101M on two ranks, an update", contenders, rounds)

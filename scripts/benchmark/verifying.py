@@ -14,7 +14,7 @@ def verifying(folder: Path, rounds: int) -> None:
     """Time a whole run of the small GPT that saves ten times, without the checks and with them."""
     overrides = [*small_gpt(folder), "trainer.checkpoint_every=10%"]
     contenders = {
-        "with no verifying": partial(measure, "-m", __name__, *overrides),
+        "with no self-checks": partial(measure, "-m", __name__, *overrides),
         "harness": partial(measure, *HARNESS, *overrides),
     }
     race("The small GPT, a whole run", contenders, rounds)
