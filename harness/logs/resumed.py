@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+from harness.logs.reading import refusing
 from harness.logs.table import Column, Log
 
 _LONGEST_HOLE = 0.1  # of the run: a killed trainer loses the rows that it had not yet written
@@ -15,7 +16,27 @@ def begins_midway(steps: Sequence[float]) -> bool:
     return steps[0] > _longest_gap(steps)
 
 
-def check_follows(earlier: Sequence[float], later: Sequence[float]) -> None:
+def join(
+    pieces: Sequence[tuple[str, Log]], steps_of: Callable[[Log], Sequence[float]], key: str = ""
+) -> Log:
+    """Join a run's logs, each of which must take up where the one before it left off.
+
+    Each piece is a log after its name in messages. `key` is the setting that a refusal is under.
+    """
+    first_name, first_log = pieces[0]
+    earlier_steps: Sequence[float] = []
+    for name, log in pieces:
+        with refusing(name, key):
+            if log.format != first_log.format:
+                raise ValueError(f"is in another format than {first_name}")
+            steps = steps_of(log)
+            if earlier_steps:
+                _check_follows(earlier_steps, steps)
+            earlier_steps = steps
+    return _concatenate([log for _, log in pieces])
+
+
+def _check_follows(earlier: Sequence[float], later: Sequence[float]) -> None:
     """Refuse a log, given by its steps, that does not take up where the one before it left off."""
     if later[0] <= earlier[0]:
         raise ValueError(
@@ -29,7 +50,7 @@ def check_follows(earlier: Sequence[float], later: Sequence[float]) -> None:
         )
 
 
-def joined(logs: Sequence[Log]) -> Log:
+def _concatenate(logs: Sequence[Log]) -> Log:
     """Return one log with the rows of each in turn. Their columns may differ."""
     columns: dict[str, Column] = {}
     rows: list[int] = []

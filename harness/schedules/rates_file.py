@@ -11,6 +11,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +64,13 @@ def read_rates(
     paths = _paths_in(file)
     if not paths:
         raise InputError("file", "is an empty list")
-    logs = []
+    pieces = []
     for path in paths:
         with refusing(path, "file"):
-            logs.append(read_log(_only_log(path), named_columns, guesses_steps))
-    log = logs[0] if len(logs) == 1 else _join(paths, logs, rate_choice, step_choice)
+            log = read_log(_only_log(path), named_columns, guesses_steps)
+        pieces.append((str(path), log))
+    if len(pieces) > 1:
+        log = resumed.join(pieces, partial(_steps_of_rates, rate_choice, step_choice), "file")
 
     with refusing("+".join(map(str, paths)), "file"):
         rates = _find_rates(log, rate_choice)
@@ -110,22 +113,13 @@ def _paths_in(file: RatesFile) -> list[Path]:
     return [Path(path) for path in file]
 
 
-def _join(paths: list[Path], logs: list[Log], rate_choice: Choice, step_choice: Choice) -> Log:
-    """Join the logs of a resumed run. Each must take up where the one before it left off."""
-    earlier_steps: list[float] = []
-    for path, log in zip(paths, logs, strict=True):
-        with refusing(path, "file"):
-            if log.format != logs[0].format:
-                raise ValueError(f"is in another format than {paths[0]}")
-            rates = _find_rates(log, rate_choice)
-            counter = columns.counter_of(log, rates, step_choice)
-            if counter is None:
-                columns.refuse_missing(log, "step", step_choice)
-            steps = read_series(log, rates, counter).at
-            if earlier_steps:
-                resumed.check_follows(earlier_steps, steps)
-            earlier_steps = steps
-    return resumed.joined(logs)
+def _steps_of_rates(rate_choice: Choice, step_choice: Choice, log: Log) -> list[float]:
+    """Return the steps, or else the epochs, at which a log has a rate."""
+    rates = _find_rates(log, rate_choice)
+    counter = columns.counter_of(log, rates, step_choice)
+    if counter is None:
+        columns.refuse_missing(log, "step", step_choice)
+    return read_series(log, rates, counter).at
 
 
 def _find_rates(log: Log, choice: Choice) -> Column:

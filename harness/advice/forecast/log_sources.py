@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 
 from harness.advice.forecast.log_options import LogOptions
@@ -94,17 +94,15 @@ def _is_resumed(earlier: RunLog, later: RunLog, options: LogOptions) -> bool:
     later_column = _leading_column(later.log, options)
     if not earlier_column or not later_column or earlier_column.name != later_column.name:
         return False
-    return resumed.begins_midway(_logged_steps(later, options))
+    with refusing(later.origin):
+        return resumed.begins_midway(_logged_steps(later.log, options))
 
 
 def _join(pieces: list[RunLog], options: LogOptions) -> RunLog:
     """Join the logs of a resumed run, which are in their order."""
-    for earlier, later in pairwise(pieces):
-        with refusing(later.origin):
-            if later.log.format != earlier.log.format:
-                raise ValueError(f"is in another format than {earlier.origin}")
-            resumed.check_follows(_logged_steps(earlier, options), _logged_steps(later, options))
-    return replace(pieces[-1], log=resumed.joined([piece.log for piece in pieces]))
+    named_logs = [(piece.origin, piece.log) for piece in pieces]
+    log = resumed.join(named_logs, partial(_logged_steps, options=options))
+    return replace(pieces[-1], log=log)
 
 
 def _leading_column(log: Log, options: LogOptions) -> Column | None:
@@ -118,13 +116,11 @@ def _leading_column(log: Log, options: LogOptions) -> Column | None:
     return candidates[0] if candidates else None
 
 
-def _logged_steps(run_log: RunLog, options: LogOptions) -> list[float]:
-    log = run_log.log
-    with refusing(run_log.origin):
-        column = _leading_column(log, options)
-        if column is None:
-            columns.refuse_missing(log, "lr", options.rate_choice)
-        return read_series(log, column, counter_for(log, column, options), any_number=True).at
+def _logged_steps(log: Log, options: LogOptions) -> list[float]:
+    column = _leading_column(log, options)
+    if column is None:
+        columns.refuse_missing(log, "lr", options.rate_choice)
+    return read_series(log, column, counter_for(log, column, options), any_number=True).at
 
 
 def _with_losses(logs: list[RunLog], options: LogOptions) -> list[RunLog]:
