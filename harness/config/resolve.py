@@ -21,7 +21,7 @@ from harness.errors import InputError
 from harness.logs.locate import joined_paths
 from harness.store.schema import Config
 from harness.store.secrets import unresolved_keys
-from harness.store.settings import flatten, is_location, leaves, map_leaves
+from harness.store.settings import flatten, is_location, is_rates_file, leaves, map_leaves
 
 _TOP_LEVEL_KEYS = (
     "seed",
@@ -108,7 +108,7 @@ def _make_path_absolute(reads_rows: bool, key: str, value: Any) -> Any:
         return value
     if not is_location(key) or value is None:
         return value
-    if key.endswith(".file") and not key.startswith("data."):
+    if is_rates_file(key):
         pieces = joined_paths(str(value))
         if len(pieces) > 1:  # the logs of a resumed run, which are stored as a list
             return [str(piece.absolute()) for piece in pieces]

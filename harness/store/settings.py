@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+_RATES_FILE_KEY = r"(optimizers\.\w+\.)?scheduler\.(.+\.)?file"
 _LOCATION_KEY = re.compile(
-    r"init_from|data\.(path|val_path|extra_val\.\w+)(\.\d+)?"
-    r"|(optimizers\.\w+\.)?scheduler\.(.+\.)?file(\.\d+)?"
+    rf"init_from|(data\.(path|val_path|extra_val\.\w+)|{_RATES_FILE_KEY})(\.\d+)?"
 )
 
 
@@ -54,6 +54,11 @@ def map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -
 def is_location(key: str) -> bool:
     """Return whether a dotted key holds the path of an input: data, weights or a rates file."""
     return _LOCATION_KEY.fullmatch(key) is not None
+
+
+def is_rates_file(key: str) -> bool:
+    """Return whether a dotted key is a schedule's `file`."""
+    return re.fullmatch(_RATES_FILE_KEY, key) is not None
 
 
 def as_list(value: Any) -> list[Any]:
