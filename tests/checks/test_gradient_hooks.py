@@ -1,4 +1,4 @@
-"""A trial leaves no gradient hook behind, and a resume is refused for one that it has lost."""
+"""A trial neither doubles nor drops a gradient hook, and a resume that loses one is refused."""
 
 from pathlib import Path
 
@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import harness
+from harness.checks.train_state import inspect_train_state
+from harness.checks.trial import trial
+from harness.tasks import Classification
 from tests.checks.planted import Fault
 from tests.support import result
 
@@ -17,28 +20,80 @@ def fit(fault, folder, **trainer):
     return arguments["model"]
 
 
-class HalvesItsGradient(nn.Linear):
-    """Registers a hook in its first pass, and notes that on itself or on its weight."""
+HOOKED_LAYERS = []
 
-    def __init__(self, notes_on_weight):
+
+def halve(gradient):
+    return gradient / 2
+
+
+class HalvesFromTheStart(nn.Linear):
+    def __init__(self):
         super().__init__(4, 3)
-        self.notes_on_weight = notes_on_weight
+        self.register()
+
+    def register(self):
+        self.weight.register_hook(halve)
+
+
+class NotesOnItself(HalvesFromTheStart):
+    def register(self):
+        self.has_hook = False
 
     def forward(self, x):
-        holder = self.weight if self.notes_on_weight else self
-        if not hasattr(holder, "has_hook"):
+        if not self.has_hook:
             self.weight.register_hook(lambda gradient: gradient / 2)
-            holder.has_hook = True
+            self.has_hook = True
         return super().forward(x)
 
 
-@pytest.mark.parametrize("notes_on_weight", [False, True])
-def test_a_hook_that_the_first_pass_registers_is_there_once(notes_on_weight, caplog):
-    halving = Fault("", "", model=lambda: HalvesItsGradient(notes_on_weight))
-    for model in (fit(halving, "run", stop_at=4), fit(halving, "run")):
-        (gradient,) = torch.autograd.grad(model.weight.sum(), model.weight)
-        assert gradient.unique().tolist() == [0.5]
+class NotesOnItsWeight(NotesOnItself):
+    def forward(self, x):
+        if not hasattr(self.weight, "has_hook"):
+            self.weight.register_hook(halve)
+            self.weight.has_hook = True
+        return nn.Linear.forward(self, x)
+
+
+class NotesInAGlobal(NotesOnItself):
+    def forward(self, x):
+        if self not in HOOKED_LAYERS:
+            self.weight.register_hook(halve)
+            HOOKED_LAYERS.append(self)
+        return nn.Linear.forward(self, x)
+
+
+class RenewsItsHook(NotesOnItself):
+    handle = None
+
+    def forward(self, x):
+        if self.training:
+            if self.handle:
+                self.handle.remove()
+            self.handle = self.weight.register_hook(halve)
+        return nn.Linear.forward(self, x)
+
+
+@pytest.mark.parametrize("layer", [NotesOnItself, NotesOnItsWeight, NotesInAGlobal, RenewsItsHook])
+def test_a_hook_that_a_pass_registers_acts_once_from_the_first_update(layer, caplog):
+    expected = fit(Fault("", "", model=HalvesFromTheStart), "expected")
+    halving = Fault("", "", model=layer)
+    fit(halving, "run", stop_at=4)
+    model = fit(halving, "run")
+    assert torch.equal(model.weight, expected.weight)
     assert "gradient hooks" not in caplog.text
+
+
+def test_a_trial_whose_hook_acted_before_its_time_is_refused():
+    layer = nn.Linear(4, 3)
+    state = inspect_train_state(layer, Classification(), torch.device("cpu"))
+    with trial(state):
+        layer.weight.register_hook(halve)
+    layer.weight.sum().backward()
+
+    layer.weight.register_hook(halve)
+    with pytest.raises(harness.InputError, match=r"model\.weight.*gradient hook too early"):
+        layer.weight.sum().backward()
 
 
 class ReversesLater(harness.Hook):
