@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness.advice.forecast.comparison import compare_schedules
 from harness.advice.forecast.forecaster import Forecast, Forecaster
-from harness.advice.forecast.log_options import LogOptions
+from harness.advice.forecast.log_options import STEP_UNITS, LogOptions
 from harness.cli.arguments import Parser, absolute_path
 from harness.errors import InputError
 from harness.system.shell import harness_command, short_path
@@ -31,11 +31,14 @@ def run(arguments: list[str]) -> int:
     args = _parser().parse_with_overrides(arguments, _is_source)
     if not args.sources:
         raise InputError("SOURCE", "is required. To make some: experiment=forecast_pilots")
+    options = LogOptions(
+        args.metric, args.step_column, args.rate_column, args.steps_per_epoch, args.step_unit
+    )
     comparison = compare_schedules(
         args.sources,
         args.overrides,
         vars(args),
-        options=LogOptions(args.metric, args.step_column, args.rate_column, args.steps_per_epoch),
+        options=options,
         schedules=args.schedule,
         csv_file=args.csv,
         plot_file=args.plot,
@@ -82,6 +85,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--steps-per-epoch", type=int, metavar="N", help="the updates in one of a log's epochs"
     )
+    parser.add_argument("--step-unit", choices=STEP_UNITS, help="what the losses' steps count")
     parser.add_argument(
         "--schedule",
         action="append",

@@ -114,6 +114,42 @@ def test_losses_by_epoch_beside_rates_by_update_are_told_apart():
     assert (curve.steps.tolist(), curve.rates[19]) == ([9, 19], 1)
 
 
+@pytest.mark.parametrize("first_epoch", [0, 1])
+@pytest.mark.parametrize("rates_by", ["epoch", "update"])
+def test_a_loss_at_every_fifth_step_is_placed_as_the_user_says(first_epoch, rates_by):
+    rate_steps = range(first_epoch, first_epoch + 15) if rates_by == "epoch" else range(150)
+    rows = [{"step": step, "lr": 1} for step in rate_steps]
+    logged_at = [first_epoch + 4, first_epoch + 9, first_epoch + 14]
+    content = json_lines(*rows, *({"step": step, "val_loss": 3} for step in logged_at))
+
+    with pytest.raises(InputError, match="may count updates or epochs"):
+        read(content, steps_per_epoch=10)
+    by_epoch = read(content, steps_per_epoch=10, step_unit="epochs")
+    assert (by_epoch.steps.tolist(), by_epoch.rates.tolist()) == ([49, 99, 149], [1] * 150)
+    assert read(content, steps_per_epoch=10, step_unit="updates").steps.tolist() == logged_at
+    if rates_by == "update":
+        with pytest.raises(InputError, match=r"rates at 149\. .*--step-unit epochs"):
+            read(content)
+
+
+def test_a_column_of_every_second_epoch_shows_that_it_counts_from_zero():
+    curve = read("epoch,lr,val_loss\n1,1,3\n3,1,2\n5,1,2\n7,1,2\n9,1,2\n", steps_per_epoch=10)
+    assert curve.steps.tolist() == [19, 39, 59, 79, 99]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (EPOCHS_AS_STEPS, {"step_unit": "epochs"}, "give --steps-per-epoch N too"),
+        (EPOCHS_AS_STEPS, {"step_unit": "tokens"}, "must be updates or epochs"),
+        (TIMM, {"step_unit": "updates", "steps_per_epoch": 3}, "its epoch counts epochs"),
+    ],
+)
+def test_a_unit_that_cannot_be_is_refused(content, options, message):
+    with pytest.raises(InputError, match=message):
+        read(content, **options)
+
+
 @pytest.mark.parametrize("rate_steps", [range(20), [0, 1], [1, 2]])
 def test_epochs_count_from_one_although_updates_in_the_same_column_count_from_zero(rate_steps):
     rows = [{"step": step, "train_loss": 9} for step in range(20)]

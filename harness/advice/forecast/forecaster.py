@@ -73,9 +73,10 @@ class Forecaster:
     Each of `sources` is a run folder, a sweep folder, another trainer's log or its folder, or two
     logs as `LOSS.csv+RATES.csv`. The runs may differ only in schedule, peak and length.
     `metric` names the loss to fit, which by default is the validation loss. `step_column` and
-    `rate_column` name a log's columns, and `steps_per_epoch` is for a log by epoch. `schedules`
-    has a curve for each log without rates, such as `Cosine().bind(1000, peak=1e-3)`. The fit is
-    made at once, and `fit_error` is its mean relative error.
+    `rate_column` name a log's columns, and `steps_per_epoch` is for a log by epoch. `step_unit`
+    says whether the losses' steps count "updates" or "epochs". `schedules` has a curve for each
+    log without rates, such as `Cosine().bind(1000, peak=1e-3)`. The fit is made at once, and
+    `fit_error` is its mean relative error.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Forecaster:
         step_column: str | None = None,
         rate_column: str | None = None,
         steps_per_epoch: int | None = None,
+        step_unit: str | None = None,
         schedules: Sequence[Curve | FitSchedule] = (),
     ) -> None:
         if isinstance(sources, str | Path):
@@ -95,7 +97,7 @@ class Forecaster:
         if not isinstance(schedules, Sequence) or not all(map(callable, schedules)):
             cause = "must be a list of curves, such as [Cosine().bind(1000, peak=1e-3)]"
             raise InputError("schedules", cause)
-        options = LogOptions(metric, step_column, rate_column, steps_per_epoch)
+        options = LogOptions(metric, step_column, rate_column, steps_per_epoch, step_unit)
         curves = read_sources(sources, options, schedules)
         self._diverged = [curve for curve in curves if curve.diverged]
         for curve in self._diverged:

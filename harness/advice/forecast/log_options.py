@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from harness.errors import InputError
 from harness.logs.columns import Choice
+
+STEP_UNITS = ("updates", "epochs")
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,13 @@ class LogOptions:
     step_column: str | None = None
     rate_column: str | None = None
     steps_per_epoch: int | None = None
+    step_unit: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.step_unit not in (None, *STEP_UNITS):
+            raise InputError("--step-unit", f"must be updates or epochs, not {self.step_unit!r}")
+        if self.step_unit == "epochs" and self.steps_per_epoch is None:
+            raise InputError("--step-unit", "is epochs, so give --steps-per-epoch N too")
 
     @property
     def step_choice(self) -> Choice:

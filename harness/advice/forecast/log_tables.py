@@ -15,6 +15,7 @@ from harness.advice.forecast.log_updates import (
     first_epoch_of,
     logged_epoch_length,
     read_rates,
+    refuse_if_losses_end_early,
 )
 from harness.advice.forecast.loss_columns import Split, choose_loss, split_of
 from harness.logs import columns, names
@@ -78,6 +79,10 @@ def _read_table(
         rates = None
         if rate_column:
             rates = read_rates(source.log, rate_column, losses, losses_by_epoch, options)
+        if rates and not losses_by_epoch:
+            refuse_if_losses_end_early(
+                loss_log.log, loss_column, loss_counter, losses, rates, options
+            )
 
     metric = "loss"
     if not names.is_unnamed(loss_column.name):

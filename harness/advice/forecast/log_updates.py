@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from harness.advice.forecast.log_options import LogOptions
 from harness.logs import columns, lightning, names
@@ -11,7 +12,7 @@ from harness.logs.numbers import parse_column
 from harness.logs.series import Series, is_consecutive, read_series, shifted
 from harness.logs.table import Column, Log
 
-# Losses at steps 1, 2, 3 count epochs, if the rates' steps go this many times as far.
+# The losses' steps may count epochs, if the rates' steps go this many times as far.
 _MIN_UPDATES_IN_EPOCH = 3
 
 
@@ -36,15 +37,9 @@ def read_rates(
     """Return the rates by update. `losses` still have the steps that their log gave them."""
     counter = counter_for(log, column, options)
     rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
-    goes_much_further = rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
-    if names.is_epoch(counter.name) or (losses_by_epoch and not goes_much_further):
+    if names.is_epoch(counter.name) or (losses_by_epoch and not _goes_much_further(rates, losses)):
         logged_at = [*rates.at, losses.at[0]] if losses_by_epoch else rates.at
         return _through_epochs(rates, first_epoch_of(log, counter, logged_at), options)
-    if goes_much_further and not losses_by_epoch and is_consecutive(losses.at):
-        raise ValueError(
-            f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
-            "the losses count epochs, give the updates in an epoch with --steps-per-epoch N"
-        )
     if lightning.is_monitored_rate(log, column, counter) and lightning.is_set_by_epoch(rates):
         return _held_between_rows(rates)
     return rates
@@ -85,13 +80,51 @@ def counts_epochs(
 
     Scripts often give TensorBoard the epoch as its step. That shows as a loss at every step, in a
     row that has no epoch of its own, and the user confirms it by giving the length of an epoch.
+    Losses at every fifth step could count either, so there the user must say which.
     """
-    if names.is_epoch(counter.name):
-        return True
-    if options.steps_per_epoch is None or not is_consecutive(losses.at):
+    evident_unit = _evident_unit(log, column, counter)
+    if evident_unit and options.step_unit not in (None, evident_unit):
+        raise ValueError(f"its {counter.name} counts {evident_unit}. Leave out --step-unit")
+    unit = evident_unit or options.step_unit
+    if unit:
+        return unit == "epochs"
+    if options.steps_per_epoch is None:
         return False
+    if is_consecutive(losses.at):
+        return True
+    raise ValueError(
+        f"its losses, at steps {losses.at[0]:,.0f} to {losses.at[-1]:,.0f}, may count updates or "
+        "epochs. Say which, with --step-unit updates or --step-unit epochs"
+    )
+
+
+def _evident_unit(log: Log, column: Column, counter: Column) -> str | None:
+    """Return what a column's counter counts, if the log itself shows that."""
+    if names.is_epoch(counter.name):
+        return "epochs"
+    is_of_known_trainer = column.shift is not None
     epochs = columns.epoch_column(log)
-    return epochs is None or set(epochs.rows).isdisjoint(column.rows)
+    has_epochs_beside = epochs is not None and not set(epochs.rows).isdisjoint(column.rows)
+    if is_of_known_trainer or has_epochs_beside:
+        return "updates"
+    return None
+
+
+def refuse_if_losses_end_early(
+    log: Log, column: Column, counter: Column, losses: Series, rates: Series, options: LogOptions
+) -> None:
+    """Refuse losses that were taken to count updates, if the rates' steps go much further."""
+    is_settled = options.step_unit or _evident_unit(log, column, counter)
+    if not is_settled and _goes_much_further(rates, losses):
+        raise ValueError(
+            f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
+            "the losses count epochs, add --step-unit epochs --steps-per-epoch N. If they do end "
+            "that early, add --step-unit updates"
+        )
+
+
+def _goes_much_further(rates: Series, losses: Series) -> bool:
+    return rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
 
 
 def first_epoch_of(log: Log, counter: Column, logged_at: Sequence[float]) -> int | None:
@@ -103,7 +136,11 @@ def first_epoch_of(log: Log, counter: Column, logged_at: Sequence[float]) -> int
     epochs = parse_column(log, counter) if names.is_epoch(counter.name) else logged_at
     if any(epoch % 1 for epoch in epochs):
         return None
-    return 0 if min(epochs) == 0 else 1
+    distinct = sorted(set(epochs))
+    # Rows for epochs 4, 9 and 14 were written after every fifth epoch, counted from 0.
+    gaps = [after - before for before, after in pairwise(distinct[:3])]
+    is_each_one_short = gaps == [distinct[0] + 1] * 2
+    return 0 if distinct[0] == 0 or is_each_one_short else 1
 
 
 def at_ends_of_epochs(series: Series, first_epoch: int | None, options: LogOptions) -> Series:

@@ -92,6 +92,7 @@ def _refuse_options_of_logs(options: LogOptions) -> None:
         "--step-column": options.step_column,
         "--rate-column": options.rate_column,
         "--steps-per-epoch": options.steps_per_epoch,
+        "--step-unit": options.step_unit,
     }
     for flag, value in flags.items():
         if value is not None:
