@@ -262,9 +262,9 @@ class WorkerFeed(IndexedFeed):
             if isinstance(reply, InputError):
                 continue  # it is raised when that split is scored
             request, (first, second) = reply
-            if content_checksum([first]) != content_checksum([second]):
+            if not _are_known_to_be_equal(first, second):
                 log.info(
-                    "data: the %s set gives other examples each time that it is read, so every "
+                    "data: the %s set may give other examples each time that it is read, so every "
                     "evaluation starts new workers, which is slow on this system",
                     request.split,
                 )
@@ -300,6 +300,13 @@ class WorkerFeed(IndexedFeed):
                     )
                 ]
                 yield list(zip(finished, request.weights, strict=True))
+
+
+def _are_known_to_be_equal(first: Any, second: Any) -> bool:
+    try:
+        return content_checksum([first]) == content_checksum([second])
+    except Exception:  # a collate function may return anything, such as a nested tensor
+        return False
 
 
 @dataclass

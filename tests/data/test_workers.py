@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,6 +61,15 @@ def test_workers_persist_unless_that_would_change_a_batch(
     assert len(list(tmp_path.glob("*.worker"))) - workers_before == (5 if is_private else 1)
     assert caplog.text.count("every evaluation starts new workers") == int(is_private)
     assert set(multiprocessing.active_children()) <= children
+
+
+def test_a_batch_that_has_no_checksum_is_evaluated_all_the_same(as_under_spawn):
+    rows = [torch.ones(length) for length in (1, 2, 3)]
+    collate = partial(torch.nested.nested_tensor, layout=torch.jagged)
+    source = Datasets(train=[torch.zeros(1)], val=rows, collate=collate, workers=1)
+    with keeping_workers():
+        (batch,) = eval_batches(source.load(0, CPU))
+    assert [len(row) for row in batch.unbind()] == [1, 2, 3]
 
 
 def test_an_evaluation_may_begin_inside_another(as_under_spawn):
