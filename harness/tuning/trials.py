@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from harness.errors import InputError, join_names
 from harness.monitor import Monitor
 from harness.run.compatibility import refuse_changed_inputs
 from harness.store.folder import RunFolder
@@ -56,6 +57,7 @@ class Trials:
         scores = []
         for trial, run in zip(trials, runs, strict=True):
             shutil.rmtree(run.checkpoints, ignore_errors=True)  # those of a long or resumed trial
+            _require_validation_loss(run)
             self.refuse_other_data(run)
             tried = Tried(trial, self.score(run), run)
             self.tried.append(tried)
@@ -94,6 +96,23 @@ class Trials:
         if score.has_diverged:
             return "diverged"
         return f"{self.monitor.metric} {self.value(score):.4g}"
+
+
+def _require_validation_loss(run: RunFolder) -> None:
+    """Refuse a trial that has no validation loss at all, since it would count as diverged.
+
+    It is recorded as failed, which leaves the folder to a mended run.
+    """
+    result = run.result()
+    if result.status != "finished" or VALIDATION_LOSS.metric in result.metrics:
+        return
+    error = InputError(
+        VALIDATION_LOSS.metric,
+        f"is what tune compares trials by, and the run has only {join_names(result.metrics)}. "
+        "Give it data.val, and a task whose metrics include `loss`",
+    )
+    run.write_failure(result, str(error))
+    raise error
 
 
 def _describe(trial: Trial) -> str:
