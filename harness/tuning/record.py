@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from harness.errors import InputError
 from harness.store.documents import read_json, write_json
-from harness.store.folder import RunFolder
-from harness.store.schema import Damaged
+from harness.store.folder import RunFolder, locked
+from harness.store.origins import OriginCopy, origin_of
+from harness.store.schema import Config, Damaged
 from harness.store.sweep import SweepFolder
 from harness.tuning.final import has_begun_final_run
 
@@ -60,9 +62,10 @@ class Record:
                     folder.path, "holds a sweep that is not tune's. Use another folder"
                 )
             return
+        # The user may have mended what made it fail, and so changed what was measured.
+        if _has_only_failures(folder):
+            return
         if earlier.run != self.run:
-            if _has_only_failures(folder):  # the user has mended what made it fail
-                return
             raise InputError(folder.path, "holds the search for another run. Use another folder")
         is_other_search = (earlier.budget, earlier.proxy_run) != (self.budget, self.proxy_run)
         if is_other_search and has_begun_final_run(folder):
@@ -72,11 +75,21 @@ class Record:
         self.untrained = earlier.untrained
 
 
-def clear_failed_start(folder: SweepFolder) -> None:
-    """Remove the trials of a search that got nowhere, so that no report ranks them."""
-    if _has_only_failures(folder):
+def clear_failed_start(folder: SweepFolder, configs: Iterable[Config]) -> None:
+    """Remove what a search that got nowhere has left, before one with these `configs` begins.
+
+    That is its trials, which a report would rank, and its copy of any weights that have changed.
+    """
+    with locked(folder.path):
+        if not _has_only_failures(folder):
+            return
         for run in folder.runs():
             shutil.rmtree(run.path)
+        for origin in filter(None, map(origin_of, configs)):
+            copy = OriginCopy(folder.path, origin)
+            # If the original has gone, the copy is all that is left of it.
+            if copy.is_outdated() and copy.latest_original():
+                shutil.rmtree(copy.folder)
 
 
 def _has_only_failures(folder: SweepFolder) -> bool:

@@ -75,6 +75,8 @@ def run_tune(request: Request, folder: Path, context: SweepContext) -> TuneResul
         for package in _ANNOUNCERS_OF_JOBS:
             quiet.enter_context(messages_from(logging.WARNING, package))
         tuning = _Tuning(request, sweep)
+        searched = request.proxy or request.subject
+        clear_failed_start(sweep.folder, [request.subject.plan.config, searched.plan.config])
         with sweep.report_on_failure(), sweep.hold_folder():
             result = tuning.run()
     sweep.finish()
@@ -112,7 +114,6 @@ class _Tuning:
         self._record.take_over(sweep.folder)
 
     def run(self) -> TuneResult:
-        clear_failed_start(self._sweep.folder)
         self._record.write(self._sweep.folder)
         if self._seconds:
             self._fix_lengths()
@@ -178,7 +179,9 @@ class _Tuning:
             return _updates(self._subject.plan)
         log.info("measuring how many updates fit into %s", self._subject.plan.trainer.duration)
         # A job measures it, since the launcher may have other devices than this process.
-        variant = Variant(setting=self._start, name=".pace", trainer={"stop_at": 1})
+        name = ".pace"
+        shutil.rmtree(self._sweep.folder.run(name).path, ignore_errors=True)
+        variant = Variant(setting=self._start, name=name, trainer={"stop_at": 1})
         with messages_from(logging.ERROR):
             (run,) = train_variants(self._subject, self._sweep, [variant])
         updates = run.result().total_steps

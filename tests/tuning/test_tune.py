@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -272,6 +273,32 @@ def test_a_search_that_failed_at_once_leaves_its_folder_to_the_mended_command(tu
     tune("trainer.duration=20")
     assert {result(trial)["status"] for trial in trials()} == {"finished"}
     assert "such as tuned/final" in cli("evaluate", "tuned", status=2).err
+
+
+def test_a_search_that_failed_at_once_starts_from_the_mended_weights(tune, train):
+    model = ["model=mlp", "model.width=16", "data.limit=400", "data.batch_size=16"]
+    wreck = "+hooks.wreck={_target_:tests.tuning.user_code.Wreck,step:1,factor:1}"
+    arguments = ["init_from=earlier", wreck, "--budget=0.005", "--no-train"]
+    train("earlier", *model, "trainer.duration=1")
+    tune(*arguments, status=1)  # the hook misses its file
+
+    Path("wrecks").touch()
+    shutil.rmtree("earlier")
+    train("earlier", *model, "trainer.duration=10")
+    said = tune(*arguments)
+    loss = result("earlier")["metrics"]["val_loss"]
+    assert f"before any training: val_loss {loss:.4g}" in said.out
+    assert "has changed" not in said.err
+
+
+def test_a_search_that_was_stopped_while_it_measured_leaves_its_folder_too(tune, monkeypatch):
+    monkeypatch.setattr("harness.run.pace._LONGEST_REHEARSAL", 0)
+    monkeypatch.setattr("harness.run.pace.Stopwatch.costs", lambda _: Costs(100, 0, 0, 50))
+    Path("armed").write_text(".pace")
+    stop = [INTERRUPT, "+hooks.interrupt.name=SIGTERM"]
+    tune(*stop, "trainer.duration=5min", status=128 + signal.SIGTERM)
+    tune("trainer.duration=1h", "--budget=0.03", "--no-train")
+    assert [config(run)["trainer"]["duration"] for run in trials()] == [35]
 
 
 def test_data_that_has_changed_since_the_trials_is_refused(cli):
