@@ -7,6 +7,7 @@ an experiment or an option of their own, is merged later, and so wins as it alwa
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -32,12 +33,16 @@ def restore_option(option: DictConfig, package: str, changes: Iterable[ChangedDe
         OmegaConf.select(option, parent_key).pop(name)
 
 
-def with_old_defaults(section: str, instance: T, config: Config) -> T:
-    """Return a section's object, with the old default in each changed field that was left None."""
+def with_old_defaults(section: str, instance: T, config: Config, only_arguments: bool = False) -> T:
+    """Return a section's object, with the old default in each changed field that was left None.
+
+    `only_arguments` passes over the fields that no caller can set, which no older folder stored.
+    """
+    passed_over = _internal_fields(instance) if only_arguments else []
     old_values: dict[str, Any] = {}
     for change in changed_defaults(defaults_format(config)):
         change_section, _, field = change.key.partition(".")
-        applies = change.in_classes and change_section == section
+        applies = change.in_classes and change_section == section and field not in passed_over
         if applies and hasattr(instance, field) and getattr(instance, field) is None:
             old_values[field] = change.old
     if not old_values:
@@ -54,3 +59,9 @@ def old_default(key: str, config: Config) -> Any:
         if change.in_classes and change.key == key:
             return change.old
     return None
+
+
+def _internal_fields(instance: object) -> list[str]:
+    if not dataclasses.is_dataclass(instance):
+        return []
+    return [field.name for field in dataclasses.fields(instance) if not field.init]

@@ -62,7 +62,9 @@ def plan_from_objects(
     if optimizers:
         objects["optimizers"] = _check_extra_optimizers(optimizers)
     config = with_defaults_format({"seed": seed}, folder.defaults_format())
+    arguments = {}
     for section, instance in objects.items():
+        arguments[section] = with_old_defaults(section, instance, config, only_arguments=True)
         objects[section] = with_old_defaults(section, instance, config)
     plan = Plan(config, objects=objects)
     # The scheduler gives each parameter group its scales, which the description must have.
@@ -76,7 +78,7 @@ def plan_from_objects(
 
     # Each object is described by its class and arguments, and the user's own in more detail.
     # A folder whose stored config lacks that detail is compared by class alone.
-    by_class = describe_arguments({**config, "seed": plan.seed, **objects})
+    by_class = describe_arguments({**config, "seed": plan.seed, **arguments})
     by_class["optimizer"]["head"] = describe_arguments(head)
     for name, given in (optimizers or {}).items():
         by_class["optimizers"][name]["optimizer"].update(describe_optimizer(given.optimizer, model))

@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 import harness
-from harness.data import Digits
+from harness.data import Digits, Jsonl
 from harness.hooks import WeightAverage
 from harness.models import MLP
 from harness.schedules import Explicit, Linear
-from harness.tasks import Classification
+from harness.tasks import Classification, NextToken
 
 
 class Points(torch.utils.data.Dataset):
@@ -90,6 +90,24 @@ def fit_with_class_weights(folder, stop_at=None):
         schedule=Linear(),
         data=Digits(limit=16, batch_size=4),
         task=Classification(class_weights=[1, 2, 3, 4, 5] * 2, scores=["f1", "auroc"]),
+        trainer=harness.Trainer(
+            duration=12, stop_at=stop_at, eval_every=6, device="cpu", keep_checkpoints=1
+        ),
+        folder=folder,
+        hooks={"tensorboard": None},
+    )
+
+
+def fit_on_rows_of_text(folder, stop_at=None):
+    """Train the run in 2/fit_jsonl."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(384, 1), nn.Linear(1, 384, bias=False))
+    return harness.fit(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        schedule=Linear(),
+        data=Jsonl(path="rows.jsonl", tokenizer="tokenizer", batch_size=4, val_fraction=0.25),
+        task=NextToken(),
         trainer=harness.Trainer(
             duration=12, stop_at=stop_at, eval_every=6, device="cpu", keep_checkpoints=1
         ),

@@ -112,6 +112,12 @@ def test_a_folder_of_fit_with_class_weights_and_scores_continues():
     assert_ended_as_in_its_release("weighted")
 
 
+def test_a_folder_of_fit_goes_on_reading_text_as_its_release_did():
+    code.fit_on_rows_of_text("fit_jsonl")
+    assert column("fit_jsonl", "elapsed")[:6] == stored_timings("fit_jsonl")
+    assert_ended_as_in_its_release("fit_jsonl")
+
+
 def stored_timings(name):
     """Return the times of a stored run's updates, which a run that started over would not have."""
     return column(Path(__file__).with_name("2") / name, "elapsed")
