@@ -16,7 +16,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.config.overrides import is_hydra_key, key_of, parse, raw_overrides
 from harness.config.repository import Repository, SharedResult
-from harness.config.secrets import hide_in_composed, hide_in_override, sets_a_secret
+from harness.config.secrets import (
+    hide_in_composed,
+    hide_in_override,
+    refers_to_a_secret,
+    sets_a_secret,
+)
 from harness.redaction import without_held_references
 
 BaseConfigs = dict[tuple[str, ...], DictConfig]
@@ -48,7 +53,7 @@ class Loader(ConfigLoaderImpl):
         overrides = config.hydra.overrides
         overrides.task = self.hide_secrets(raw_overrides(overrides.task))
         overrides.hydra = self.hide_secrets(raw_overrides(overrides.hydra))
-        self._keep_secrets_out_of_dirname(config.hydra)
+        self._keep_secrets_out_of_dirname(config)
         return config
 
     def load_sweep_config(
@@ -109,22 +114,20 @@ class Loader(ConfigLoaderImpl):
         self._apply_overrides_to_config(parse(overrides), config)
         self._secret_keys |= hide_in_composed(config)
 
-    def _keep_secrets_out_of_dirname(self, hydra: DictConfig) -> None:
+    def _keep_secrets_out_of_dirname(self, config: DictConfig) -> None:
         """Leave secrets out of `hydra.job.override_dirname`, after which people name folders."""
+        hydra = config.hydra
         overrides = raw_overrides(hydra.overrides.task)
-        private = list(filter(self._would_show_a_secret, overrides))
+        private = []
+        for override in overrides:
+            if self.sets_a_secret(override) or refers_to_a_secret(override, config):
+                private.append(override)
         if not private:
             return
         style = hydra.job.config.override_dirname
         style.exclude_keys.extend([key_of(override) for override in private])
         public = [override for override in overrides if key_of(override) not in style.exclude_keys]
         hydra.job.override_dirname = style.item_sep.join(sorted(public)).replace("=", style.kv_sep)
-
-    def _would_show_a_secret(self, override: str) -> bool:
-        """Return whether an override holds a secret once its interpolations are filled in."""
-        names = {key.rpartition(".")[2] for key in self._secret_keys}
-        mentions_one = "${" in override and any(f"{name}}}" in override for name in names)
-        return mentions_one or self.sets_a_secret(override)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: IConfigRepository

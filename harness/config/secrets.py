@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from harness.config.limits import check_interpolations
 from harness.config.overrides import escape_interpolations, key_of, parse
 from harness.errors import FullKeyError, check_choice
 from harness.redaction import (
@@ -33,6 +34,7 @@ _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 _LITERAL_DEFAULT = re.compile(r"""(\$\{oc\.env:\w+,\s*)['"]?([^${}'"]+)['"]?(?=\})""")
 _MENTION = re.compile(r"\$\{secret:([^}]+)\}")
 _NAME = re.compile(r"[\w.-]+(?=\s*[:=])")
+_STAND_IN = "a-secret-stood-here"
 
 
 def mention(key: str) -> str:
@@ -91,6 +93,22 @@ def sets_a_secret(override: str, known_keys: Collection[str] = ()) -> bool:
         return f"{text}." if is_secret_as_a_whole or URL_PASSWORD.search(text) else text
 
     return _rewrite_secrets(override, known_keys, mark) != override
+
+
+def refers_to_a_secret(override: str, composed: DictConfig) -> bool:
+    """Return whether an override's interpolations may lead to a secret of Hydra's config."""
+    if not _INTERPOLATION.search(override):
+        return False
+    plain = cast(Config, OmegaConf.to_container(composed))
+    stand_ins = dict.fromkeys(unresolved_keys(plain), _STAND_IN)
+    if not stand_ins:
+        return False
+    check_interpolations(plain)
+    try:
+        node = OmegaConf.create(map_leaves(plain, stand_ins.get) | {"_override": override})
+        return _STAND_IN in node["_override"]
+    except OmegaConfBaseException:  # it may be filled in later, with anything
+        return True
 
 
 def reveal_secrets(config: Config, section: str) -> Any:

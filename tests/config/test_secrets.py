@@ -15,6 +15,7 @@ from hydra.experimental.callback import Callback
 
 import harness
 from harness import redaction
+from harness.config.app import App
 from harness.config.secrets import reveal_secrets
 from harness.data import Digits
 from harness.models import MLP
@@ -186,6 +187,21 @@ def test_a_secret_is_found_however_it_is_given(cli, overrides, expected):
     said = cli(*tiny(*SHORT, CLIENT, *overrides), named_by_overrides)
     assert received() == [{"login": expected}]
     assert_no_leak(said)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [f"+my.token={SECRET}", "+my.first=${my.token}", "+my.second=${my.first}"],
+        [f"+my.uri=https://me:{SECRET}@host/a", "+my.copy=${my.uri}"],
+        [f"+my.token={SECRET}", "+my.copy=${oc.select:my.token,none}"],
+        [f"+my.api_keys=[{SECRET}]", "+my.copy=${my.api_keys[0]}"],
+    ],
+    ids=["copied twice", "in a URL", "through a resolver", "from a list"],
+)
+def test_a_folder_is_named_after_the_overrides_that_lead_to_no_secret(overrides):
+    composed = App().compose([*overrides, "seed=7", "+my.number=${seed}"])
+    assert composed.hydra.job.override_dirname == "+my.number=7,seed=7"
 
 
 def test_an_error_that_quotes_a_secret_is_redacted(train, monkeypatch):
