@@ -15,10 +15,11 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+from hydra.types import RunMode
 
 from harness.checks.plan import warn_of_sweep_keys
 from harness.config.app import App
-from harness.config.hydra_job import settle_run_dir
+from harness.config.hydra_job import hydra_job, settle_run_dir
 from harness.config.overrides import (
     escape_interpolations,
     key_of,
@@ -105,11 +106,14 @@ def train(*overrides: Overrides, folder: Folder = None, config_dir: Folder = Non
     typed = _read_overrides(overrides, folder, sweeping=False)
     refuse_sweeps(typed, "call harness.sweep")
     app = _app(config_dir)
-    composed = app.compose_for_folder(typed, sweeping=False)
+    composed = app.compose_for_folder(_keeping_the_callers_logging(typed), sweeping=False)
+    if composed.hydra.mode == RunMode.MULTIRUN:
+        cause = "makes this config a sweep: call harness.sweep, or add hydra.mode=RUN for one run"
+        raise InputError("hydra.mode", cause)
     path = settle_run_dir(composed)
     job = app.job(composed)
     warn_of_sweep_keys(typed)
-    context = RunContext()
+    context = RunContext(job=hydra_job(app, composed))
     result, _ = start.train(job.plan(), path, job.launch, context)
     _raise_again(context.stop.number)
     return TrainResult(**vars(result), folder=path)
@@ -271,11 +275,16 @@ def _app(config_dir: Folder) -> App:
 def _open_sweep(overrides: list[str], config_dir: Folder) -> HydraSweep:
     _refuse_several_ranks()
     app = _app(config_dir)
-    # Hydra's launchers would replace the caller's logging by their own.
+    overrides = _keeping_the_callers_logging(overrides)
+    return HydraSweep.new(app, app.compose_for_folder(overrides, sweeping=True), overrides)
+
+
+def _keeping_the_callers_logging(overrides: list[str]) -> list[str]:
+    """Add the overrides that keep Hydra from replacing the caller's logging by its own."""
     for group in ("hydra/hydra_logging", "hydra/job_logging"):
         if group not in map(key_of, overrides):
             overrides = [*overrides, f"{group}=none"]
-    return HydraSweep.new(app, app.compose_for_folder(overrides, sweeping=True), overrides)
+    return overrides
 
 
 def _refuse_several_ranks() -> None:

@@ -1,10 +1,13 @@
 """`harness.train`, `sweep`, `tune` and `check`, called from Python."""
 
+import logging
+import os
 from pathlib import Path
 
 import pandas
 import pytest
 import torch
+from hydra.experimental.callback import Callback
 
 import harness
 from harness.data import Digits
@@ -37,6 +40,26 @@ def test_train_is_the_command_lines_run(train):
     evaluations = pandas.DataFrame(trained.evaluations)
     assert list(evaluations["val_loss"]) == column("typed", "val_loss", "evals.csv")
     assert pandas.DataFrame([trained])["status"][0] == "finished"
+
+
+class Witness(Callback):
+    def on_job_start(self, config, **kwargs):
+        Path("witness.txt").write_text(os.environ["COLOUR"])
+
+
+def test_train_follows_hydras_settings_for_a_job_and_keeps_the_callers_logging():
+    handlers = list(logging.getLogger().handlers)
+    harness.train(
+        TINY,
+        ["experiment=warmup_sweep", "hydra.mode=RUN"],
+        f"+hydra.callbacks.witness._target_={__name__}.Witness",
+        "+hydra.job.env_set.COLOUR=green",
+        "hydra.job.chdir=true",
+        folder="run",
+    )
+    assert Path("run/witness.txt").read_text() == "green"
+    assert "COLOUR" not in os.environ
+    assert logging.getLogger().handlers == handlers
 
 
 def test_a_sweep_is_a_table_with_the_best_first():
@@ -169,6 +192,7 @@ def test_check_takes_a_function_of_a_script_that_has_no_main_guard():
     ("call", "message"),
     [
         (lambda: harness.train("seed=0,1"), "call harness.sweep"),
+        (lambda: harness.train("experiment=warmup_sweep"), "call harness.sweep"),
         (lambda: harness.train({"seed": 1}), "an override"),
         (lambda: harness.tune("--config-dir", "conf"), "config_dir='conf'"),
         (lambda: harness.train("hydra.run.dir=a", folder="b"), "given twice"),
