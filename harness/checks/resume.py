@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 import torch
 
-from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF
+from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF, count_gradient_hooks
 from harness.checks.rounding import agree, rounding_tolerance
 from harness.checks.trial import preserve_checkpoint_state, preserve_python_state
 from harness.checks.unsaved_state import UnsavedState, without_caches
@@ -89,7 +89,11 @@ class ResumeCheck(BuiltIn):
         declaring = tuple(f"hooks.{n}." for n, hook in engine.hooks.items() if hook.state_dict())
         state = [place for place in self.lost if not place.startswith(declaring)]
         state = [place for place in state if not place.startswith(GRADIENT_HOOKS_OF)]
-        if engine.task.engine_findings.repeatable:  # otherwise no loss will show a lost tensor
+        # The next loss shows a lost tensor only if losses repeat, and no gradient hook reads it.
+        has_gradient_hooks = count_gradient_hooks(engine.train_state) or any(
+            place.startswith(GRADIENT_HOOKS_OF) for place in self._saved_digests
+        )
+        if engine.task.engine_findings.repeatable and not has_gradient_hooks:
             state = without_caches(state, self._saved_digests)
         if state:
             log.warning(
