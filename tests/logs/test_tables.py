@@ -128,8 +128,44 @@ def test_a_loss_at_every_fifth_step_is_placed_as_the_user_says(first_epoch, rate
     assert (by_epoch.steps.tolist(), by_epoch.rates.tolist()) == ([49, 99, 149], [1] * 150)
     assert read(content, steps_per_epoch=10, step_unit="updates").steps.tolist() == logged_at
     if rates_by == "update":
-        with pytest.raises(InputError, match=r"rates at 149\. .*--step-unit epochs"):
+        with pytest.raises(InputError, match=r"rows at 149\. .*--step-unit epochs"):
             read(content)
+
+
+def test_a_step_that_repeats_the_epoch_counts_epochs():
+    content = "step,epoch,lr,val_loss\n0,0,4,3\n1,1,1,2\n"
+    with pytest.raises(InputError, match="step goes up with its epoch"):
+        read(content)
+    assert read(content, steps_per_epoch=3).steps.tolist() == [2, 5]
+
+
+@pytest.mark.parametrize("rates_by", ["epoch", "update"])
+def test_other_rows_show_that_epochs_count_from_zero(rates_by):
+    rows = [{"step": epoch, "lr": 1} for epoch in range(12)]
+    if rates_by == "update":
+        rows = [{"step": update, "epoch": update // 10, "lr": 1} for update in range(120)]
+    rows += [{"step": 5, "val_loss": 3}, {"step": 10, "val_loss": 2}]
+    curve = read(json_lines(*rows), steps_per_epoch=10, step_unit="epochs")
+    assert curve.steps.tolist() == [59, 109]
+
+
+def test_rates_by_epoch_beside_losses_by_update_are_told_apart():
+    rows = [{"step": epoch, "lr": rate} for epoch, rate in enumerate([4, 2, 1])]
+    content = json_lines(*rows, {"step": 14, "val_loss": 3}, {"step": 29, "val_loss": 2})
+    with pytest.raises(InputError, match="If the rates count epochs, add --step-unit updates"):
+        read(content)
+    with pytest.raises(InputError, match="rates end at epoch 2, and its losses go on to 29"):
+        read(content, steps_per_epoch=10, step_unit="epochs")
+    curve = read(content, steps_per_epoch=10, step_unit="updates")
+    assert curve.rates.tolist() == [4] * 10 + [2] * 10 + [1] * 10
+    assert curve.steps.tolist() == [14, 29]
+
+
+def test_a_training_loss_that_goes_much_further_raises_the_question_of_units():
+    rows = [{"step": update, "train_loss": 9} for update in range(20)]
+    rows += [{"step": epoch, "lr": 1, "val_loss": 3} for epoch in range(2)]
+    with pytest.raises(InputError, match="--step-unit epochs"):
+        read(json_lines(*rows))
 
 
 def test_a_column_of_every_second_epoch_shows_that_it_counts_from_zero():

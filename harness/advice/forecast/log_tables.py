@@ -8,19 +8,24 @@ from pathlib import Path
 
 from harness.advice.forecast.log_options import LogOptions
 from harness.advice.forecast.log_sources import RunLog, read_source
+from harness.advice.forecast.log_units import (
+    Logged,
+    logged_epochs,
+    losses_count_epochs,
+    rates_count_epochs,
+)
 from harness.advice.forecast.log_updates import (
-    at_ends_of_epochs,
-    counter_for,
-    counts_epochs,
-    first_epoch_of,
     logged_epoch_length,
-    read_rates,
-    refuse_if_losses_end_early,
+    place_losses,
+    place_rates_by_epoch,
+    place_rates_by_update,
+    read_logged,
+    read_logged_rates,
 )
 from harness.advice.forecast.loss_columns import Split, choose_loss, split_of
 from harness.logs import columns, names
 from harness.logs.reading import refusing
-from harness.logs.series import Series, read_series
+from harness.logs.series import Series
 from harness.logs.table import Column, Log
 
 
@@ -64,25 +69,17 @@ def _read_table(
 ) -> LogTable:
     with refusing(loss_log.origin):
         loss_column = choose_loss(loss_log.log, options.metric, loss_log.path)
-        loss_counter = counter_for(loss_log.log, loss_column, options)
-        # A NaN is let through, since it may show that the run diverged.
-        losses = read_series(loss_log.log, loss_column, loss_counter, any_number=True)
-        losses_by_epoch = counts_epochs(loss_log.log, loss_column, loss_counter, losses, options)
-        loss_updates = losses
-        if losses_by_epoch:
-            first_epoch = first_epoch_of(loss_log.log, loss_counter, losses.at)
-            loss_updates = at_ends_of_epochs(losses, first_epoch, options)
+        logged_losses = read_logged(loss_log.log, loss_column, options)
 
     source = rate_log or loss_log
     with refusing(source.origin):
         rate_column = _choose_rates(source, options, rate_log is not None, may_lack_rates)
-        rates = None
+        logged_rates = None
         if rate_column:
-            rates = read_rates(source.log, rate_column, losses, losses_by_epoch, options)
-        if rates and not losses_by_epoch:
-            refuse_if_losses_end_early(
-                loss_log.log, loss_column, loss_counter, losses, rates, options
-            )
+            logged_rates = read_logged_rates(source.log, rate_column, options)
+
+    with refusing(loss_log.origin):
+        losses, rates = _by_update(logged_losses, logged_rates, options)
 
     metric = "loss"
     if not names.is_unnamed(loss_column.name):
@@ -92,10 +89,30 @@ def _read_table(
         origin=loss_log.origin,
         metric=metric,
         split=split_of(loss_log.log, loss_column, loss_log.path),
-        losses=loss_updates,
+        losses=losses,
         rates=rates,
         steps_per_epoch=options.steps_per_epoch or logged_epoch_length(loss_log.log),
     )
+
+
+def _by_update(
+    losses: Logged, rates: Logged | None, options: LogOptions
+) -> tuple[Series, Series | None]:
+    """Return the losses and the rates by update. Either may have been logged by epoch."""
+    losses_by_epoch = losses_count_epochs(losses, rates, options)
+    epochs_elsewhere = logged_epochs(losses.log)
+
+    placed_rates = None
+    if rates and rates_count_epochs(rates, losses, losses_by_epoch, options):
+        epochs_elsewhere = rates.series.at
+        epochs_of_losses = losses.series.at if losses_by_epoch else []
+        placed_rates = place_rates_by_epoch(rates, epochs_of_losses, options)
+    elif rates:
+        placed_rates = place_rates_by_update(rates)
+
+    if losses_by_epoch:
+        return place_losses(losses, epochs_elsewhere, options), placed_rates
+    return losses.series, placed_rates
 
 
 def _short_name(path: Path) -> str:

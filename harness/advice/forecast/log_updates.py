@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from harness.advice.forecast.log_options import LogOptions
+from harness.advice.forecast.log_units import Logged
 from harness.logs import columns, lightning, names
 from harness.logs.numbers import parse_column
-from harness.logs.series import Series, is_consecutive, read_series, shifted
+from harness.logs.series import Series, read_series, shifted
 from harness.logs.table import Column, Log
-
-# The losses' steps may count epochs, if the rates' steps go this many times as far.
-_MIN_UPDATES_IN_EPOCH = 3
 
 
 def counter_for(log: Log, column: Column, options: LogOptions) -> Column:
@@ -23,26 +21,60 @@ def counter_for(log: Log, column: Column, options: LogOptions) -> Column:
     if counter is None:
         columns.refuse_missing(log, "step", choice)
     if names.is_epoch(counter.name) and options.steps_per_epoch is None:
-        raise ValueError(
-            "counts epochs, and a forecast counts updates. Give the updates in an epoch with "
-            f"--steps-per-epoch N. Or if one of {columns.list_names(log)} counts updates, name it "
-            f"with {columns.likely_choice(log, 'step', choice)}"
-        )
+        advice = "Give the updates in an epoch with --steps-per-epoch N"
+        if columns.step_column(log) is None:  # otherwise these rows have no step
+            advice += (
+                f". Or if one of {columns.list_names(log)} counts updates, name it with "
+                f"{columns.likely_choice(log, 'step', choice)}"
+            )
+        raise ValueError(f"counts epochs, and a forecast counts updates. {advice}")
     return counter
 
 
-def read_rates(
-    log: Log, column: Column, losses: Series, losses_by_epoch: bool, options: LogOptions
-) -> Series:
-    """Return the rates by update. `losses` still have the steps that their log gave them."""
+def read_logged(log: Log, column: Column, options: LogOptions) -> Logged:
+    """Return a column's values at the steps or epochs that the log gives them."""
     counter = counter_for(log, column, options)
-    rates = _without_blanks(read_series(log, column, counter, any_number=True), column.name)
-    if names.is_epoch(counter.name) or (losses_by_epoch and not _goes_much_further(rates, losses)):
-        logged_at = [*rates.at, losses.at[0]] if losses_by_epoch else rates.at
-        return _through_epochs(rates, first_epoch_of(log, counter, logged_at), options)
-    if lightning.is_monitored_rate(log, column, counter) and lightning.is_set_by_epoch(rates):
-        return _held_between_rows(rates)
-    return rates
+    # A NaN is let through, since in a loss it may show that the run diverged.
+    return Logged(log, column, counter, read_series(log, column, counter, any_number=True))
+
+
+def read_logged_rates(log: Log, column: Column, options: LogOptions) -> Logged:
+    """As `read_logged`, but without the rows that have no rate."""
+    rates = read_logged(log, column, options)
+    return rates._replace(series=_without_blanks(rates.series, column.name))
+
+
+def place_losses(losses: Logged, epochs_elsewhere: Sequence[float], options: LogOptions) -> Series:
+    """Return by update the losses that count epochs. Other rows may show how epochs are counted."""
+    logged_at = losses.series.at
+    others_count_from_zero = 0 in epochs_elsewhere and not any(e % 1 for e in epochs_elsewhere)
+    # A loss past the other rows' last epoch shows that it counts from 1, whatever they do.
+    if others_count_from_zero and logged_at[-1] <= max(epochs_elsewhere):
+        logged_at = [0, *logged_at]
+    first_epoch = first_epoch_of(losses.log, losses.counter, logged_at)
+    return at_ends_of_epochs(losses.series, first_epoch, options)
+
+
+def place_rates_by_epoch(rates: Logged, losses_at: Sequence[float], options: LogOptions) -> Series:
+    """Return by update the rates that count epochs. `losses_at` has the losses' epochs, if any."""
+    epochs, values = rates.series
+    longest_gap = max((after - before for before, after in pairwise(epochs)), default=1)
+    is_still_changing = len(set(values[-2:])) > 1
+    if losses_at and is_still_changing and losses_at[-1] > epochs[-1] + longest_gap:
+        raise ValueError(
+            f"its rates end at epoch {epochs[-1]:,.0f}, and its losses go on to "
+            f"{losses_at[-1]:,.0f}"
+        )
+    first_epoch = first_epoch_of(rates.log, rates.counter, [*epochs, *losses_at[:1]])
+    return _through_epochs(rates.series, first_epoch, options)
+
+
+def place_rates_by_update(rates: Logged) -> Series:
+    """Return the rates that count updates, held between rows if Lightning set them by epoch."""
+    is_monitored = lightning.is_monitored_rate(rates.log, rates.column, rates.counter)
+    if is_monitored and lightning.is_set_by_epoch(rates.series):
+        return _held_between_rows(rates.series)
+    return rates.series
 
 
 def _held_between_rows(rates: Series) -> Series:
@@ -71,60 +103,6 @@ def _without_blanks(rates: Series, name: str) -> Series:
     if not filled.at:
         raise ValueError(f"has no rows with a value for {name}")
     return filled
-
-
-def counts_epochs(
-    log: Log, column: Column, counter: Column, losses: Series, options: LogOptions
-) -> bool:
-    """Return whether the losses' counter counts epochs.
-
-    Scripts often give TensorBoard the epoch as its step. That shows as a loss at every step, in a
-    row that has no epoch of its own, and the user confirms it by giving the length of an epoch.
-    Losses at every fifth step could count either, so there the user must say which.
-    """
-    evident_unit = _evident_unit(log, column, counter)
-    if evident_unit and options.step_unit not in (None, evident_unit):
-        raise ValueError(f"its {counter.name} counts {evident_unit}. Leave out --step-unit")
-    unit = evident_unit or options.step_unit
-    if unit:
-        return unit == "epochs"
-    if options.steps_per_epoch is None:
-        return False
-    if is_consecutive(losses.at):
-        return True
-    raise ValueError(
-        f"its losses, at steps {losses.at[0]:,.0f} to {losses.at[-1]:,.0f}, may count updates or "
-        "epochs. Say which, with --step-unit updates or --step-unit epochs"
-    )
-
-
-def _evident_unit(log: Log, column: Column, counter: Column) -> str | None:
-    """Return what a column's counter counts, if the log itself shows that."""
-    if names.is_epoch(counter.name):
-        return "epochs"
-    is_of_known_trainer = column.shift is not None
-    epochs = columns.epoch_column(log)
-    has_epochs_beside = epochs is not None and not set(epochs.rows).isdisjoint(column.rows)
-    if is_of_known_trainer or has_epochs_beside:
-        return "updates"
-    return None
-
-
-def refuse_if_losses_end_early(
-    log: Log, column: Column, counter: Column, losses: Series, rates: Series, options: LogOptions
-) -> None:
-    """Refuse losses that were taken to count updates, if the rates' steps go much further."""
-    is_settled = options.step_unit or _evident_unit(log, column, counter)
-    if not is_settled and _goes_much_further(rates, losses):
-        raise ValueError(
-            f"its losses end at step {losses.at[-1]:,.0f} and its rates at {rates.at[-1]:,.0f}. If "
-            "the losses count epochs, add --step-unit epochs --steps-per-epoch N. If they do end "
-            "that early, add --step-unit updates"
-        )
-
-
-def _goes_much_further(rates: Series, losses: Series) -> bool:
-    return rates.at[-1] > _MIN_UPDATES_IN_EPOCH * (losses.at[-1] + 1)
 
 
 def first_epoch_of(log: Log, counter: Column, logged_at: Sequence[float]) -> int | None:
