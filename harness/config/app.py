@@ -28,9 +28,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from harness.clock import Clock
 from harness.config import CONF
 from harness.config.hydra_errors import reword_hydra_errors
+from harness.config.hydra_references import refers_to_hydra, refuse_launch_values
 from harness.config.hydra_versions import allow_targets, register_resolver, use_current_defaults
 from harness.config.limits import check_interpolations
-from harness.config.loader import BaseConfigs, Loader
+from harness.config.loader import BaseConfigs, Loader, set_override_dirname
 from harness.config.model_defaults import optimizer_option_for, register_model_resolvers
 from harness.config.overrides import is_hydra_key, key_of, raw_overrides, split_hydra_overrides
 from harness.config.plan import Plan
@@ -41,7 +42,7 @@ from harness.config.yaml_source import YamlFolder
 from harness.errors import InputError
 from harness.schedules.fields import numeric_fields
 from harness.store.folder import RunFolder
-from harness.store.migrate import upgrade_config
+from harness.store.migrate import jobs_see_hydras_overrides, upgrade_config
 from harness.store.schema import Config, Launch, defaults_format, with_defaults_format
 from harness.store.secrets import unresolved_keys
 from harness.store.settings import flatten, leaves
@@ -54,6 +55,9 @@ PILOT_EVAL_EVERY = "4%"
 # The provider that each flag's folder is known as. They are searched in this order, and the shipped
 # options after them.
 _FOLDER_FLAGS = {"config_path": "command-line", "config_dir": USERS_OPTIONS}
+
+# A sweep is finished by its command without these. Its jobs must then have the same configs.
+_DROPPED_TO_GO_ON = ("trainer.stop_at", "sweep.halving")
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,9 @@ class App:
             )
             self._apply(remaining, config)
             config.hydra.overrides.task = list(point)
+            # That shortcut leaves the `hydra` node as it is without the sweep's overrides.
+            if refers_to_hydra(config) and jobs_see_hydras_overrides(self.defaults_format):
+                config = self._compose_in_full(composed, point)
             yield self.job(config)
 
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
@@ -247,6 +254,15 @@ class App:
         keys = unresolved_keys(stored)
         secrets = [override for override in overrides if key_of(override) in keys]
         return self.amend(stored, secrets) if secrets else stored
+
+    def _compose_in_full(self, composed: DictConfig, point: Sequence[str]) -> DictConfig:
+        """Return the config that Hydra's launcher would compose for a point of a sweep."""
+        config = self.compose([*raw_overrides(composed.hydra.overrides.hydra), *point])
+        OmegaConf.copy_cache(composed, config)  # so that every job has the same `${now:...}`
+        config.hydra.job.config.override_dirname.exclude_keys.extend(_DROPPED_TO_GO_ON)
+        set_override_dirname(config.hydra)
+        refuse_launch_values(config)
+        return config
 
     def _compose_as_of(self, version: int, options: Sequence[str]) -> Config:
         """Return the config of these options, with the defaults that they had in a format."""

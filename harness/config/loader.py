@@ -53,7 +53,8 @@ class Loader(ConfigLoaderImpl):
         overrides = config.hydra.overrides
         overrides.task = self.hide_secrets(raw_overrides(overrides.task))
         overrides.hydra = self.hide_secrets(raw_overrides(overrides.hydra))
-        self._keep_secrets_out_of_dirname(config)
+        if self._exclude_secrets_from_dirname(config):
+            set_override_dirname(config.hydra)
         return config
 
     def load_sweep_config(
@@ -89,8 +90,7 @@ class Loader(ConfigLoaderImpl):
 
     def chooses_option(self, override: str) -> bool:
         """Return whether an override picks from a config group, as `scheduler=noam` does."""
-        group = key_of(override).partition("@")[0]
-        return self.repository.group_exists(group)
+        return self.repository.group_exists(_key_or_group(override))
 
     def base_config(
         self,
@@ -114,20 +114,17 @@ class Loader(ConfigLoaderImpl):
         self._apply_overrides_to_config(parse(overrides), config)
         self._secret_keys |= hide_in_composed(config)
 
-    def _keep_secrets_out_of_dirname(self, config: DictConfig) -> None:
-        """Leave secrets out of `hydra.job.override_dirname`, after which people name folders."""
-        hydra = config.hydra
-        overrides = raw_overrides(hydra.overrides.task)
-        private = []
-        for override in overrides:
+    def _exclude_secrets_from_dirname(self, config: DictConfig) -> bool:
+        """Exclude secrets from `hydra.job.override_dirname`, after which people name folders.
+
+        Returns whether there are any.
+        """
+        private_keys = []
+        for override in raw_overrides(config.hydra.overrides.task):
             if self.sets_a_secret(override) or refers_to_a_secret(override, config):
-                private.append(override)
-        if not private:
-            return
-        style = hydra.job.config.override_dirname
-        style.exclude_keys.extend([key_of(override) for override in private])
-        public = [override for override in overrides if key_of(override) not in style.exclude_keys]
-        hydra.job.override_dirname = style.item_sep.join(sorted(public)).replace("=", style.kv_sep)
+                private_keys.append(_key_or_group(override))
+        config.hydra.job.config.override_dirname.exclude_keys.extend(private_keys)
+        return bool(private_keys)
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: IConfigRepository
@@ -146,6 +143,21 @@ class Loader(ConfigLoaderImpl):
         config = copy.deepcopy(merged)
         _refresh_timestamps(config)
         return config
+
+
+def _key_or_group(override: str) -> str:
+    """Return an override's key without any `@package`."""
+    return key_of(override).partition("@")[0]
+
+
+def set_override_dirname(hydra: DictConfig) -> None:
+    """Join the overrides that are not excluded into `hydra.job.override_dirname`, as Hydra does."""
+    style = hydra.job.config.override_dirname
+    included = []
+    for override in raw_overrides(hydra.overrides.task):
+        if _key_or_group(override) not in style.exclude_keys:
+            included.append(override)
+    hydra.job.override_dirname = style.item_sep.join(sorted(included)).replace("=", style.kv_sep)
 
 
 def _merge_key(defaults: list[ResultDefault], repo: IConfigRepository) -> Hashable:
@@ -202,4 +214,6 @@ class LauncherLoader(Loader):
         config.hydra.overrides.task = [
             override for override in sweep_overrides if not is_hydra_key(key_of(override))
         ]
+        self._exclude_secrets_from_dirname(config)
+        set_override_dirname(config.hydra)
         return config

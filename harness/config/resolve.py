@@ -67,7 +67,13 @@ def resolve_config(
     except MissingMandatoryValue as error:
         raise InputError(error.full_key, "is required") from error
     except OmegaConfBaseException as error:
-        raise InputError(error.full_key, str(error).partition("\n")[0]) from error
+        cause = str(error).partition("\n")[0]
+        if error.full_key == "hydra.job.override_dirname" and "RecursionError" in cause:
+            cause = (
+                "is read by one of the overrides that it is made of. "
+                "List that key in hydra.job.config.override_dirname.exclude_keys"
+            )
+        raise InputError(error.full_key, cause) from error
     config = map_leaves(config, secrets.get)
     config = hide_in_config(config)  # an interpolation may have brought in a URL with a password
     if to_run:

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from harness.config.hydra_references import as_own_hydra_keys
 from harness.config.limits import check_interpolations
 from harness.config.overrides import escape_interpolations, key_of, parse
 from harness.errors import FullKeyError, check_choice
@@ -103,9 +104,14 @@ def refers_to_a_secret(override: str, composed: DictConfig) -> bool:
     stand_ins = dict.fromkeys(unresolved_keys(plain), _STAND_IN)
     if not stand_ins:
         return False
+
+    def stand_in(key: str, value: Any) -> Any:
+        return stand_ins.get(key, as_own_hydra_keys(value) if isinstance(value, str) else value)
+
+    plain = map_leaves(plain | {"_override": override}, stand_in)
     check_interpolations(plain)
     try:
-        node = OmegaConf.create(map_leaves(plain, stand_ins.get) | {"_override": override})
+        node = OmegaConf.create(plain)
         return _STAND_IN in node["_override"]
     except OmegaConfBaseException:  # it may be filled in later, with anything
         return True

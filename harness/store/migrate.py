@@ -21,6 +21,7 @@ Format 2 differs from format 3 in these:
 - Nothing was signed, secrets were stored, and a job's hash took them in.
 - A rates file's steps went by their column's name alone, and `50.000` was fifty thousand.
 - A shipped option came before the user's of the same name.
+- In a grid's job, `${hydra:...}` saw no override but those that choose options.
 - Ranks summed their gradients without DDP, and gathered shards in float32 at any precision.
 - Some defaults were others, which `CHANGED_DEFAULTS` lists.
 
@@ -239,6 +240,11 @@ def prefers_shipped_options(version: int) -> bool:
 def hashed_secrets(version: int | None) -> bool:
     """Return whether the hash in the name of a job of that format took in its secrets."""
     return version is not None and version < 3
+
+
+def jobs_see_hydras_overrides(version: int) -> bool:
+    """Return whether `${hydra:...}` heeds all overrides in a grid that began in that format."""
+    return version >= 3
 
 
 def exchanges_with_ddp(version: int) -> bool:

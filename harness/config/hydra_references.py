@@ -1,0 +1,44 @@
+"""These functions deal with `${hydra:...}`, by which a config reads Hydra's own settings."""
+
+from __future__ import annotations
+
+import re
+from typing import NoReturn
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
+
+from harness.config.hydra_versions import register_resolver
+
+_REFERENCE = re.compile(r"\$\{\s*hydra\s*:\s*")
+_SET_AT_LAUNCH = ("job.num", "job.id", "runtime.output_dir")
+
+
+def refers_to_hydra(config: DictConfig) -> bool:
+    """Return whether any value of a config has a `${hydra:...}` in it."""
+    return _REFERENCE.search(str(config)) is not None
+
+
+def as_own_hydra_keys(text: str) -> str:
+    """Return text with `${hydra.KEY}` for each `${hydra:KEY}`.
+
+    It then reads the config that it is in, and not whichever one Hydra was last given.
+    """
+    return _REFERENCE.sub("${hydra.", text)
+
+
+def refuse_launch_values(config: DictConfig) -> None:
+    """Make it an error for a job's config to read what Hydra sets only as it launches the job.
+
+    Such a value would otherwise be taken for null.
+    """
+    register_resolver("set_at_launch", _refuse)
+    for key in _SET_AT_LAUNCH:
+        OmegaConf.update(config.hydra, key, "${set_at_launch:}")
+
+
+def _refuse() -> NoReturn:
+    raise InterpolationResolutionError(
+        "has no value in a sweep, whose jobs are named by a hash of their config. "
+        "To tell jobs apart, use a swept key or hydra.job.override_dirname"
+    )
