@@ -96,15 +96,29 @@ def write_rates(path: Path, rates: Iterable[float]) -> None:
 
 
 def rates_checksum(file: RatesFile) -> str | None:
-    """Return a checksum of all that `read_rates` would read. None if some of it is missing."""
+    """Return a checksum of what a schedule reads from its `file`. None if some of it is missing."""
     digest = hashlib.sha256()
     for path in _paths_in(file):
         if not path.is_file() and not path.is_dir():
             return None
         with refusing(path, "scheduler.file"):
-            for log_file in _only_log(path).files:
-                digest.update(log_file.read_bytes())
+            logs = find_logs(path)
+            if len(logs) == 1:
+                for log_file in logs[0].files:
+                    digest.update(log_file.read_bytes())
+            else:  # `read_rates` refuses such a folder, but a user's schedule may read any of it
+                digest.update(_folder_digest(path))
     return digest.hexdigest()[:8]
+
+
+def _folder_digest(folder: Path) -> bytes:
+    """Return a hash of the names and contents of all files below a folder."""
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        digest.update(os.fsencode(path.relative_to(folder)))
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()
 
 
 def _paths_in(file: RatesFile) -> list[Path]:

@@ -1,11 +1,12 @@
 """Rates files, in the forms that people, spreadsheets and trackers save them in."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from harness import InputError
-from harness.schedules import Explicit
+from harness.schedules import Curve, Explicit, Schedule
 from tests.support import column
 
 
@@ -98,3 +99,27 @@ def test_a_counter_places_each_row(content, keys, expected):
 def test_a_file_that_never_ends_is_refused():
     with pytest.raises(InputError, match="not an ordinary file"):
         Explicit(file="/dev/zero").bind(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromFolder(Schedule):
+    """A user's schedule, whose `file` is a folder that holds no log."""
+
+    file: str
+
+    def define(self, frame):
+        rate = float(Path(self.file, "rate.txt").read_text())
+        return Curve(lambda k: rate)
+
+
+def test_a_users_schedule_may_read_a_folder_which_is_then_known_by_its_content(train):
+    for folder, rate in {"mine": "0.25", "other": "0.5"}.items():
+        Path(folder).mkdir()
+        Path(folder, "rate.txt").write_text(rate)
+    custom = ["scheduler=custom", f"scheduler._target_={__name__}.FromFolder", "trainer.duration=2"]
+    assert column(train("run", *custom, "+scheduler.file=mine"), "lr") == [0.25, 0.25]
+
+    Path("mine").rename("moved")
+    train("run", *custom, "+scheduler.file=moved")
+    train("run", *custom, "+scheduler.file=other", status=2)
+    assert "scheduler.file: the content has changed" in train.said.err
