@@ -8,7 +8,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from harness.redaction import SecretCarrier
 from harness.report.entries import read_entries
 from harness.report.ranking import Ranking
 from harness.report.write import write_report
+from harness.run.trackers import complete_trackers
 from harness.store.folder import RunFolder, locked, outlives_its_holder
 from harness.store.schema import Launch, Result
 from harness.store.sweep import SweepFolder
@@ -181,11 +182,13 @@ class Sweep:
         num_left = sum(not self.folder.run(name).result().over for name in names)
         where = short_path(self.folder.path)
         log.info("%d jobs, %d of them to run, in %s", len(names), num_left, where)
+        launched = set()
         with self.relay_signals():
             for pauses in rounds(grid, self.folder):
-                self._train_round(grid, pauses)
+                launched.update(self._train_round(grid, pauses))
                 if self.jobs.signals.marked_signal():
                     break
+            self._complete_trackers(grid, [name for name in names if name not in launched])
 
     @contextmanager
     def report_on_failure(self, grid: Grid | None = None) -> Iterator[None]:
@@ -217,7 +220,8 @@ class Sweep:
                 run.write_failure(run.result(), str(grid.refusals[name]))
                 log.warning("%s will not run: %s", name, grid.refusals[name])
 
-    def _train_round(self, grid: Grid, pauses: Pauses) -> None:
+    def _train_round(self, grid: Grid, pauses: Pauses) -> list[str]:
+        """Launch those of a round's jobs that aren't over, and return their names."""
         pending = [name for name in pauses if not self.folder.run(name).result().over]
         for name in pending:
             config = grid.jobs[name].config
@@ -230,6 +234,19 @@ class Sweep:
                 self.jobs.assign(name, Assignment(config, forks))
         if pending:
             self.context.launcher.launch(self.jobs, grid, grid.launch_order(pending))
+        return pending
+
+    def _complete_trackers(self, grid: Grid, names: list[str]) -> None:
+        """Send the trackers what they lack of these jobs, which an earlier start has trained."""
+        for name in names:
+            if self.jobs.signals.marked_signal():
+                return
+            run = self.folder.run(name)
+            result = run.result()
+            if result.status == "pruned":  # a tracker that was on all along saw it only stop
+                result = replace(result, status="stopped")
+            if result.step:
+                complete_trackers(grid.jobs[name].plan(), run, result)
 
     def _report(self, grid: Grid | None) -> Ranking | None:
         """Write the report of every job in the folder, including those of an earlier grid."""

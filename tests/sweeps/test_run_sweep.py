@@ -51,6 +51,20 @@ def test_it_prunes_by_halving():
     assert statuses(run_sweep(jobs, "sweep")) == ["pruned", "finished", "finished"]
 
 
+def test_a_tracker_that_is_added_later_is_sent_the_finished_and_the_pruned_jobs(cli, monkeypatch):
+    sent = []
+
+    def note(tracker, run, result):
+        sent.append((result.status, run.step))
+
+    monkeypatch.setattr("harness.hooks.MLflow.send_the_rest", note)
+    grid = ["trainer.duration=12", "optimizer.lr=1e-6,0.01,0.02", "sweep.halving=3"]
+    sweep = run_sweep(ready_jobs(*grid), "sweep")
+    (pruned,) = (result for result in sweep.results.values() if result.status == "pruned")
+    cli("resume", "sweep", "hooks=mlflow")
+    assert sorted(sent) == [("finished", 12), ("finished", 12), ("stopped", pruned.step)]
+
+
 def test_a_signal_stops_it_and_a_second_call_goes_on():
     jobs = ready_jobs("trainer.duration=10", "seed=0,1", hook("Signal", step=3, name="SIGTERM"))
     Path("armed").touch()
