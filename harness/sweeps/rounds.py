@@ -16,7 +16,7 @@ from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.run.context import Pause
 from harness.store import migrate
-from harness.store.changes import config_hash, identity_keys
+from harness.store.changes import When, config_hash, identity_keys, may_change
 from harness.store.folder import RunFolder
 from harness.store.schema import HalvingRules
 from harness.store.sweep import SweepFolder
@@ -170,7 +170,7 @@ class SweepBracket(Bracket[Setting]):
         num_unscored = 0
         for setting in self.survivors:
             result = setting.first_run.result()
-            if result.status in ("diverged", "failed") and result.step <= rung.step:
+            if self._fell_short(setting, rung, by_training_loss):
                 reasons[setting] = f"at update {result.step:,}: its first seed {result.status}"
                 continue
             score = self._score(setting, rung, by_training_loss)
@@ -208,6 +208,14 @@ class SweepBracket(Bracket[Setting]):
         for setting, reason in reasons.items():
             setting.mark_pruned(reason)
         return list(reasons)
+
+    def _fell_short(self, setting: Setting, rung: Rung, by_training_loss: bool) -> bool:
+        """Return whether a setting's first seed diverged or failed on its way to a rung."""
+        result = setting.first_run.result()
+        if result.status == "failed" and result.step == rung.step:
+            # With a score it failed in the next round, which will try it again.
+            return self._score(setting, rung, by_training_loss) is None
+        return result.status in ("diverged", "failed") and result.step <= rung.step
 
     def _score(self, setting: Setting, rung: Rung, by_training_loss: bool) -> Score | None:
         if by_training_loss:
@@ -308,7 +316,12 @@ def _bracket_key(plan: Plan, overrides: Sequence[str]) -> str:
     parts: list[object] = [plan.branch_step, plan.intervals.clock.total, data_and_task]
     tuned_key = plan.config["sweep"].get("tune")
     if tuned_key:
-        untuned = [other for other in overrides if key_of(other) not in (tuned_key, "seed")]
+        untuned = []
+        for override in overrides:
+            key = key_of(override)
+            # A job has the overrides of the start that made it, whose harmless ones may be others.
+            if key not in (tuned_key, "seed") and not may_change(key, When.RESUME):
+                untuned.append(override)
         parts.append(sorted(untuned))
     return repr(parts)
 

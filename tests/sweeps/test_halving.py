@@ -12,7 +12,7 @@ from harness.engine.loop import Engine
 from harness.schedules import WSD, Cosine
 from harness.sweeps.halving import RungResult, to_prune
 from scripts import halving_replay
-from tests.support import assert_same_run, finish, hook, result, spawn, table
+from tests.support import amended, assert_same_run, finish, hook, result, spawn, table
 
 BASE = [
     "model=mlp",
@@ -23,6 +23,7 @@ BASE = [
     "hooks.tensorboard=null",
 ]
 GRID = [*BASE, "optimizer.lr=1e-5,1e-4,1e-3,0.01,0.02", "seed=0,1"]
+SHORT = amended(BASE, "trainer.duration=8")
 
 
 def jobs(folder):
@@ -139,6 +140,30 @@ def test_a_sweep_that_is_cut_off_in_each_round_decides_and_ends_alike(cli, monke
     command = json.loads(Path("sweep", name, "launch.json").read_text())["command"]
     cli(*command, "hydra.run.dir=alone")
     assert_same_run(Path("sweep", name), "alone")
+
+
+def test_a_job_that_fails_as_a_round_begins_is_tried_again(cli, monkeypatch):
+    command = ["-m", *SHORT, "optimizer.lr=1e-5,0.001,0.002", "sweep.halving=3"]
+    fit = Engine.fit
+
+    def fail_the_winner_after_its_pause(engine, *arguments):
+        if engine.step and engine.config["optimizer"]["lr"] == 0.002:
+            raise RuntimeError("the node is out of memory")
+        fit(engine, *arguments)
+
+    with monkeypatch.context() as outage:
+        outage.setattr(Engine, "fit", fail_the_winner_after_its_pause)
+        cli(*command, "hydra.sweep.dir=sweep", status=1)
+    cli("resume", "sweep")
+    assert [job.status for job in decisions("sweep").values()] == ["finished", "finished", "pruned"]
+
+
+def test_jobs_of_two_starts_still_compete_on_resume(cli):
+    command = ["-m", *SHORT, "sweep.tune=optimizer.lr", "hydra.sweep.dir=sweep"]
+    cli(*command, "optimizer.lr=0.002", "trainer.stop_at=1")
+    cli(*command, "optimizer.lr=1e-5,0.001,0.002", "sweep.halving=3")
+    cli("resume", "sweep")
+    assert [job.status for job in decisions("sweep").values()] == ["finished", "finished", "pruned"]
 
 
 def test_side_by_side_and_killed_it_decides_alike(cli):
