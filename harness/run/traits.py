@@ -9,6 +9,7 @@ from harness.checks.train_state import has_custom_mode_switch
 from harness.config.plan import Plan
 from harness.engine.feed import BatchSplit
 from harness.engine.loop import Engine
+from harness.errors import InputError
 from harness.hooks import WeightAverage
 from harness.optim import Muon
 from harness.run.training import Training
@@ -74,7 +75,10 @@ def _rates_file_counters(plan: Plan) -> dict[str, str]:
     for key in plan.files():
         interval = settings.get(key.removesuffix("file") + "interval")
         by_epoch = str(interval).lower() == "epoch"
-        rates = read_rates(settings[key], by_epoch, guesses_steps=plan.frame.guesses_steps)
+        try:
+            rates = read_rates(settings[key], by_epoch, guesses_steps=plan.frame.guesses_steps)
+        except InputError:  # the schedule was built, so this is a user's, with another kind of file
+            continue
         if rates.places is not None:
             counters[key] = str(rates.counter)
     return counters

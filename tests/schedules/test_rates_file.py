@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
+from harness.config.app import App
+from harness.run.traits import _rates_file_counters
 from harness.schedules import Curve, Explicit, Schedule
 from tests.support import column
 
@@ -123,3 +125,13 @@ def test_a_users_schedule_may_read_a_folder_which_is_then_known_by_its_content(t
     train("run", *custom, "+scheduler.file=moved")
     train("run", *custom, "+scheduler.file=other", status=2)
     assert "scheduler.file: the content has changed" in train.said.err
+
+
+def test_an_upgrade_does_not_take_a_users_file_for_rates():
+    Path("mine").mkdir()
+    Path("mine", "rate.txt").write_text("0.25")
+    app = App()
+    custom = ["scheduler=custom", f"scheduler._target_={__name__}.FromFolder"]
+    plan = app.job(app.compose([*custom, "+scheduler.file=mine"])).plan()
+    assert list(plan.files()) == ["scheduler.file"]
+    assert _rates_file_counters(plan) == {}
