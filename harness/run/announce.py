@@ -8,7 +8,7 @@ from harness.checks.probes import describe_findings
 from harness.engine.feed import validation_sets
 from harness.run.components import Components
 from harness.run.training import Training
-from harness.run.traits import corrections_since
+from harness.run.traits import corrections_since, corrections_since_format_2
 from harness.store import migrate
 from harness.store.schema import State
 
@@ -27,6 +27,7 @@ def announce_start(training: Training) -> None:
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     log.info("%s parameters, %s of them trainable", f"{total:,}", f"{trainable:,}")
     log.info("%s", describe_findings(training.engine.task))
+    _warn_of_unlike_siblings(training)
     _warn_of_default_rate(training)
     _warn_of_long_evaluations(training.components)
 
@@ -36,6 +37,14 @@ def warn_of_differences(training: Training, state: State) -> None:
     for correction in corrections_since(state, training):
         log.warning("an earlier version began this run, and %s", correction)
     training.engine.groups.thaw_log_level = migrate.thaw_log_level(state)
+
+
+def _warn_of_unlike_siblings(training: Training) -> None:
+    """A job that an older sweep has yet to begin is ranked among those that it has trained."""
+    if not migrate.began_before_format_3(training.components.plan.config):
+        return
+    for correction in corrections_since_format_2(training):
+        log.warning("an earlier version made this folder, and in its runs %s", correction)
 
 
 def _warn_of_default_rate(training: Training) -> None:

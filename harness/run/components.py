@@ -124,7 +124,10 @@ def _build(
     if is_sharded:
         hand_memory_back()
     reseed(plan.seed, "model", device=world.device)
-    model = plan.model(trained_on or info, pretrained)
+    model_info = trained_on or info
+    if pretrained:
+        model_info = migrate.info_for_pretrained(model_info, plan.config)
+    model = plan.model(model_info, pretrained)
     if not plan.objects:  # `fit` is handed its optimizer and its task
         refuse_lightning_module(model, task, is_new_run=recorded is None)
     if is_sharded:

@@ -21,10 +21,12 @@ from harness.errors import InputError, as_input_error
 from harness.models.pretrained import Pretrained
 from harness.run.compatibility import refuse_changed_inputs
 from harness.store import checkpoint, migrate
+from harness.store.documents import format_of
 from harness.store.folder import RunFolder
 from harness.store.frozen_weights import FrozenWeights
 from harness.store.schema import FORMAT, Checkpoint, Config, defaults_format, with_defaults_format
 from harness.store.settings import as_list
+from harness.store.sweep import SweepFolder
 from harness.store.trust import require_trusted_base, require_trusted_run
 
 log = logging.getLogger(__name__)
@@ -69,13 +71,17 @@ def history_of_run(folder: RunFolder | None, plan: Plan) -> History | None:
     state = checkpoint.Checkpoints(folder.checkpoints).peek() if folder else None
     if state:
         return history_to_resume(state)
+    # The jobs that an older sweep has yet to begin must validate as their siblings did.
+    is_older = defaults_format(plan.config) < FORMAT
     if plan.parent:
+        # A new branch of an older run has that run's defaults too, so only its folder can tell.
+        if is_older and folder and not _avoids_trained_rows(folder):
+            return None
         file = plan.parent_checkpoint
         parent = checkpoint.read(file, mapped=True, verify=False)
         return history_of_weights(parent, plan, "train", RunFolder(file.parent.parent))
 
-    # The jobs that an older sweep has yet to begin must validate as their siblings did.
-    if not plan.origin or defaults_format(plan.config) < FORMAT:
+    if not plan.origin or is_older:
         return None
     state = _peek(plan.origin)
     return history_of_weights(state, plan, "train") if state else None
@@ -172,6 +178,18 @@ def _blaming_random_examples(feed: Feed) -> Iterator[None]:
             "example, and start a new run. init_from gives it this one's weights"
         )
         raise InputError("data", cause) from error
+
+
+def _avoids_trained_rows(folder: RunFolder) -> bool:
+    """Return whether the release that made a branch's folder, or that job's sweep, did so."""
+    sweep = SweepFolder(folder.path.parent)
+    if sweep.has_job(folder):
+        runs = sweep.runs()
+    elif folder.is_blank():
+        return True
+    else:
+        runs = [folder]
+    return all(migrate.avoids_trained_rows(format_of(run.launch_file)) for run in runs)
 
 
 def _ranks_by_val(plan: Plan) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 
+from harness.checks.task import is_overridden
 from harness.checks.train_state import has_custom_mode_switch
 from harness.config.plan import Plan
 from harness.engine.feed import BatchSplit
@@ -17,6 +19,7 @@ from harness.schedules.rates_file import read_rates
 from harness.store import migrate
 from harness.store.schema import State
 from harness.store.settings import flatten
+from harness.tasks.supervised import Supervised
 
 _EXAMPLES_TO_COUNT = 256
 
@@ -26,10 +29,28 @@ def corrections_since(state: State, training: Training) -> list[str]:
     sentences: list[str] = []
     if migrate.is_outdated(state):
         sentences += migrate.corrections(state, _traits(training))
+        sentences += _corrections_of_fine_tunes(training)
+    elif migrate.is_before_format_3(state):
+        sentences += corrections_since_format_2(training)
+    return sentences
+
+
+def corrections_since_format_2(training: Training) -> list[str]:
+    """Describe each way in which a release of format 2 would have computed this run wrongly."""
+    sentences = _corrections_of_fine_tunes(training)
+    task = training.engine.task
+    if isinstance(task, Supervised) and is_overridden(task, "predict"):
+        traits = _traits(training)
+        if is_overridden(task, "loss_count"):  # it was heeded then too
+            traits = replace(traits, examples_count_unequally=False)
+        sentences += migrate.corrections_of_own_predict(traits)
+    return sentences
+
+
+def _corrections_of_fine_tunes(training: Training) -> list[str]:
     has_auxiliary_loss = training.engine.task.engine_findings.auxiliary_loss
     model = training.components.plan.config["model"]
-    sentences += migrate.corrections_of_fine_tunes(state, model, has_auxiliary_loss)
-    return sentences
+    return list(migrate.corrections_of_fine_tunes(model, has_auxiliary_loss))
 
 
 def _traits(training: Training) -> migrate.RunTraits:
@@ -58,6 +79,8 @@ def _traits(training: Training) -> migrate.RunTraits:
 
 def _examples_count_unequally(engine: Engine) -> bool:
     """Return whether validation examples differ in their number of targets, as padded ones do."""
+    if "val" not in engine.feed.sizes:  # a branch may have dropped it
+        return False
     counts = set()
     with closing(engine.feed.evaluate("val", BatchSplit(micro_batch_size=1))) as examples:
         for example, _ in islice(examples, _EXAMPLES_TO_COUNT):

@@ -15,7 +15,9 @@ Format 2 differs from format 3 in these:
 - A checkpoint has no `findings` or `digests`, and result.json no `device`, `ranks` or `findings`.
 - Halving pruned on any gap in the loss, whatever was ranked by, and also before a thaw.
 - A model's layers were taken in the order of their declaration, and not of their running.
-- A fine-tune met the faults that `corrections_of_fine_tunes` lists.
+- A run met the faults that `corrections_of_fine_tunes` and `corrections_of_own_predict` list.
+- A published classifier kept any head of the right size, whatever its classes were called.
+- A branch held out its rows with no regard to those that its parent was trained on.
 - A row of text got its special tokens, and any space before its completion, whatever it held.
 - `fit` described a model, and a task that is no dataclass, by its class alone.
 - Nothing was signed, secrets were stored, and a job's hash took them in.
@@ -40,6 +42,7 @@ from harness.store.schema import (
     AnyState,
     Checkpoint,
     Config,
+    DataInfo,
     Flags,
     HalvingRules,
     ReadingStep,
@@ -131,6 +134,11 @@ _READING_STEPS_SINCE_FORMAT_1: dict[ReadingStep, str] = {
 _READING_STEPS_SINCE_FORMAT_2: dict[ReadingStep, str] = {
     "shared_scale": "the .npz file's sets were scaled differently, and now all are as x_train is",
 }
+
+_WEIGHTED_BY_EXAMPLES = (
+    "micro-batches, ranks and validation batches were weighted by their examples, and now "
+    "are by their targets. Earlier validation figures, and so the best, are not comparable"
+)
 
 _OPTIONAL_KEYS = {
     "trainer": (
@@ -257,6 +265,21 @@ def gathers_in_bf16(version: int) -> bool:
     return version >= 3
 
 
+def avoids_trained_rows(version: int | None) -> bool:
+    """Return whether a branch that was made in that format holds out only rows that are new."""
+    return version is None or version >= 3
+
+
+def info_for_pretrained(info: DataInfo, config: Config) -> DataInfo:
+    """Return what a published model is told of the data, as it is built to be trained.
+
+    In an older folder it is not told the classes' names, so that it keeps a head of the right size.
+    """
+    if began_before_format_3(config) and info.classes:
+        return replace(info, num_classes=info.class_count, classes=None)
+    return info
+
+
 def findings_of(state: State) -> dict[str, Any]:
     """Return a state's record of findings. Before format 3 there was none, so most is probed."""
     return state.findings or {"layers_are_as_declared": True}
@@ -331,12 +354,32 @@ def corrections(state: State, traits: RunTraits) -> Iterator[str]:
         yield "half-precision weights were averaged in half precision, and now are in float32"
 
 
-def corrections_of_fine_tunes(
-    state: State, model: Config, has_auxiliary_loss: bool
-) -> Iterator[str]:
+def began_before_format_3(config: Config) -> bool:
+    """Return whether a config is that of a folder which a release before format 3 made."""
+    return defaults_format(config) < 3
+
+
+def is_before_format_3(state: State) -> bool:
+    """Return whether a release before format 3 computed this state. See `is_outdated`."""
+    return not state.findings
+
+
+def corrections_of_own_predict(traits: RunTraits) -> Iterator[str]:
+    """Yield a sentence on each fault of format 2 that a task with its own `predict` met.
+
+    The labels of such a task were neither counted nor shifted.
+    """
+    if traits.examples_count_unequally:
+        yield _WEIGHTED_BY_EXAMPLES
+    if traits.shifts_labels:
+        yield (
+            "NextToken's loss did not shift the labels of the task's own predict, and now does. "
+            "With that loss, the model was trained to copy its input: start anew"
+        )
+
+
+def corrections_of_fine_tunes(model: Config, has_auxiliary_loss: bool) -> Iterator[str]:
     """Yield a sentence on each fault before format 3 that the run of this `model` section met."""
-    if state.findings:
-        return
     if has_auxiliary_loss:
         yield (
             "the model's auxiliary loss was left out, and now is in the loss. Earlier validation "
@@ -350,10 +393,7 @@ def corrections_of_fine_tunes(
 
 def _corrections_of_the_loss(traits: RunTraits) -> Iterator[str]:
     if traits.examples_count_unequally:
-        yield (
-            "micro-batches, ranks and validation batches were weighted by their examples, and now "
-            "are by their targets. Earlier validation figures, and so the best, are not comparable"
-        )
+        yield _WEIGHTED_BY_EXAMPLES
     if traits.shifts_labels:
         yield "the model was trained to copy its input, and now the labels are shifted. Start anew"
 

@@ -83,6 +83,10 @@ class SweepFolder:
         """Return the folder of the job with this name, which need not exist yet."""
         return RunFolder(self.path / name)
 
+    def has_job(self, run: RunFolder) -> bool:
+        """Return whether a run folder lies in this one, and is named as a job is."""
+        return run.path.parent == self.path and run.path.match(_JOB_FOLDER_GLOB)
+
     def runs(self) -> list[RunFolder]:
         """Return the subfolders that hold a run, sorted by name. Hidden ones are left out."""
         runs = []

@@ -63,6 +63,46 @@ class Bigram(nn.Module):
         return self.out(self.mix(self.wte(tokens)))
 
 
+class Copies(Padded):
+    """The labels are the tokens themselves, as in Hugging Face's convention."""
+
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return row | {"labels": row["tokens"].masked_fill(torch.arange(4) > 1 + index % 3, -100)}
+
+
+class OwnPredict(NextToken):
+    def predict(self, model, batch):
+        return model(batch["tokens"], batch["name"]), batch["labels"]
+
+
+class Pets(torch.utils.data.Dataset):
+    classes = ("cat", "dog")
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return {"input_ids": torch.tensor([index, 1]), "labels": torch.tensor(index % 2)}
+
+
+def publish_classifier(folder):
+    """Write the model that 2/unstarted_classifier names, whose classes are not `Pets`'."""
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig(
+        vocab_size=4,
+        hidden_size=2,
+        intermediate_size=2,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        id2label={0: "bad", 1: "good"},
+    )
+    model = BertForSequenceClassification(config)
+    model.save_pretrained(folder)
+    return model
+
+
 def fit(folder, stop_at=None):
     """Train the run in 1/fit."""
     torch.manual_seed(0)

@@ -4,10 +4,13 @@ Beside the paused runs, losses.json and results.json say how their own release e
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+import harness
 from tests.commands import all_on_two_ranks, on_two_ranks
 from tests.formats import code
 from tests.formats.stored import TOLERANCE, copy_stored_folders, old_losses
@@ -116,6 +119,39 @@ def test_a_folder_of_fit_goes_on_reading_text_as_its_release_did():
     code.fit_on_rows_of_text("fit_jsonl")
     assert column("fit_jsonl", "elapsed")[:6] == stored_timings("fit_jsonl")
     assert_ended_as_in_its_release("fit_jsonl")
+
+
+@pytest.mark.parametrize("has_begun", [True, False])
+def test_a_task_with_its_own_predict_is_told_that_its_labels_are_now_shifted(cli, has_begun):
+    if not has_begun:
+        shutil.rmtree("own_predict/checkpoints")
+    said = cli("resume", "own_predict", "--trust", "trainer.stop_at=8")
+    assert "the model was trained to copy its input" in said.err
+    assert "were weighted by their examples" in said.err
+    assert "earlier version" not in cli("resume", "own_predict").err
+
+
+def test_a_job_that_had_not_begun_keeps_the_published_head_as_its_siblings_did(cli):
+    published = code.publish_classifier("classifier")
+    cli("resume", "unstarted_classifier", "--trust")  # its rate is next to nothing
+    trained = harness.load_model("unstarted_classifier")
+    torch.testing.assert_close(trained.classifier.weight, published.classifier.weight)
+
+
+def test_the_jobs_of_a_sweep_of_branches_go_on_holding_out_the_rows_that_they_did(cli):
+    (unstarted,) = Path("branches").glob("seed-0-*")
+    cli("resume", unstarted)
+    assert column(unstarted, "loss") == old_losses("branches/seed-0")
+
+    command = ["branch", "run", "-m", "data.val_fraction=0.25", "seed=1"]
+    cli(*command, "hydra.sweep.dir=branches")
+    (added,) = {path.parent for path in Path("branches").glob("*/config.yaml")} - {unstarted}
+    assert column(added, "loss") == old_losses("branches/seed-1")
+
+    # A new sweep holds out only rows that are new to the parent, and so splits the data otherwise.
+    cli(*command, "hydra.sweep.dir=new")
+    (config,) = Path("new").glob("*/config.yaml")
+    assert column(config.parent, "val_loss", "evals.csv") != column(added, "val_loss", "evals.csv")
 
 
 def stored_timings(name):
