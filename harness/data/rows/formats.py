@@ -1,16 +1,15 @@
-"""Have `datasets` read one file, with its text exactly as it is written, and say why it can't."""
+"""Read one file of rows, with its text exactly as it is written, or say why that fails."""
 
 from __future__ import annotations
 
 import glob
-import json
-from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from harness.data.rows.json_rows import read_json_rows
 from harness.data.rows.locations import EXPECTED, choose_split, file_format
 from harness.errors import InputError, describe_error
 
@@ -21,7 +20,6 @@ UNNAMED = "unnamed column "
 """With its number, this stands for the name of a column that has none in a CSV file's header."""
 
 _SEPARATORS = (",", ";", "\t", "|")
-_JSON_CHUNK_BYTES = 2**27  # a column must first appear within this much of a file
 _ROWS_PER_BATCH = 100
 _MAX_CAUSE_LENGTH = 300
 
@@ -32,17 +30,14 @@ def read_file(file: Path) -> Iterator[tuple[int, Cells]]:
     A CSV file's cells are all text, and its rows are numbered as a spreadsheet shows them.
     """
     kind = file_format(file)
-    # The cache of `datasets` goes by a file's time and not its content, so it is not kept.
-    with TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        try:
-            with _quiet_datasets():
-                dataset = _load(file, kind, cache)
-            rows = enumerate(rows_of(dataset), 1)
-            yield from _under_header(file, rows) if kind == "csv" else rows
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError("", f"{file}{_explain(file, kind, error)}") from error
+    try:
+        rows = read_json_rows(file) if kind == "json" else _read_with_datasets(file, kind)
+        numbered_rows = enumerate(rows, 1)
+        yield from _under_header(file, numbered_rows) if kind == "csv" else numbered_rows
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError("", f"{file}{_explain(file, kind, error)}") from error
 
 
 def load_from_hub(name: str, part: str) -> Any:
@@ -80,6 +75,14 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def _read_with_datasets(file: Path, kind: str) -> Iterator[Cells]:
+    # The cache of `datasets` goes by a file's time and not its content, so it is not kept.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        with _quiet_datasets():
+            dataset = _load(file, kind, cache)
+        yield from rows_of(dataset)
+
+
 def _load(file: Path, kind: str, cache: str) -> Any:
     """Unlike `load_dataset`, these calls send nothing over the network."""
     from datasets import Dataset
@@ -91,34 +94,7 @@ def _load(file: Path, kind: str, cache: str) -> Any:
         return Dataset.from_file(str(file))
     if kind == "parquet":
         return Dataset.from_parquet(pattern, cache_dir=cache)
-    if kind == "csv":
-        return _load_csv(file, pattern, cache)
-    return _load_json(file, cache)
-
-
-def _load_json(file: Path, cache: str) -> Any:
-    import fsspec
-    from datasets import Dataset, Features, Json, Value
-
-    # After a blank line, `datasets` gives up on nested rows whose keys differ, as a chat's may.
-    compact = Path(cache, "rows.json")
-    with (
-        fsspec.open(str(file), compression="infer") as lines,
-        compact.open("wb") as copy,
-    ):
-        copy.writelines(line.removeprefix(BOM_UTF8).lstrip() for line in lines)
-    pattern = glob.escape(str(compact))
-    options = {"cache_dir": cache, "chunksize": _JSON_CHUNK_BYTES}
-    dataset = Dataset.from_json(pattern, **options)
-    # Arrow takes a column of texts such as "2024-01-31" for times, which loses their spelling.
-    dates = []
-    for column, feature in dataset.features.items():
-        if isinstance(feature, Value) and feature.dtype.startswith("timestamp"):
-            dates.append(column)
-    if not dates:
-        return dataset
-    features = Features(dataset.features | dict.fromkeys(dates, Json()))
-    return Dataset.from_json(pattern, features=features, **options)
+    return _load_csv(file, pattern, cache)
 
 
 def _load_csv(file: Path, pattern: str, cache: str) -> Any:
@@ -170,7 +146,7 @@ def _explain(file: Path, kind: str, error: BaseException) -> str:
         return f": {error.strerror}"
     if kind in ("json", "csv"):
         with suppress(Exception):  # the file may not even unpack
-            fault = _find_bad_line(file, kind)
+            fault = _find_bad_text(file)
             if fault:
                 return fault
     cause = describe_error(error)[:_MAX_CAUSE_LENGTH]
@@ -179,8 +155,8 @@ def _explain(file: Path, kind: str, error: BaseException) -> str:
     return f": could not be read ({cause}). It should be {EXPECTED}"
 
 
-def _find_bad_line(file: Path, kind: str) -> str | None:
-    """`datasets` counts rows from the start of a block, if at all, so the line is found here."""
+def _find_bad_text(file: Path) -> str | None:
+    """A decoder counts bytes from the start of a block, so the line is found here."""
     import fsspec
 
     with fsspec.open(str(file), compression="infer") as stream:
@@ -192,17 +168,6 @@ def _find_bad_line(file: Path, kind: str) -> str | None:
         return f", line {number}: is not UTF-8 text. Save the file as UTF-8"
     if not text.strip():
         return ": is empty"
-    if kind == "csv":
-        return None
-
-    is_array = text.lstrip().startswith("[")
-    for number, value in enumerate([text] if is_array else text.split("\n"), 1):
-        try:
-            if value.strip() and not isinstance(json.loads(value), list if is_array else dict):
-                return f", line {number}: is not an object, as a row must be"
-        except json.JSONDecodeError as error:
-            fault = f"{error.msg}, at column {error.colno}"
-            return f", line {number + error.lineno - 1}: is not a whole JSON object ({fault})"
     return None
 
 

@@ -47,6 +47,22 @@ def test_a_file_gives_its_text_as_it_was_written(name):
     assert read(name) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("written", "cell"),
+    [
+        ("NaN", None),
+        ("-Infinity", None),
+        (str(2**70), 2**70),
+        ("1.2345678901234567e-12", 1.2345678901234567e-12),
+        ('"a\tb"', "a\tb"),
+        (r'"\ud83d\ude00 \ud83d"', "\U0001f600 \ufffd"),
+    ],
+)
+def test_json_may_hold_whatever_python_reads(written, cell):
+    Path("a.jsonl").write_text(f'{{"id": 1, "cell": {written}}}\n{{"id": "two"}}')
+    assert read("a.jsonl") == [{"id": 1, "cell": cell}, {"id": "two", "cell": None}]
+
+
 def test_parquet_and_saved_data_sets_are_read():
     from datasets import DatasetDict
 
