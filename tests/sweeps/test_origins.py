@@ -160,10 +160,10 @@ def test_branches_with_no_record_of_their_point_keep_their_checkpoint(cli, train
 @pytest.mark.parametrize(("name", "moved"), [("lora", ["data.path=tokens.npy"]), ("sharded", [])])
 def test_the_copy_has_the_frozen_weights_and_the_shards(cli, name, moved):
     copy_stored_folders(version=2)
-    command = ["branch", name, "-m", *moved, "trainer.duration=8", "hydra.sweep.dir=branches"]
+    command = ["branch", name, "-m", *moved, "trainer.duration=8", "hydra.sweep.dir=forks"]
     cli(*command, "optimizer.lr=0.001")
     shutil.rmtree(name)
     cli(*command, "optimizer.lr=0.001,0.01")
-    assert [result(job)["status"] for job in jobs("branches")] == ["finished"] * 2
-    first, second = (column(job, "loss")[:7] for job in jobs("branches"))
+    assert [result(job)["status"] for job in jobs("forks")] == ["finished"] * 2
+    first, second = (column(job, "loss")[:7] for job in jobs("forks"))
     assert first == second
