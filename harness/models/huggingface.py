@@ -283,10 +283,12 @@ class HuggingFace(Pretrained):
         return config
 
     def _load_tokenizer(self, name: str) -> Any:
-        """Load a tokenizer. Only the model's own is of the model's revision and subfolder."""
+        """Load a tokenizer. That of the model, or of an adapter's base, has the same revision."""
         is_the_models = name == self.name or str(Path(name).expanduser().absolute()) == self.name
         if is_the_models:
             return load_tokenizer(name, **self._access, **self._version)
+        if self._files.name_is_adapter and name == self._files.source:
+            return load_tokenizer(name, **self._files.source_arguments)
         return load_tokenizer(name, **self._access)
 
     def _fit_config(self, config: Any, info: DataInfo) -> None:

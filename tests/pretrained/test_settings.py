@@ -90,6 +90,14 @@ def test_a_revision_is_that_of_the_weights_the_tokenizer_and_the_adapters_base(c
     exported = AutoPeftModelForCausalLM.from_pretrained("out", cache_dir="hub")
     assert val_loss(exported) == pytest.approx(val_loss(harness.load_model("expected")))
 
+    # An adapter that brings no tokenizer has that of its base's revision.
+    Path("bare").mkdir()
+    for file in Path("out").glob("adapter_*"):
+        shutil.copy(file, "bare")
+    for adapter in ("out", "bare"):
+        cli(*named(tiny_gpt, adapter), "+model.cache_dir=hub", f"hydra.run.dir=from_{adapter}")
+    assert column("from_bare", "loss") == column("from_out", "loss")
+
 
 def test_a_subfolder_is_that_of_the_weights_and_the_tokenizer(cli, tiny_gpt):
     write_second_version("gpt/2024")
