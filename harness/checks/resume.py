@@ -2,6 +2,9 @@
 
 That process has seen some losses past its last checkpoint: those that it logged before it was
 killed, or the one that it computed as it paused. The resumed run must give them again.
+
+State that only the backward pass reads first shows in the second loss. So a run that pauses with
+state that no checkpoint holds also computes the next gradient, whose norm must come again too.
 """
 
 from __future__ import annotations
@@ -9,19 +12,14 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 
-import torch
-
-from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF, count_gradient_hooks
-from harness.checks.rounding import agree, rounding_tolerance
-from harness.checks.trial import preserve_checkpoint_state, preserve_python_state
+from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF
+from harness.checks.rounding import agree, gradient_tolerance, rounding_tolerance
 from harness.checks.unsaved_state import UnsavedState, without_caches
-from harness.engine.feed import MicroBatch
 from harness.engine.hook import BuiltIn
 from harness.engine.loop import Engine
-from harness.engine.randomness import preserve_generators, reseed
 from harness.errors import FullKeyError, join_names
+from harness.store.expected_losses import ExpectedLosses
 
 log = logging.getLogger(__name__)
 
@@ -49,21 +47,25 @@ class ResumeCheck(BuiltIn):
         self.lost: list[str] = []
         """The attributes that are not as they were at the checkpoint."""
         self._lost_gradient_hooks: list[str] = []
+        self._expected_norm: float | None = None
+        self._norms: list[float] = []
+        """Those of the first update's gradients, of which the main optimizer's comes first."""
         self._changed_conditions = ""
         self._advice = ""
         self._on_passed: Callable[[], None] = lambda: None
-        self._find_lost: Callable[[], list[str]] | None = None
+        self._unsaved: UnsavedState | None = None
+        """It is set until the first update has ended."""
         self._saved_digests: Mapping[str, str] = {}
         self._compared = 0
 
     def expect_attributes(self, unsaved: UnsavedState, saved: Mapping[str, str]) -> None:
         """Have the attributes compared with a checkpoint's digests, once the hooks have started."""
         self._saved_digests = saved
-        self._find_lost = lambda: unsaved.lost_since(saved)
+        self._unsaved = unsaved
 
     def expect_losses(
         self,
-        losses: Mapping[int, float],
+        expected: ExpectedLosses,
         changed_conditions: str,
         advice: str,
         on_passed: Callable[[], None],
@@ -76,38 +78,27 @@ class ResumeCheck(BuiltIn):
             advice: How to go on in spite of a refusal.
             on_passed: It is called once nothing is left to compare.
         """
-        self.expected = dict(losses)
+        self.expected = dict(expected.losses)
+        self._expected_norm = expected.gradient_norm
         self._changed_conditions = changed_conditions
         self._advice = advice
         self._on_passed = on_passed
 
     def on_step_start(self, engine: Engine) -> None:
-        if self._find_lost is None:
+        if self._unsaved is None:
             return
-        self.lost = self._find_lost()
-        # A hook that has a state dict has chosen what it keeps, and may leave out a time or a file.
-        declaring = tuple(f"hooks.{n}." for n, hook in engine.hooks.items() if hook.state_dict())
-        state = [place for place in self.lost if not place.startswith(declaring)]
-        state = [place for place in state if not place.startswith(GRADIENT_HOOKS_OF)]
-        # The next loss shows a lost tensor only if losses repeat, and no gradient hook reads it.
-        has_gradient_hooks = count_gradient_hooks(engine.train_state) or any(
-            place.startswith(GRADIENT_HOOKS_OF) for place in self._saved_digests
-        )
-        if engine.task.engine_findings.repeatable and not has_gradient_hooks:
-            state = without_caches(state, self._saved_digests)
-        if state:
-            log.warning(
-                "%s had changed, and starts again as it was built. If it must last through a "
-                "resume, keep it in a buffer or a state_dict",
-                join_names(state),
-            )
+        self.lost = self._unsaved.lost_since(self._saved_digests)
+        self._warn_of_lost_state(self._unsaved)
+        if self._expected_norm is not None:
+            engine.train_step.on_gradient_norm = self._norms.append
 
     def on_step_end(self, engine: Engine) -> None:
         """Look for lost gradient hooks, now that the first update could have registered them."""
-        if self._find_lost is None:
+        if self._unsaved is None:
             return
-        still_lost = [place for place in self._find_lost() if place in self.lost]
-        self._find_lost = None
+        engine.train_step.on_gradient_norm = None
+        still_lost = [p for p in self._unsaved.lost_since(self._saved_digests) if p in self.lost]
+        self._unsaved = None
         hooks = [place for place in still_lost if place.startswith(GRADIENT_HOOKS_OF)]
         # The checkpoint lists rank 0's hooks, which the other ranks need not have.
         self._lost_gradient_hooks = engine.world.gather(hooks)[0]
@@ -122,8 +113,27 @@ class ResumeCheck(BuiltIn):
             if step not in self.expected or not self._is_identical(engine, step, record["loss"]):
                 self.expected.clear()
                 break
+        if self._norms:
+            self._compare_gradient(engine, int(records[0]["step"]))
         if not self.expected:
             self._on_passed()
+
+    def _warn_of_lost_state(self, unsaved: UnsavedState) -> None:
+        """Name what is lost, but for caches of the model or task that the comparison will cover.
+
+        A hook's tensors are no caches: it may use them at any later event.
+        """
+        state = [place for place in self.lost if place.startswith(("model.", "task."))]
+        covers_backward_pass = len(self.expected) > 1 or self._expected_norm is not None
+        if covers_backward_pass:
+            state = without_caches(state, self._saved_digests)
+        state += unsaved.in_hooks_without_state_dict(self.lost)
+        if state:
+            log.warning(
+                "%s had changed, and starts again as it was built. If it must last through a "
+                "resume, keep it in a buffer or a state_dict",
+                join_names(state),
+            )
 
     def _report_lost_gradient_hooks(self) -> None:
         """Refuse the resume if only one loss is expected: a hook would first show in the second."""
@@ -150,9 +160,25 @@ class ResumeCheck(BuiltIn):
         if agree(loss, expected, tolerance) or _is_rounded_form(expected, loss):
             return False
         gap = f"update {step:,} has a loss of {loss:.6g}, where it had {expected:.6g} before"
+        self._report_gap(gap)
+        return False
+
+    def _compare_gradient(self, engine: Engine, step: int) -> None:
+        norm = self._norms[0]
+        expected = self._expected_norm
+        self._norms.clear()
+        assert expected is not None
+        if not agree(norm, expected, gradient_tolerance(engine.train_state, engine.trainer)):
+            self._report_gap(
+                f"update {step:,} has a gradient norm of {norm:.6g}, where it had "
+                f"{expected:.6g} before"
+            )
+
+    def _report_gap(self, gap: str) -> None:
+        """Refuse the resume, unless it runs in other conditions, which would explain the gap."""
         if self._changed_conditions:
             log.info("%s. That is to be expected, since %s", gap, self._changed_conditions)
-            return False
+            return
         raise ResumeMismatch(
             "resume", f"would not continue the same run: {gap}. {self._cause()}. {self._advice}"
         )
@@ -168,34 +194,6 @@ class ResumeCheck(BuiltIn):
             f"These differ from when the checkpoint was saved: {places}. Keep such state in a "
             "buffer or a state_dict"
         )
-
-
-def next_loss(engine: Engine, micro_batches: Sequence[MicroBatch]) -> float:
-    """Return the loss that the next update will have, without making that update.
-
-    The hooks that train are told that it starts, since they may change the model for it. All that
-    they and the forward pass do is then undone.
-    """
-    state = engine.train_state
-    hooks = {name: hook for name, hook in engine.hooks.items() if not hook.reports_only}
-    events = ["on_epoch_start"] if engine.clock.starts_epoch(engine.step) else []
-    events.append("on_step_start")
-
-    with ExitStack() as undo:
-        undo.enter_context(preserve_generators(state.device))
-        also_preserved = [*hooks.values(), engine.evaluations, engine.optimizer.param_groups]
-        undo.enter_context(preserve_python_state(state, *also_preserved))
-        undo.enter_context(preserve_checkpoint_state(state, train_mode=True))
-        undo.enter_context(torch.enable_grad())
-        undo.callback(setattr, engine, "record", engine.record)
-
-        reseed(engine.seed, engine.step, engine.world.rank, device=state.device)
-        engine.record = {"step": engine.step, "epoch": engine.clock.epoch(engine.step)}
-        for event in events:
-            for name, listener in engine.listeners[event].items():
-                if name in hooks:
-                    listener(engine)
-        return engine.train_step.measure_loss(micro_batches)
 
 
 def _is_rounded_form(written: float, loss: float) -> bool:

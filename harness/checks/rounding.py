@@ -1,4 +1,4 @@
-"""Decide whether two losses differ by more than rounding."""
+"""Decide whether two losses, or two gradients' norms, differ by more than rounding."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ _ROUNDING_ON_CPU = 1e-4
 _ROUNDING_ON_DEVICE = 2e-3
 """TF32 has ten bits, and some kernels add in an order that varies."""
 _ROUNDING_IN_HALF_PRECISION = 2e-2
+# The same for the norms of two gradients.
+_GRADIENT_ROUNDING_ON_CPU = 2e-3
+"""Another number of threads moves the norm of a ResNet-20's gradient by up to 2e-4."""
+_GRADIENT_ROUNDING_OTHERWISE = 5e-2
 _SMALLEST_SCALE = 0.1
 """A loss near 0 is a difference of larger numbers, and has their rounding error."""
 
@@ -23,6 +27,14 @@ def rounding_tolerance(state: TrainState, trainer: Trainer) -> float:
     if trainer.precision != "fp32" or has_half_weights(state):
         return _ROUNDING_IN_HALF_PRECISION
     return full_precision_tolerance(state)
+
+
+def gradient_tolerance(state: TrainState, trainer: Trainer) -> float:
+    """Return the relative gap between the norms of two gradients that rounding can explain."""
+    is_float32 = trainer.precision == "fp32" and not has_half_weights(state)
+    if is_float32 and state.device.type == "cpu":
+        return _GRADIENT_ROUNDING_ON_CPU
+    return _GRADIENT_ROUNDING_OTHERWISE
 
 
 def full_precision_tolerance(state: TrainState) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from harness.checks.gradient_hooks import count_gradient_hooks
 from harness.checks.ownership import is_users
@@ -54,6 +54,15 @@ class UnsavedState:
         declared = ("hooks.", "task.") if "declared" in task_state else ("hooks.",)
         return any(p not in restored and not p.startswith(declared) for p in self.changed())
 
+    def in_hooks_without_state_dict(self, places: Iterable[str]) -> list[str]:
+        """Return those of the places that are in a hook of which a checkpoint holds nothing.
+
+        A hook that has a state dict has chosen what it keeps, and may leave out a time or a file.
+        """
+        names = [name for name, hook in self._hooks.items() if not hook.state_dict()]
+        prefixes = tuple(f"hooks.{name}." for name in names)
+        return [place for place in places if place.startswith(prefixes)]
+
     def digests(self) -> dict[str, str]:
         """Return the digest of every attribute, by its place."""
         by_place = {}
@@ -81,7 +90,7 @@ def without_caches(places: Collection[str], saved: Mapping[str, str]) -> list[st
     """Return the places that look like state, and not like a cache that will be built again.
 
     A cache is a tensor, and the numbers beside it may describe it. So an object with a changed
-    tensor is left out whole. If that tensor matters, the resumed run's first loss will show it.
+    tensor is left out whole. If that tensor matters, a loss or a gradient will show it.
     """
     with_caches = {_holder(place) for place, digest in saved.items() if holds_tensors(digest)}
     return [place for place in places if _holder(place) not in with_caches]

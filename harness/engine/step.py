@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,8 @@ class Step:
         self.skip = skip
         self.loss_names = {"loss"}
         """The keys of a record that hold only this rank's part of a loss."""
+        self.on_gradient_norm: Callable[[float], None] | None = None
+        """While it is set, it is given the norm of each gradient, after the hooks and unclipped."""
         self._is_fp16 = trainer.precision == "fp16"
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self._is_fp16)
         self._one = torch.ones((), device=world.device)
@@ -87,14 +90,7 @@ class Step:
 
     def __call__(self, step: int, micro_batches: Sequence[MicroBatch], record: Record) -> None:
         """Make update number `step`, and write the losses and gradient norms into `record`."""
-        for objective in self.objectives:
-            objective.groups.refresh()
-        for objective in self._further:
-            for parameter in objective.groups.owned:
-                parameter.grad = None
-        self._agree_on_buffers()
-        if self.skip:
-            self.skip.save_buffers()
+        self._prepare_update()
         try:
             self._minimize(self._main, micro_batches, record, self.skip)
         except StepSkipped:
@@ -129,7 +125,25 @@ class Step:
                 torch.compiler.cudagraph_mark_step_begin()
             losses = self._weigh(self._forward(self._main, batch), weight)
             parts.append(losses["loss"].detach())
-        return sum(self.world.gather(float(sum(parts)))) / self.world.size
+        return self._mean_over_ranks(float(sum(parts)))
+
+    def measure_loss_and_gradient_norm(
+        self, micro_batches: Sequence[MicroBatch]
+    ) -> tuple[float, float | None]:
+        """Return that loss, and the norm of its gradient as the hooks leave it.
+
+        No optimizer steps. The norm is None if a hook would skip the update.
+        """
+        norms: list[float] = []
+        record: Record = {}
+        self._prepare_update()
+        self.on_gradient_norm = norms.append
+        try:
+            with suppress(StepSkipped):
+                self._compute_gradients(self._main, micro_batches, record, self.skip)
+        finally:
+            self.on_gradient_norm = None
+        return self._mean_over_ranks(float(record["loss"])), norms[0] if norms else None
 
     def load_state(self, state: State) -> None:
         """Take the loss scale and the count of skipped updates from a saved state."""
@@ -141,6 +155,19 @@ class Step:
         """Free what the ranks' exchange holds, now that training has stopped."""
         for exchange in self._exchanges.values():
             exchange.release()
+
+    def _prepare_update(self) -> None:
+        for objective in self.objectives:
+            objective.groups.refresh()
+        for objective in self._further:
+            for parameter in objective.groups.owned:
+                parameter.grad = None
+        self._agree_on_buffers()
+        if self.skip:
+            self.skip.save_buffers()
+
+    def _mean_over_ranks(self, loss: float) -> float:
+        return sum(self.world.gather(loss)) / self.world.size
 
     def _agree_on_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that get saved."""
@@ -236,7 +263,7 @@ class Step:
 
         exchange.finish(groups.owned)
         groups.add_unfrozen_parameters()
-        if skip or self.trainer.grad_clip or self.trainer.log_grad_norm:
+        if skip or self.trainer.grad_clip or self.trainer.log_grad_norm or self.on_gradient_norm:
             self._measure_and_clip(groups, record, skip)
         return losses["loss"]
 
@@ -303,6 +330,8 @@ class Step:
         if skip and not self._has_overflowed(groups, record["loss"]):
             skip.ask_hooks()
             norm = None  # a hook may have changed the gradients
+        if self.on_gradient_norm:
+            self.on_gradient_norm(float(self.gradient_norm(groups)))
         if self.trainer.grad_clip:
             if norm is None:
                 norm = self.gradient_norm(groups)

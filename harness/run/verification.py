@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from harness.checks.look_ahead import next_loss, next_loss_and_gradient_norm
 from harness.checks.repeatability import probe_loss
-from harness.checks.resume import ResumeCheck, ResumeMismatch, next_loss
+from harness.checks.resume import ResumeCheck, ResumeMismatch
 from harness.checks.rounding import agree, rounding_tolerance
 from harness.engine.feed import Update
 from harness.errors import describe_error
@@ -52,15 +53,20 @@ class Verification:
         expected = world.run_on_rank0(lambda: self._keep_expected_losses(state.step))
         if expected:
             changed = _changed_conditions(expected.conditions, conditions_of(now))
-            self._check.expect_losses(expected.losses, changed, self._advice(), self.forget)
+            self._check.expect_losses(expected, changed, self._advice(), self.forget)
 
     def record_next_loss(self, read_update: Callable[[], Update], now: Result) -> None:
         """Compute the next update's loss, as a run pauses, for its resume to be held to."""
         engine = self._engine
         if not engine.task.engine_findings.repeatable or engine.step in self._check.expected:
             return  # in the second case the file has an earlier process's loss, which must stay
+        norm = None
         try:
-            loss = next_loss(engine, read_update().micro_batches)
+            micro_batches = read_update().micro_batches
+            if self._has_unsaved_state():
+                loss, norm = next_loss_and_gradient_norm(engine, micro_batches)
+            else:
+                loss = next_loss(engine, micro_batches)
         except Exception as error:
             if engine.world.size > 1:  # the other ranks may be waiting for this one
                 raise
@@ -70,7 +76,7 @@ class Verification:
                 describe_error(error),
             )
             return
-        expected = ExpectedLosses({engine.step: loss}, conditions_of(now))
+        expected = ExpectedLosses({engine.step: loss}, conditions_of(now), norm)
         engine.world.run_on_rank0(lambda: expected.write(self._folder))
 
     def forget(self) -> None:
@@ -107,6 +113,12 @@ class Verification:
                 f"{loss:.6g}. Use another folder for a new run",
             )
         return earlier.probe_loss
+
+    def _has_unsaved_state(self) -> bool:
+        """Return whether any rank has changed an attribute that a checkpoint does not hold."""
+        unsaved = self._training.unsaved_state
+        in_hooks = unsaved.in_hooks_without_state_dict(unsaved.changed())
+        return self._engine.world.any(bool(in_hooks) or unsaved.would_lose_any())
 
     def _keep_expected_losses(self, step: int) -> ExpectedLosses | None:
         expected = expected_losses.find_expected_losses(self._folder, step)

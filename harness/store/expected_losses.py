@@ -28,11 +28,16 @@ class ExpectedLosses:
     losses: dict[int, float]
     """By the number of their update."""
     conditions: dict[str, Any]
+    gradient_norm: float | None = None
+    """That of the first of those updates, if a run paused with state that no checkpoint holds."""
 
     def write(self, folder: RunFolder) -> None:
         """Write the file. JSON has no NaN, and a run with such a loss is about to diverge."""
         finite = {str(step): loss for step, loss in self.losses.items() if math.isfinite(loss)}
-        write_json(_path(folder), {"losses": finite, "conditions": self.conditions})
+        content: dict[str, Any] = {"losses": finite, "conditions": self.conditions}
+        if self.gradient_norm is not None and math.isfinite(self.gradient_norm):
+            content["gradient_norm"] = self.gradient_norm
+        write_json(_path(folder), content)
 
 
 def conditions_of(result: Result) -> dict[str, Any]:
@@ -73,7 +78,8 @@ def _read(folder: RunFolder) -> ExpectedLosses | None:
         content = read_json(_path(folder))
         if content:
             losses = {int(step): float(loss) for step, loss in content["losses"].items()}
-            return ExpectedLosses(losses, dict(content["conditions"]))
+            norm = float(content["gradient_norm"]) if "gradient_norm" in content else None
+            return ExpectedLosses(losses, dict(content["conditions"]), norm)
     return None
 
 

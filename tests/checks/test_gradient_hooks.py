@@ -96,25 +96,6 @@ def test_a_trial_whose_hook_acted_before_its_time_is_refused():
         layer.weight.sum().backward()
 
 
-class FadesItsGradient(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 3)
-        self.scale = torch.ones(())
-        self.weight.register_hook(lambda gradient: gradient * self.scale)
-
-    def forward(self, x):
-        if self.training:
-            self.scale.mul_(0.8)
-        return super().forward(x)
-
-
-def test_a_resume_names_a_lost_tensor_that_only_a_gradient_hook_reads(caplog):
-    fading = Fault("", "", model=FadesItsGradient)
-    fit(fading, "run", stop_at=4)
-    fit(fading, "run")
-    assert "model.scale had changed, and starts again" in caplog.text
-
-
 class ReversesLater(harness.Hook):
     def on_fit_start(self, engine):
         engine.model.bias.register_hook(torch.neg)

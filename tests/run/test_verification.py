@@ -66,11 +66,120 @@ def test_a_planted_fault_resumes_exactly_or_is_stopped_or_told_of(name, caplog):
         assert column("paused", "loss") == column("straight", "loss")
 
 
-def test_a_resume_names_what_a_hook_with_no_state_dict_has_lost(caplog):
-    fault = FAULTS["a hook with no state_dict"]
+class FiltersGradients(harness.Hook):
+    """It adds a moving average of the gradient to the gradient."""
+
+    def __init__(self):
+        self.average = torch.zeros(3, 4)
+
+    def on_gradients(self, engine):
+        self.average.lerp_(engine.model.weight.grad, 0.1)
+        engine.model.weight.grad += 2 * self.average
+
+
+class FadesItsGradient(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.scale = torch.ones(())
+        self.weight.register_hook(lambda gradient: gradient * self.scale)
+
+    def forward(self, x):
+        if self.training:
+            self.scale.mul_(0.8)
+        return super().forward(x)
+
+
+class FadesInItsGraph(FadesItsGradient):
+    """Its output is the layer's, and its gradient is `scale` times the layer's."""
+
+    def __init__(self):
+        nn.Linear.__init__(self, 4, 3)
+        self.scale = torch.ones(())
+
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits.detach() + self.scale.item() * (logits - logits.detach())
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        FAULTS["a hook with no state_dict"],
+        Fault("", "hooks.mine.average", hook=FiltersGradients),
+        Fault("", "model.scale", model=FadesItsGradient),
+        Fault("", "model.scale", model=FadesInItsGraph),
+    ],
+)
+def test_lost_state_that_only_changes_the_gradient_is_named_and_refused_each_time(fault):
     fit(fault, "run", stop_at=4)
-    fit(fault, "run")
-    assert "hooks.mine.updates had changed" in caplog.text
+    for _ in range(2):
+        with pytest.raises(harness.InputError, match="update 4 has a gradient norm") as refusal:
+            fit(fault, "run")
+        assert fault.words in str(refusal.value)
+        assert len(column("run", "loss")) == last("run")["step"] == 4
+
+
+def test_with_nothing_to_compare_a_lost_tensor_is_not_taken_for_a_cache(caplog):
+    fading = Fault("", "", model=FadesInItsGraph)
+    fit(fading, "run", stop_at=4)
+    Path("run/expected_losses.json").unlink()  # as after a kill that came right after a save
+    fit(fading, "run")
+    assert "model.scale had changed" in caplog.text
+
+
+class ListsNorms(harness.Hook):
+    """It keeps each gradient's norm, which nothing reads, and skips one update."""
+
+    def __init__(self):
+        self.norms = []
+
+    def on_gradients(self, engine):
+        self.norms.append(engine.gradient_norm())
+        if engine.step == 5:
+            engine.skip_update()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_lost_state_that_changes_nothing_is_named_and_the_run_goes_on(precision, caplog):
+    listing = Fault("", "", hook=ListsNorms)
+    settings = {"precision": precision, "grad_clip": 0.1, "micro_batch_size": 4}
+    fit(listing, "straight", **settings)
+    for step in (4, 5, None):
+        fit(listing, "paused", stop_at=step, **settings)
+    assert "hooks.mine.norms had changed" in caplog.text
+    assert column("paused", "loss") == column("straight", "loss")
+    assert torch.equal(last("paused")["model"]["weight"], last("straight")["model"]["weight"])
+
+
+class Caches(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(3.0)
+        return super().forward(x) * self.table
+
+
+class ReportsGradients(harness.Hook):
+    reports_only = True
+
+    def __init__(self, steps):
+        self._note = steps.append
+
+    def on_gradients(self, engine):
+        self._note(engine.step)
+
+
+def test_a_cache_resumes_in_silence_and_a_reporter_sees_each_gradient_once(caplog):
+    steps = []
+    caching = Fault("", "", model=Caches, hook=lambda: ReportsGradients(steps))
+    fit(caching, "run", stop_at=4)
+    assert "gradient_norm" in Path("run/expected_losses.json").read_text()
+    fit(caching, "run")
+    assert steps == list(range(8))
+    assert "had changed" not in caplog.text
 
 
 class Table(nn.Module):
