@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from harness.checks.ownership import is_users
+from harness.checks.python_state import fits_in_a_snapshot
 from harness.checks.trial import preserve_checkpoint_state, preserve_python_state
 from harness.engine.feed import MicroBatch
 from harness.engine.loop import Engine
@@ -24,7 +26,18 @@ def next_loss_and_gradient_norm(
 ) -> tuple[float, float | None]:
     """Return that loss, and the norm of its gradient, which is None if a hook skips the update."""
     with _pretend_to_start_update(engine):
-        return engine.train_step.measure_loss_and_gradient_norm(micro_batches)
+        return engine.train_step.measure_loss_and_gradient_norm(micro_batches, engine.record)
+
+
+def can_undo_on_gradients(engine: Engine) -> bool:
+    """Return whether the user's hooks can be put back as they were after `on_gradients`.
+
+    That matters to a script that calls `fit` again with the same objects.
+    """
+    hooks = [engine.hooks[name] for name in engine.listeners["on_gradients"]]
+    return all(
+        fits_in_a_snapshot(hook) for hook in hooks if is_users(hook) and not hook.reports_only
+    )
 
 
 @contextmanager

@@ -76,6 +76,19 @@ def holds_tensors(digest: str) -> bool:
     return digest.startswith(_TENSOR_MARK)
 
 
+def fits_in_a_snapshot(holder: object) -> bool:
+    """Return whether a `Snapshot` would copy all containers and tensors that an object holds."""
+    for part in _reachable(attributes_of(holder)):
+        if isinstance(part, nn.Module | torch.optim.Optimizer):
+            return False
+        if isinstance(part, _CONTAINERS) and len(part) > _MOST_ITEMS:
+            return False
+        is_small = _is_small_tensor(part) or _is_small_array(part)
+        if isinstance(part, Tensor | np.ndarray) and not is_small:
+            return False
+    return True
+
+
 class Snapshot:
     """The plain state of one object at one moment, which `restore` puts back in place."""
 

@@ -88,16 +88,16 @@ class ResumeCheck(BuiltIn):
         if self._unsaved is None:
             return
         self.lost = self._unsaved.lost_since(self._saved_digests)
-        self._warn_of_lost_state(self._unsaved)
         if self._expected_norm is not None:
             engine.train_step.on_gradient_norm = self._norms.append
 
     def on_step_end(self, engine: Engine) -> None:
-        """Look for lost gradient hooks, now that the first update could have registered them."""
+        """Look for what is still lost, now that the first update could have made it again."""
         if self._unsaved is None:
             return
         engine.train_step.on_gradient_norm = None
         still_lost = [p for p in self._unsaved.lost_since(self._saved_digests) if p in self.lost]
+        self._warn_of_lost_state(self._unsaved, still_lost)
         self._unsaved = None
         hooks = [place for place in still_lost if place.startswith(GRADIENT_HOOKS_OF)]
         # The checkpoint lists rank 0's hooks, which the other ranks need not have.
@@ -118,16 +118,12 @@ class ResumeCheck(BuiltIn):
         if not self.expected:
             self._on_passed()
 
-    def _warn_of_lost_state(self, unsaved: UnsavedState) -> None:
-        """Name what is lost, but for caches of the model or task that the comparison will cover.
-
-        A hook's tensors are no caches: it may use them at any later event.
-        """
-        state = [place for place in self.lost if place.startswith(("model.", "task."))]
-        covers_backward_pass = len(self.expected) > 1 or self._expected_norm is not None
-        if covers_backward_pass:
-            state = without_caches(state, self._saved_digests)
-        state += unsaved.in_hooks_without_state_dict(self.lost)
+    def _warn_of_lost_state(self, unsaved: UnsavedState, still_lost: Sequence[str]) -> None:
+        """Name what is lost, but for caches that the first update has built again as they were."""
+        places = [place for place in self.lost if place.startswith(("model.", "task."))]
+        places += unsaved.in_hooks_without_state_dict(self.lost)
+        no_caches = without_caches(places, self._saved_digests)
+        state = [place for place in places if place in no_caches or place in still_lost]
         if state:
             log.warning(
                 "%s had changed, and starts again as it was built. If it must last through a "

@@ -90,7 +90,7 @@ def without_caches(places: Collection[str], saved: Mapping[str, str]) -> list[st
     """Return the places that look like state, and not like a cache that will be built again.
 
     A cache is a tensor, and the numbers beside it may describe it. So an object with a changed
-    tensor is left out whole. If that tensor matters, a loss or a gradient will show it.
+    tensor is left out whole.
     """
     with_caches = {_holder(place) for place, digest in saved.items() if holds_tensors(digest)}
     return [place for place in places if _holder(place) not in with_caches]

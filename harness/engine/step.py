@@ -128,14 +128,14 @@ class Step:
         return self._mean_over_ranks(float(sum(parts)))
 
     def measure_loss_and_gradient_norm(
-        self, micro_batches: Sequence[MicroBatch]
+        self, micro_batches: Sequence[MicroBatch], record: Record
     ) -> tuple[float, float | None]:
         """Return that loss, and the norm of its gradient as the hooks leave it.
 
-        No optimizer steps. The norm is None if a hook would skip the update.
+        `record` is written as in an update, since hooks read it, but no optimizer steps. The norm
+        is None if a hook would skip the update.
         """
         norms: list[float] = []
-        record: Record = {}
         self._prepare_update()
         self.on_gradient_norm = norms.append
         try:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from harness.checks.look_ahead import next_loss, next_loss_and_gradient_norm
+from harness.checks.look_ahead import can_undo_on_gradients, next_loss, next_loss_and_gradient_norm
 from harness.checks.repeatability import probe_loss
 from harness.checks.resume import ResumeCheck, ResumeMismatch
 from harness.checks.rounding import agree, rounding_tolerance
@@ -63,7 +63,7 @@ class Verification:
         norm = None
         try:
             micro_batches = read_update().micro_batches
-            if self._has_unsaved_state():
+            if self._should_compute_gradient():
                 loss, norm = next_loss_and_gradient_norm(engine, micro_batches)
             else:
                 loss = next_loss(engine, micro_batches)
@@ -114,11 +114,14 @@ class Verification:
             )
         return earlier.probe_loss
 
-    def _has_unsaved_state(self) -> bool:
-        """Return whether any rank has changed an attribute that a checkpoint does not hold."""
+    def _should_compute_gradient(self) -> bool:
+        """Return whether any rank has unsaved state, and all can undo a look at the gradient."""
+        world = self._engine.world
         unsaved = self._training.unsaved_state
         in_hooks = unsaved.in_hooks_without_state_dict(unsaved.changed())
-        return self._engine.world.any(bool(in_hooks) or unsaved.would_lose_any())
+        if not world.any(bool(in_hooks) or unsaved.would_lose_any()):
+            return False
+        return not world.any(not can_undo_on_gradients(self._engine))
 
     def _keep_expected_losses(self, step: int) -> ExpectedLosses | None:
         expected = expected_losses.find_expected_losses(self._folder, step)

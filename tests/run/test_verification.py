@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import harness
+from harness.hooks import SpikeGuard
 from tests.checks.planted import FAULTS, LOST_STATE, Fault, StateInAList
 from tests.commands import all_on_two_ranks
 from tests.support import NOISY, TINY, assert_same_run, checkpoints, column, last, result, tiny
@@ -119,12 +120,38 @@ def test_lost_state_that_only_changes_the_gradient_is_named_and_refused_each_tim
         assert len(column("run", "loss")) == last("run")["step"] == 4
 
 
-def test_with_nothing_to_compare_a_lost_tensor_is_not_taken_for_a_cache(caplog):
-    fading = Fault("", "", model=FadesInItsGraph)
-    fit(fading, "run", stop_at=4)
-    Path("run/expected_losses.json").unlink()  # as after a kill that came right after a save
-    fit(fading, "run")
+class StartsLater(FadesInItsGraph):
+    """It reads its tensor only from the seventh update on."""
+
+    def forward(self, x):
+        if self.training:
+            self.scale += 1
+        return nn.Linear.forward(self, x) * (2 if self.scale > 7 else 1)
+
+
+def test_a_lost_tensor_that_acts_later_is_not_taken_for_a_cache(caplog):
+    late = Fault("", "", model=StartsLater)
+    fit(late, "run", stop_at=4)
+    fit(late, "run")
     assert "model.scale had changed" in caplog.text
+
+
+class CountsInALargeTensor(harness.Hook):
+    """Its tensor is too large to be copied for a trial."""
+
+    def __init__(self):
+        self.counts = None
+
+    def on_gradients(self, engine):
+        if self.counts is None:
+            self.counts = torch.zeros(2**21)
+        self.counts += 1
+
+
+def test_a_pause_makes_no_call_of_on_gradients_that_it_could_not_undo():
+    hook = CountsInALargeTensor()
+    fit(Fault("", "", hook=lambda: hook), "run", stop_at=4)
+    assert hook.counts[0] == 4
 
 
 class ListsNorms(harness.Hook):
@@ -175,9 +202,16 @@ class ReportsGradients(harness.Hook):
 def test_a_cache_resumes_in_silence_and_a_reporter_sees_each_gradient_once(caplog):
     steps = []
     caching = Fault("", "", model=Caches, hook=lambda: ReportsGradients(steps))
-    fit(caching, "run", stop_at=4)
+
+    def fit_guarded(**trainer):
+        arguments = caching.arguments(**trainer)
+        arguments["hooks"]["guard"] = SpikeGuard()  # it reads the update's record
+        harness.fit(**arguments, folder="run")
+
+    fit_guarded(stop_at=4)
     assert "gradient_norm" in Path("run/expected_losses.json").read_text()
-    fit(caching, "run")
+    Path("run/expected_losses.json").unlink()  # a branch has nothing to compare either
+    fit_guarded()
     assert steps == list(range(8))
     assert "had changed" not in caplog.text
 
