@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from harness.engine.feed import scored_sets
 from harness.engine.loop import Engine
@@ -18,7 +19,6 @@ from harness.engine.precision import autocast
 from harness.engine.randomness import reseed
 from harness.errors import FullKeyError, describe_error
 from harness.system.copy_on_write import is_unwritten, lazy_copy
-from harness.system.nested import named_leaves
 
 
 def clone_model(model: nn.Module, optimizer: Any = None) -> tuple[nn.Module, Any]:
@@ -26,32 +26,34 @@ def clone_model(model: nn.Module, optimizer: Any = None) -> tuple[nn.Module, Any
 
     The frozen weights under an adapter take no further memory, until one is written to.
     """
-    memo = detached_copies(model)
+    memo = {}
     for parameter in model.parameters():
         if is_unwritten(parameter):
             memo[id(parameter)] = nn.Parameter(lazy_copy(parameter), parameter.requires_grad)
-    return copy.deepcopy((model, optimizer), memo)
+    try:
+        with DetachComputedTensors():
+            return copy.deepcopy((model, optimizer), memo)
+    except (TypeError, RuntimeError) as error:
+        raise _refusal(f"it can't be copied ({describe_error(error)})") from error
 
 
-def detached_copies(model: nn.Module) -> dict[int, Any]:
-    """Return a memo for `deepcopy` that has a copy of each computed tensor on a module.
+class DetachComputedTensors(TorchFunctionMode):
+    """In this context `deepcopy` detaches each tensor that has a graph, where it would refuse it.
 
-    `weight_norm` and pruning leave such tensors, and `deepcopy` refuses them.
+    `weight_norm` and pruning leave such tensors, and so does a model that keeps its last posterior.
     """
-    memo = {}
-    for module in model.modules():
-        for _, value in named_leaves(vars(module), ""):
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    return memo
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def check_can_clone(engine: Engine) -> None:
     """Refuse now, and not at the first evaluation, a model whose copy would not stand alone."""
-    try:
-        clone, _ = clone_model(engine.model)
-    except (TypeError, RuntimeError) as error:
-        raise _refusal(f"it can't be copied ({describe_error(error)})") from error
+    clone, _ = clone_model(engine.model)
 
     def refuse_call(*hook_arguments: object) -> NoReturn:
         raise _refusal("the copy calls the original's layers, as through a lambda. Use a method")

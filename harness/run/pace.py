@@ -26,7 +26,7 @@ from harness.engine.loop import Engine
 from harness.engine.save_timer import seconds_between_saves
 from harness.errors import InputError, RunError, describe_error
 from harness.hooks import Thaw
-from harness.hooks.clone import detached_copies
+from harness.hooks.clone import DetachComputedTensors
 from harness.run.components import build_components
 from harness.run.context import RunContext
 from harness.run.lifecycle import Run
@@ -260,7 +260,7 @@ def _copy_trained_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the arguments of `fit` that training changes, so that the user's stay untrained."""
     extras = objects.get("optimizers", {})
     optimizers = [objects["optimizer"], *(extra.optimizer for extra in extras.values())]
-    memo: dict[int, Any] = detached_copies(objects["model"])
+    memo: dict[int, Any] = {}
     # torch's own way of copying an optimizer drops the attributes of a subclass.
     for optimizer in optimizers:
         memo[id(optimizer)] = object.__new__(type(optimizer))
@@ -272,7 +272,8 @@ def _copy_trained_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
     try:
         for optimizer in optimizers:
             vars(memo[id(optimizer)]).update(copy.deepcopy(vars(optimizer), memo))
-        return copy.deepcopy({**trained, "hooks": hooks, "optimizers": extras}, memo)
+        with DetachComputedTensors():
+            return copy.deepcopy({**trained, "hooks": hooks, "optimizers": extras}, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             "trainer.duration",

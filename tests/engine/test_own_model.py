@@ -1,5 +1,6 @@
 """Modes, frozen parts, groups and state, as users bring them. The zoo holds the numbers."""
 
+import shutil
 import threading
 from pathlib import Path
 from unittest.mock import patch
@@ -194,6 +195,34 @@ def test_what_cannot_work_is_refused_before_the_first_update(model, options, sai
     with pytest.raises(harness.InputError, match=said):
         fit(model, optimizer, **options)
     assert not Path("run/result.json").exists() or result("run")["step"] == 0
+
+
+class KeepsFromItsPass(nn.Linear):
+    def __init__(self, keep):
+        super().__init__(4, 3)
+        self.keep = keep
+
+    def forward(self, x):
+        logits = super().forward(x)
+        self.kept = self.keep(logits)
+        return logits
+
+
+def test_a_model_that_keeps_a_distribution_is_averaged_like_any_other():
+    averages = []
+    for keep in (lambda logits: None, lambda logits: torch.distributions.Normal(logits, 1)):
+        shutil.rmtree("run", ignore_errors=True)
+        torch.manual_seed(0)
+        model = KeepsFromItsPass(keep)
+        fit(model, torch.optim.SGD(model.parameters(), 0.1), hooks={"mean": WeightAverage()})
+        averages.append(last("run")["evaluated_model"]["weight"])
+    assert torch.equal(*averages)
+
+
+def test_a_model_that_training_makes_uncopyable_is_told_why_it_is_copied():
+    model = KeepsFromItsPass(lambda logits: logits.grad_fn)
+    with pytest.raises(harness.InputError, match="averaged weights are evaluated on a copy"):
+        fit(model, torch.optim.SGD(model.parameters(), 0.1), hooks={"mean": WeightAverage()})
 
 
 def test_counts_that_stay_on_a_device_give_the_same_weights(monkeypatch):
