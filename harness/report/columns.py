@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.report.entries import Entry
-from harness.store.changes import identity_keys
+from harness.store.changes import When, hook_settings, identity_keys, may_change
 from harness.store.secrets import secret_keys
 from harness.store.settings import is_location
 
@@ -16,27 +16,23 @@ def varying_keys(entries: Sequence[Entry]) -> list[str]:
     """Return the overrides whose values differ, then the config keys that those don't explain.
 
     So `scheduler=noam,cosine` is one column, and not one for each key that the two files differ in.
+    An override that changes no result, such as a tracker, counts only where nothing else differs.
     """
     config_keys = _config_keys(entries)
     moved_keys = _keys_of_moved_inputs(config_keys, entries)
 
     keys = []
+    harmless_keys = []
     for key in _override_keys(entries):
-        if key not in moved_keys and len({entry.setting(key) for entry in entries}) > 1:
-            keys.append(key)
-
-    # The overrides sort the runs into groups. A key is unexplained if it differs within a group.
-    groups = []
-    for entry in entries:
-        groups.append(tuple(entry.setting(key) for key in keys))
-    for key in config_keys:
-        if key in moved_keys:
+        if key in moved_keys or len({entry.setting(key) for entry in entries}) == 1:
             continue
-        values = [entry.setting(key) for entry in entries]
-        subgroups = set(zip(groups, values, strict=True))
-        if len(subgroups) > len(set(groups)):
+        if _changes_results(key, entries):
             keys.append(key)
-    return keys
+        else:
+            harmless_keys.append(key)
+
+    keys += [key for key in _unexplained(config_keys, keys, entries) if key not in moved_keys]
+    return keys + _unexplained(harmless_keys, keys, entries)
 
 
 def column_cells(key: str, entries: Sequence[Entry]) -> list[str]:
@@ -49,6 +45,33 @@ def column_cells(key: str, entries: Sequence[Entry]) -> list[str]:
         return cells
     shared_prefix = os.path.commonpath(parents) + os.sep
     return [cell.removeprefix(shared_prefix) for cell in cells]
+
+
+def _unexplained(
+    candidates: Sequence[str], keys: Sequence[str], entries: Sequence[Entry]
+) -> list[str]:
+    """Return the candidates that differ between some runs that agree in all of `keys`."""
+    groups = []
+    for entry in entries:
+        groups.append(tuple(entry.setting(key) for key in keys))
+    unexplained = []
+    for candidate in candidates:
+        values = [entry.setting(candidate) for entry in entries]
+        subgroups = set(zip(groups, values, strict=True))
+        if len(subgroups) > len(set(groups)):
+            unexplained.append(candidate)
+    return unexplained
+
+
+def _changes_results(key: str, entries: Sequence[Entry]) -> bool:
+    """Return whether an override's key, whose value differs among the runs, affects results."""
+    if not key.startswith("hooks"):
+        return not may_change(key, When.RESUME)
+    variants = set()
+    for entry in entries:
+        settings = hook_settings(entry.config).items()
+        variants.add(repr([item for item in settings if f"{item[0]}.".startswith(f"{key}.")]))
+    return len(variants) > 1
 
 
 def _override_keys(entries: Sequence[Entry]) -> list[str]:

@@ -132,6 +132,11 @@ def identity_keys(config: Mapping[str, Any], but: When = When.NEVER) -> dict[str
     return settings
 
 
+def hook_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of the hooks that affect a run's result, by dotted key."""
+    return identity_keys({"hooks": config.get("hooks")})
+
+
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Return the old and the new value of each setting that differs and affects the result."""
     old_settings = identity_keys(old)

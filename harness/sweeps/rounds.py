@@ -16,7 +16,7 @@ from harness.config.overrides import key_of
 from harness.config.plan import Plan
 from harness.run.context import Pause
 from harness.store import migrate
-from harness.store.changes import When, config_hash, identity_keys, may_change
+from harness.store.changes import When, config_hash, hook_settings, identity_keys, may_change
 from harness.store.folder import RunFolder
 from harness.store.schema import HalvingRules
 from harness.store.sweep import SweepFolder
@@ -320,8 +320,13 @@ def _bracket_key(plan: Plan, overrides: Sequence[str]) -> str:
         for override in overrides:
             key = key_of(override)
             # A job has the overrides of the start that made it, whose harmless ones may be others.
-            if key not in (tuned_key, "seed") and not may_change(key, When.RESUME):
+            is_harmless = may_change(key, When.RESUME)
+            if key not in (tuned_key, "seed") and not is_harmless and not key.startswith("hooks"):
                 untuned.append(override)
+        # Only the config tells the hooks that train from those that report.
+        for key, value in hook_settings(plan.config).items():
+            if not f"{key}.".startswith(f"{tuned_key}."):
+                untuned.append(f"{key}={value!r}")
         parts.append(sorted(untuned))
     return repr(parts)
 

@@ -160,10 +160,11 @@ def test_a_job_that_fails_as_a_round_begins_is_tried_again(cli, monkeypatch):
 
 def test_jobs_of_two_starts_still_compete_on_resume(cli):
     command = ["-m", *SHORT, "sweep.tune=optimizer.lr", "hydra.sweep.dir=sweep"]
-    cli(*command, "optimizer.lr=0.002", "trainer.stop_at=1")
+    cli(*command, "optimizer.lr=0.002", "trainer.stop_at=1", hook("Reporter"))
     cli(*command, "optimizer.lr=1e-5,0.001,0.002", "sweep.halving=3")
     cli("resume", "sweep")
     assert [job.status for job in decisions("sweep").values()] == ["finished", "finished", "pruned"]
+    assert list(table("sweep/report.csv")[0])[:3] == ["rank", "optimizer.lr", "val_accuracy"]
 
 
 def test_side_by_side_and_killed_it_decides_alike(cli):
