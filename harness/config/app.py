@@ -28,7 +28,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from harness.clock import Clock
 from harness.config import CONF
 from harness.config.hydra_errors import reword_hydra_errors
-from harness.config.hydra_references import refers_to_hydra, refuse_launch_values
+from harness.config.hydra_references import (
+    refers_to_hydra,
+    refuse_hydra_references,
+    refuse_launch_values,
+)
 from harness.config.hydra_versions import allow_targets, register_resolver, use_current_defaults
 from harness.config.limits import check_interpolations
 from harness.config.loader import BaseConfigs, Loader, set_override_dirname
@@ -232,6 +236,7 @@ class App:
 
         An override that chooses an option, such as `scheduler=wsd`, replaces that whole section.
         """
+        refuse_hydra_references(overrides)
         options = list(filter(self.loader.chooses_option, overrides))
         config = to_omegaconf(upgrade_config(stored))
         if options:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from harness.config.hydra_versions import register_resolver
+from harness.config.overrides import key_of
+from harness.errors import InputError
 
 _REFERENCE = re.compile(r"\$\{\s*hydra\s*:\s*")
 _SET_AT_LAUNCH = ("job.num", "job.id", "runtime.output_dir")
@@ -17,6 +20,14 @@ _SET_AT_LAUNCH = ("job.num", "job.id", "runtime.output_dir")
 def refers_to_hydra(config: DictConfig) -> bool:
     """Return whether any value of a config has a `${hydra:...}` in it."""
     return _REFERENCE.search(str(config)) is not None
+
+
+def refuse_hydra_references(overrides: Iterable[str]) -> None:
+    """Refuse a `${hydra:...}` in the overrides of a stored config, which has no `hydra` node."""
+    for override in overrides:
+        if _REFERENCE.search(override):
+            cause = "can't read ${hydra:...} in a run that is already stored. Give the value itself"
+            raise InputError(key_of(override), cause)
 
 
 def as_own_hydra_keys(text: str) -> str:

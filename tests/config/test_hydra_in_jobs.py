@@ -76,3 +76,10 @@ def test_a_job_sees_the_sweeps_folder_and_hydras_copy_agrees(cli):
     assert config["hooks"]["mine"]["seeds"] == [str(Path("sweep").absolute())]
     hydra = yaml.safe_load((job / ".hydra/hydra.yaml").read_text())["hydra"]
     assert hydra["job"]["override_dirname"] == ",".join(sorted(overrides))
+
+
+@pytest.mark.parametrize("command", ["resume", "branch"])
+def test_a_stored_run_is_told_to_give_the_value_itself(cli, train, command):
+    train("run", "trainer.stop_at=1")
+    refusal = cli(command, "run", "+hooks.progress.note=${hydra:runtime.cwd}", status=2).err
+    assert "hooks.progress.note: can't read ${hydra:...}" in refusal
