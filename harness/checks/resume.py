@@ -13,6 +13,8 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from torch import Tensor
+
 from harness.checks.gradient_hooks import GRADIENT_HOOKS_OF
 from harness.checks.rounding import agree, gradient_tolerance, rounding_tolerance
 from harness.checks.unsaved_state import UnsavedState, without_caches
@@ -48,7 +50,7 @@ class ResumeCheck(BuiltIn):
         """The attributes that are not as they were at the checkpoint."""
         self._lost_gradient_hooks: list[str] = []
         self._expected_norm: float | None = None
-        self._norms: list[float] = []
+        self._norms: list[Tensor] = []
         """Those of the first update's gradients, of which the main optimizer's comes first."""
         self._changed_conditions = ""
         self._advice = ""
@@ -160,7 +162,7 @@ class ResumeCheck(BuiltIn):
         return False
 
     def _compare_gradient(self, engine: Engine, step: int) -> None:
-        norm = self._norms[0]
+        norm = float(self._norms[0])
         expected = self._expected_norm
         self._norms.clear()
         assert expected is not None

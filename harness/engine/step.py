@@ -81,7 +81,7 @@ class Step:
         self.skip = skip
         self.loss_names = {"loss"}
         """The keys of a record that hold only this rank's part of a loss."""
-        self.on_gradient_norm: Callable[[float], None] | None = None
+        self.on_gradient_norm: Callable[[Tensor], None] | None = None
         """While it is set, it is given the norm of each gradient, after the hooks and unclipped."""
         self._is_fp16 = trainer.precision == "fp16"
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self._is_fp16)
@@ -135,7 +135,7 @@ class Step:
         `record` is written as in an update, since hooks read it, but no optimizer steps. The norm
         is None if a hook would skip the update.
         """
-        norms: list[float] = []
+        norms: list[Tensor] = []
         self._prepare_update()
         self.on_gradient_norm = norms.append
         try:
@@ -143,7 +143,9 @@ class Step:
                 self._compute_gradients(self._main, micro_batches, record, self.skip)
         finally:
             self.on_gradient_norm = None
-        return self._mean_over_ranks(float(record["loss"])), norms[0] if norms else None
+        loss = self._mean_over_ranks(float(record["loss"]))
+        norm = float(norms[0]) if norms else None
+        return loss, norm
 
     def load_state(self, state: State) -> None:
         """Take the loss scale and the count of skipped updates from a saved state."""
@@ -331,7 +333,7 @@ class Step:
             skip.ask_hooks()
             norm = None  # a hook may have changed the gradients
         if self.on_gradient_norm:
-            self.on_gradient_norm(float(self.gradient_norm(groups)))
+            self.on_gradient_norm(self.gradient_norm(groups))
         if self.trainer.grad_clip:
             if norm is None:
                 norm = self.gradient_norm(groups)
