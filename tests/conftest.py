@@ -1,5 +1,6 @@
 """The environment of every test, and the fixtures that run command lines."""
 
+import gc
 import logging
 import os
 import shutil
@@ -33,6 +34,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "pictures: really draw curves.png and report.png")
     skip_fsync()
     config.add_cleanup(partial(shutil.rmtree, Path(os.environ["HARNESS_KEY_FILE"]).parent))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_imports_frozen():
+    """Keep the collector, which runs after each job of a sweep, from walking large libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
