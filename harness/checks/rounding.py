@@ -24,15 +24,14 @@ _SMALLEST_SCALE = 0.1
 
 def rounding_tolerance(state: TrainState, trainer: Trainer) -> float:
     """Return the relative gap between two of this run's losses that rounding can explain."""
-    if trainer.precision != "fp32" or has_half_weights(state):
+    if _uses_half_precision(state, trainer):
         return _ROUNDING_IN_HALF_PRECISION
     return full_precision_tolerance(state)
 
 
 def gradient_tolerance(state: TrainState, trainer: Trainer) -> float:
     """Return the relative gap between the norms of two gradients that rounding can explain."""
-    is_float32 = trainer.precision == "fp32" and not has_half_weights(state)
-    if is_float32 and state.device.type == "cpu":
+    if state.device.type == "cpu" and not _uses_half_precision(state, trainer):
         return _GRADIENT_ROUNDING_ON_CPU
     return _GRADIENT_ROUNDING_OTHERWISE
 
@@ -53,3 +52,7 @@ def agree(first: float, second: float, tolerance: float) -> bool:
     if math.isnan(first) or math.isnan(second):
         return math.isnan(first) and math.isnan(second)
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * _SMALLEST_SCALE)
+
+
+def _uses_half_precision(state: TrainState, trainer: Trainer) -> bool:
+    return trainer.precision != "fp32" or has_half_weights(state)

@@ -332,11 +332,13 @@ class Step:
         if skip and not self._has_overflowed(groups, record["loss"]):
             skip.ask_hooks()
             norm = None  # a hook may have changed the gradients
+        if not (self.on_gradient_norm or self.trainer.grad_clip):
+            return
+        if norm is None:
+            norm = self.gradient_norm(groups)
         if self.on_gradient_norm:
-            self.on_gradient_norm(self.gradient_norm(groups))
+            self.on_gradient_norm(norm)
         if self.trainer.grad_clip:
-            if norm is None:
-                norm = self.gradient_norm(groups)
             nn.utils.clip_grads_with_norm_(groups.to_clip, self.trainer.grad_clip, norm)
 
     def _unscale_gradients(self, groups: ParameterGroups) -> None:

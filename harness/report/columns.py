@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.report.entries import Entry
 from harness.store.changes import When, hook_settings, identity_keys, may_change
 from harness.store.secrets import secret_keys
-from harness.store.settings import is_location
+from harness.store.settings import is_location, is_within
 
 
 def varying_keys(entries: Sequence[Entry]) -> list[str]:
@@ -70,7 +70,8 @@ def _changes_results(key: str, entries: Sequence[Entry]) -> bool:
     variants = set()
     for entry in entries:
         settings = hook_settings(entry.config).items()
-        variants.add(repr([item for item in settings if f"{item[0]}.".startswith(f"{key}.")]))
+        under_key = [(name, value) for name, value in settings if is_within(name, key)]
+        variants.add(repr(under_key))
     return len(variants) > 1
 
 

@@ -51,6 +51,11 @@ def map_leaves(node: Any, transform: Callable[[str, Any], Any], key: str = "") -
     return transform(key, node)
 
 
+def is_within(key: str, section: str) -> bool:
+    """Return whether a dotted key is `section` itself, or lies below it."""
+    return key == section or key.startswith(f"{section}.")
+
+
 def is_location(key: str) -> bool:
     """Return whether a dotted key holds the path of an input: data, weights or a rates file."""
     return _LOCATION_KEY.fullmatch(key) is not None

@@ -19,6 +19,7 @@ from harness.store import migrate
 from harness.store.changes import When, config_hash, hook_settings, identity_keys, may_change
 from harness.store.folder import RunFolder
 from harness.store.schema import HalvingRules
+from harness.store.settings import is_within
 from harness.store.sweep import SweepFolder
 from harness.sweeps.grid import Grid
 from harness.sweeps.halving import (
@@ -325,7 +326,7 @@ def _bracket_key(plan: Plan, overrides: Sequence[str]) -> str:
                 untuned.append(override)
         # Only the config tells the hooks that train from those that report.
         for key, value in hook_settings(plan.config).items():
-            if not f"{key}.".startswith(f"{tuned_key}."):
+            if not is_within(key, tuned_key):
                 untuned.append(f"{key}={value!r}")
         parts.append(sorted(untuned))
     return repr(parts)
