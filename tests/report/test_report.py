@@ -165,6 +165,20 @@ def test_only_what_varies_is_shown_and_the_winner_can_be_run_again(cli):
     assert_same_run("again", Path("sweep", best["folders"]))
 
 
+def test_an_override_that_changes_no_result_is_shown_only_if_nothing_else_differs(cli):
+    for name, rate, keep in [("a", 0.01, 1), ("b", 0.01, 2), ("c", 0.02, 2)]:
+        overrides = [f"optimizer.lr={rate}", f"trainer.keep_checkpoints={keep}"]
+        cli(*TINY, *overrides, f"hydra.run.dir={name}")
+
+    cli("report", "a", "b", "--out=same_rate")
+    assert {row["trainer.keep_checkpoints"] for row in table("same_rate/report.csv")} == {"1", "2"}
+
+    cli("report", "a", "c", "--out=other_rate")
+    columns = table("other_rate/report.csv")[0]
+    assert "optimizer.lr" in columns
+    assert "trainer.keep_checkpoints" not in columns
+
+
 def test_tensorboards_hparams_view_reads_the_folder(cli):
     from tensorboard import context
     from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer

@@ -216,6 +216,16 @@ def test_a_cache_resumes_in_silence_and_a_reporter_sees_each_gradient_once(caplo
     assert "had changed" not in caplog.text
 
 
+def test_a_cache_passes_the_comparison_of_gradients(caplog):
+    caching = Fault("", "", model=Caches)
+    fit(caching, "straight")
+    fit(caching, "paused", stop_at=4)
+    assert "gradient_norm" in Path("paused/expected_losses.json").read_text()
+    fit(caching, "paused")
+    assert "had changed" not in caplog.text
+    assert torch.equal(last("paused")["model"]["weight"], last("straight")["model"]["weight"])
+
+
 class Table(nn.Module):
     """It builds a table again when it finds that `width` has changed."""
 
