@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import pytest
 from hypothesis import settings
 
 from harness.cli.main import main
+from harness.system.process import collect_less_often
 from tests.support import Outcome, skip_fsync, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -33,7 +35,18 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "pictures: really draw curves.png and report.png")
     skip_fsync()
+    collect_less_often()
+    _schedule_as_batch_work()
     config.add_cleanup(partial(shutil.rmtree, Path(os.environ["HARNESS_KEY_FILE"]).parent))
+
+
+def _schedule_as_batch_work():
+    """Keep a thread that wakes from displacing one that runs, here and in child processes.
+
+    With more ranks than idle cores, a small gloo collective then takes a third of the CPU time.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has this policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True, scope="module")

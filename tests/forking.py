@@ -1,8 +1,10 @@
 """Child processes that start at once, being forked from a server that has imported torch.
 
 Such a child is a real process, which can be signalled, killed or made a rank. It skips `fsync`.
+It can't start joblib's workers, since it would wait for them for minutes as it exits.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -94,4 +96,5 @@ def _run_module(launch, log):
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     skip_fsync()
+    gc.freeze()  # or a collection would touch, and so copy, every page of the server's
     runpy.run_module(launch.module, run_name="__main__", alter_sys=True)

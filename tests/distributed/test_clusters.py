@@ -117,11 +117,12 @@ def test_a_preempted_submitit_job_is_saved_and_queued_again(train):
     assert column(run.parent, "loss") == column(train("straight", hold), "loss")
 
 
-def test_a_killed_submitit_job_fails_alone():
+def test_a_killed_submitit_job_fails_alone(cli, monkeypatch):
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 1)  # its wait for a slow file system
     Path("armed").touch()
     fatal = hook("Signal", step=15, name="SIGKILL", rearm="true")
     grid = [override for override in SUBMITIT if "duration" not in override]
-    said = finish(fork(*grid, "trainer.duration=20,10", fatal), 1)
+    said = "".join(cli(*grid, "trainer.duration=20,10", fatal, status=1))
     assert [row["status"] for row in table("sweep/report.csv")] == ["finished", "failed"]
     assert "it ended without a result" in said and "Traceback" not in said
 

@@ -7,6 +7,7 @@ import torch
 
 import harness
 from harness.errors import RunError
+from tests.commands import all_on_two_ranks
 from tests.support import (
     NOISY,
     TINY,
@@ -17,7 +18,6 @@ from tests.support import (
     plain,
     result,
     table,
-    torchrun,
 )
 from tests.zoo.loops import by_harness
 
@@ -114,7 +114,7 @@ def test_a_nan_and_a_huge_loss_are_skipped_alike_and_the_run_resumes_to_the_same
 
 
 def test_ranks_skip_together(train):
-    torchrun(*TINY, GUARD, *poisoned(), "+task.rank=1", "hydra.run.dir=two")
+    all_on_two_ranks([*TINY, GUARD, *poisoned(), "+task.rank=1", "hydra.run.dir=two"])
     one = train("one", GUARD, *poisoned())
     assert skipped("two") == [8]
     assert column("two", "loss") == pytest.approx(column(one, "loss"), rel=1e-4, nan_ok=True)

@@ -14,6 +14,7 @@ from harness.config.app import App
 from harness.hooks.scheduler import Scheduler
 from harness.sweeps.forks import fork_steps
 from harness.sweeps.launchers import HydraLauncher
+from tests.forking import fork
 from tests.support import (
     NOISY,
     TINY,
@@ -276,7 +277,7 @@ def test_optuna_searches_in_the_monitors_direction_and_survives_bad_trials(sweep
 
 def test_submitits_local_executor_gives_the_same_folders(assert_each_as_alone):
     finish(
-        spawn(
+        fork(
             "-m",
             *WSD,
             "hydra/launcher=submitit_local",
