@@ -20,6 +20,8 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HARNESS_KEY_FILE"] = str(Path(tempfile.mkdtemp(), "signing.key"))  # not the user's own
 os.environ.pop("HYDRA_FULL_ERROR", None)
+if "HARNESS_TEST_DEVICE" not in os.environ:  # tests that leave the device at auto expect the CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from hypothesis import settings

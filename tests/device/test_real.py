@@ -1,19 +1,18 @@
-"""The tests that need a GPU. `HARNESS_TEST_DEVICE` names another device to run them on."""
+"""The tests that need a GPU. `HARNESS_TEST_DEVICE` names it, as `scripts.gpu_check` does."""
 
 import os
 
 import pytest
-import torch
 
 from tests.pretrained.conftest import tiny_gpt  # noqa: F401
 from tests.support import NOISY, assert_same_run, column, result
 
-DEVICE = os.environ.get("HARNESS_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+DEVICE = os.environ.get("HARNESS_TEST_DEVICE")
 THERE = f"trainer.device={DEVICE}"
 RESNET = ["model=resnet20", "data.crop_pad=1", "data.flip=true", "optimizer=sgd"]
 RESNET += ["optimizer.lr=0.001"]
 
-pytestmark = pytest.mark.skipif(not DEVICE, reason="needs CUDA")
+pytestmark = pytest.mark.skipif(not DEVICE, reason="scripts.gpu_check runs these")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
