@@ -240,13 +240,13 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun(*arguments, status=0, module="harness"):
-    """Run a module on two ranks under the real torchrun, and return its output.
+def torchrun(*arguments, status=0):
+    """Run the harness on two ranks under the real torchrun, and return its output.
 
     Where torchrun is not the point, `tests.commands.on_two_ranks` is many times quicker.
     """
     launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return finish(spawn(*launcher, "-m", module, *arguments, module="tests.loopback"), status)
+    return finish(spawn(*launcher, "-m", "harness", *arguments, module="tests.loopback"), status)
 
 
 def wait_for(condition, seconds=200):
